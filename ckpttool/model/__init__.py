@@ -1,0 +1,1 @@
+"""Plain typed records that every other package shares."""

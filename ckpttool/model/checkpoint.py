@@ -1,0 +1,110 @@
+"""One checkpoint, whatever framework wrote it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ckpttool.model.blob import Blob
+from ckpttool.model.errors import CheckpointError
+from ckpttool.model.tensor import ROLES, Role, Tensor, untied
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something wrong with one part of a checkpoint whose other parts can still be read."""
+
+    error: CheckpointError
+    roles: tuple[Role, ...] = ROLES  # Whose tensors are missing or in doubt.
+    unreadable: bool = True  # False when every file opens, but they contradict each other.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The outcome of a check that only one framework's adapter knows how to make."""
+
+    check: str  # A stable name, such as "chunk_coverage".
+    status: Literal["pass", "fail", "skipped"]
+    message: str
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class OptimizerInfo:
+    name: str  # Its key in the checkpoint.
+    kind: str | None = None  # Such as "Adam", where the stored fields tell.
+    learning_rates: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class PickleUse:
+    """What one file's pickle would have imported."""
+
+    path: Path
+    names: tuple[str, ...]
+    refused: tuple[str, ...]  # The names that torch.load(weights_only=True) does not allow.
+    obstacle: str | None = None  # Another reason for it to refuse the file.
+
+    @property
+    def loads_weights_only(self) -> bool:
+        return not self.refused and self.obstacle is None
+
+
+@dataclass(frozen=True, repr=False)
+class Checkpoint:
+    """A checkpoint's tensors and everything saved with them. No tensor values are held."""
+
+    path: Path  # Its folder or leading file, which opens all of its files.
+    format: str
+    files: tuple[Path, ...]
+    tensors: tuple[Tensor, ...]
+    step: int | float | None = None
+    epoch: int | float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    config: Mapping[str, Any] | None = None
+    state: Any = None  # The whole tree as saved. A checkpoint of several files has one key for each part.
+    parts: tuple[str, ...] = ()  # The keys of its models when it has several; each prefixes that model's names.
+    optimizers: tuple[OptimizerInfo, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)  # Of safetensors files.
+    pickles: tuple[PickleUse, ...] = ()
+    checksummed: tuple[Blob, ...] = ()  # Every record that carries a checksum.
+    notes: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    unfinished: str | None = None  # What shows that the save did not end, though all that is there can be read.
+    named_counters: frozenset[str] = frozenset()  # Which of "step" and "epoch" come from the name alone.
+    loose: bool = False  # Its tensors show no sign of being a model's: they may be cached features or statistics.
+    adapter: str = ""  # The name of the adapter that read it.
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.path} ({self.format}, {len(self.tensors)} tensors)>"
+
+    def by_role(self, role: Role = "model") -> dict[str, Tensor]:
+        """One role's tensors by name, in stored order."""
+        return {tensor.name: tensor for tensor in self.tensors if tensor.role == role}
+
+    @property
+    def parameters(self) -> int:
+        """The number of elements in the model's tensors, buffers included, tied ones counted once."""
+        return sum(tensor.numel for tensor in untied(t for t in self.tensors if t.role == "model"))
+
+    @property
+    def resume_obstacle(self) -> str | None:
+        """Why training cannot go on from here, or None if it can."""
+        weights = [tensor for tensor in self.tensors if tensor.role == "model"]
+        if self.problems or self.unfinished:
+            return "it is damaged or incomplete"
+        if not weights:
+            return "no model weights"
+        if any(tensor.layout == "meta" for tensor in weights):
+            return "some weights have no data"
+        if not self.optimizers and not any(tensor.role == "optimizer" for tensor in self.tensors):
+            return "no optimizer state"
+        return None
+
+    def require_whole(self, roles: Collection[Role] = ROLES) -> None:
+        """Raise the first problem that touches these roles."""
+        for problem in self.problems:
+            if any(role in roles for role in problem.roles):
+                raise problem.error

@@ -1,0 +1,1 @@
+"""Bytes: ranged reads, listing, atomic commit and safe removal."""
