@@ -1,0 +1,1 @@
+"""One encoding each, read into a tree of values and lazy tensors."""

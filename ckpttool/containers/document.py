@@ -1,0 +1,36 @@
+"""What reading one file gives."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ckpttool.model.blob import Blob
+from ckpttool.model.checkpoint import PickleUse
+from ckpttool.model.errors import corrupt
+
+
+@dataclass(frozen=True)
+class Document:
+    """One file's tree of values and unnamed tensors, before any framework's conventions are applied."""
+
+    path: Path
+    encoding: str
+    tree: Any
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    pickle: PickleUse | None = None
+    checksummed: tuple[Blob, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@contextmanager
+def parsing(path: Path, what: str) -> Iterator[None]:
+    """A value of the wrong type or shape in a file is damage to that file, not a crash."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise corrupt(path, f"{what} is malformed ({str(error)[:200] or type(error).__name__})") from error

@@ -1,0 +1,223 @@
+"""Tables of numbers and files of settings, read as people and spreadsheets really save them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ckpttool.containers.text import parse_json, read_text
+from ckpttool.model.errors import UnreadableError
+
+Record = dict[str, Any]
+_DELIMITERS = (",", ";", "\t", "|")
+_PLAIN = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+)?,\d+([eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_DOT_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
+_SPACE_GROUPED = re.compile(r"(?<=\d)[ '\u00a0\u202f\u2019](?=\d{3}(?!\d))")
+_WRAPPED = re.compile(r"(?:tensor|np\.\w+)\(([^,()]+)(?:,.*)?\)")
+_EMPTY = {"", "na", "n/a", "#n/a", "none", "null", "-", "--"}
+
+
+def _malformed(path: Path, detail: str, remedy: str) -> UnreadableError:
+    return UnreadableError(path, "malformed_text", detail, remedy)
+
+
+def read_records(path: Path) -> list[Record]:
+    """The rows of a CSV, JSON or JSON Lines file. Numbers are floats, and empty cells are left out."""
+    text = read_text(path)
+    if text.lstrip().startswith(("{", "[")):
+        return [_flat(record) for record in _json_records(path, text)]
+    return _csv_records(path, text)
+
+
+def _json_records(path: Path, text: str) -> list[Record]:
+    values: list[Any] = []
+    position, decoder = 0, json.JSONDecoder()
+    while start := re.compile(r"\S").search(text, position):
+        try:
+            value, position = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError):
+            if not values:
+                parse_json(path, text)
+            if "\n" not in text[start.start() :]:  # A line that is still being written.
+                break
+            line = text.count("\n", 0, start.start()) + 1
+            raise _malformed(path, f"line {line} is not JSON", "Mend or remove that line") from None
+        values.append(value)
+    rows = _rows_of(values[0]) if len(values) == 1 else values
+    if not all(isinstance(row, dict) for row in rows):
+        raise _malformed(path, "its JSON is not a list of rows", 'Write rows such as {"step": 100, "val_loss": 0.5}')
+    return rows
+
+
+def _rows_of(value: Any) -> list[Any]:
+    """One JSON value as rows: a list of them, a wrapper around one, columns, rows by step, or a single row."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else [value]
+    lists = {key: each for key, each in value.items() if isinstance(each, list) and each}
+    if tables := [each for each in lists.values() if isinstance(each[0], dict)]:
+        return [row for table in tables for row in table]
+    if lists and len({len(each) for each in lists.values()}) == 1:
+        return [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
+    if value and all(_PLAIN.fullmatch(key) and isinstance(each, dict) for key, each in value.items()):
+        return [{"step": float(key), **each} for key, each in value.items()]
+    return [value]
+
+
+def _flat(record: Record, prefix: str = "") -> Record:
+    flat: Record = {}
+    for key, value in record.items():
+        if isinstance(value, dict) and prefix.count("/") < 3:
+            flat |= _flat(value, prefix if key == "metrics" else f"{prefix}{key}/")
+        elif type(value) in (int, float) or (isinstance(value, str) and _PLAIN.fullmatch(value.strip())):
+            flat[prefix + key.strip()] = float(str(value))
+        elif isinstance(value, str):
+            flat[prefix + key.strip()] = value
+    return flat
+
+
+def _csv_records(path: Path, text: str) -> list[Record]:
+    try:
+        tables = {delimiter: list(_split(text, delimiter)) for delimiter in _DELIMITERS if delimiter in text}
+    except csv.Error as error:
+        raise _malformed(path, f"it is not a CSV table ({error})", "Save it as CSV") from error
+    headers = {delimiter: _header_index(rows) for delimiter, rows in tables.items()}
+    found = {delimiter: index for delimiter, index in headers.items() if index is not None}
+    if not found:
+        raise _malformed(path, "no row of column names was found", "Start the table with names, such as step,val_loss")
+    delimiter = max(found, key=lambda each: sum(map(bool, tables[each][found[each]][1])))
+    (_, header), *rows = tables[delimiter][found[delimiter] :]
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise _malformed(path, f"two columns are named {twice[0]}", "Rename one of them")
+    if rows and not text.endswith("\n") and len(rows[-1][1]) < len(header):  # A row that is still being written.
+        rows.pop()
+    rows = [(line, cells) for line, cells in rows if cells != header]  # timm repeats it on resuming.
+    for line, cells in rows:
+        if any(cells[len(header) :]):
+            detail = f"line {line} has {len(cells)} cells under {len(header)} column names"
+            raise _malformed(path, detail, "Quote numbers with a decimal comma, or separate cells with semicolons")
+    numbers = _Numbers(path, [cell for _, cells in rows for cell in cells])
+    records = [
+        {name: numbers.read(cell, line) for name, cell in zip(header, cells, strict=False) if name and _filled(cell)}
+        for line, cells in rows
+    ]
+    _refuse_mixed_columns(path, [line for line, _ in rows], records)
+    return records
+
+
+def _filled(cell: str) -> bool:
+    return cell.lower() not in _EMPTY
+
+
+def _refuse_mixed_columns(path: Path, lines: list[int], records: list[Record]) -> None:
+    """A cell such as `0.5 dB` among numbers is a score that would otherwise be dropped without a word."""
+    numeric = {name for record in records for name, value in record.items() if isinstance(value, float)}
+    for line, record in zip(lines, records, strict=True):
+        for name in numeric.intersection(record):
+            if isinstance(value := record[name], str) and len(record) > 1 and any(map(str.isdigit, value)):
+                raise _malformed(path, f"line {line} has {value!r} for {name}, which is no number", "Mend that cell")
+
+
+def _split(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped):
+            yield reader.line_num, stripped
+
+
+def _is_number(cell: str) -> bool:
+    return any(form.fullmatch(cell) for form in (_PLAIN, _DECIMAL_COMMA, _GROUPED))
+
+
+def _header_index(rows: list[tuple[int, list[str]]]) -> int | None:
+    """The widest row of names before the numbers start. What is above it is a title."""
+    best, widest = None, 1
+    for index, (_, cells) in enumerate(rows[:50]):
+        if any(map(_is_number, cells)):
+            if best is not None and len(cells) >= widest:
+                break
+        elif (width := sum(map(bool, cells))) > widest or (width == widest and best is not None):
+            best, widest = index, width
+    return best
+
+
+class _Numbers:
+    """Reads a table's numbers. Whether a comma is a decimal sign is decided once, from the whole table."""
+
+    def __init__(self, path: Path, cells: list[str]) -> None:
+        cells = [self._bare(cell) for cell in cells]
+        self._path = path
+        self._commas = any(_DECIMAL_COMMA.fullmatch(cell) and not _GROUPED.fullmatch(cell) for cell in cells)
+        dotted = (cell for cell in cells if "." in cell and (_PLAIN.fullmatch(cell) or _GROUPED.fullmatch(cell)))
+        self._points = any(not _DOT_GROUPED.fullmatch(cell) for cell in dotted)
+
+    @staticmethod
+    def _bare(cell: str) -> str:
+        cell = wrapped[1] if (wrapped := _WRAPPED.fullmatch(cell)) else cell
+        return _SPACE_GROUPED.sub("", cell.replace("\u2212", "-"))
+
+    def read(self, cell: str, line: int) -> float | str:
+        text = self._bare(cell)
+        if text.endswith("%") and isinstance(share := self.read(text[:-1].strip(), line), float):
+            return share / 100
+        if self._commas and not self._points and _DOT_GROUPED.fullmatch(text):
+            return float(text.replace(".", ""))
+        if _PLAIN.fullmatch(text):
+            return float(text)
+        if _GROUPED.fullmatch(text) and "." not in text and text.count(",") == 1 and self._commas == self._points:
+            detail = f"line {line} has {cell}, where the comma may be a decimal sign or separate thousands"
+            raise _malformed(self._path, detail, "Write numbers with a decimal point and no separators")
+        if _GROUPED.fullmatch(text) and not (self._commas and _DECIMAL_COMMA.fullmatch(text)):
+            return float(text.replace(",", ""))
+        return float(text.replace(".", "").replace(",", ".")) if _DECIMAL_COMMA.fullmatch(text) else cell
+
+
+def read_series(path: Path) -> list[tuple[float, float]]:
+    """Lines of a count and a value, with no header. Lines that do not start with a digit are titles."""
+    lines = enumerate(read_text(path).splitlines(), start=1)
+    rows = [(line, re.split(r"[\s;]+", text.strip())) for line, text in lines if text.strip()[:1].isdigit()]
+    numbers, series = _Numbers(path, [cell for _, cells in rows for cell in cells]), []
+    for line, cells in rows:
+        values = [numbers.read(cell, line) for cell in cells if cell]
+        if len(values) == 2 and isinstance(values[0], float) and isinstance(values[1], float):
+            series.append((values[0], values[1]))
+        elif len(values) > 1 or line != rows[-1][0]:  # The last line may still be being written.
+            raise _malformed(path, f"line {line} is not a count and a value", "Mend or remove that line")
+    return series
+
+
+def read_mapping(path: Path) -> dict[Any, Any]:
+    """A JSON or YAML file of settings. YAML's tags are dropped, so no class that one names is ever made."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        pass
+
+    def untagged(loader: Loader, tag: str, node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return loader.construct_mapping(node, deep=True)
+        return loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value or tag
+
+    Loader.add_multi_constructor("", untagged)  # type: ignore[no-untyped-call, unused-ignore]
+    # YAML 1.1 takes 1e-3 for text, which no one who writes a learning rate means.
+    exponent = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+0123456789"))  # type: ignore[no-untyped-call, unused-ignore]
+    text = read_text(path)
+    try:
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = yaml.load(text, Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        detail = f"it is neither JSON nor YAML ({' '.join(str(error).split())[:200]})"
+        raise _malformed(path, detail, "Mend the line that is named") from error
+    if not isinstance(value, dict):
+        raise _malformed(path, "it holds no keys and values", "Give a JSON object or a YAML mapping")
+    return value

@@ -1,0 +1,54 @@
+"""Text files that go with checkpoints, read as people really save them."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from ckpttool.containers.detect import HEAD_BYTES, stand_in
+from ckpttool.model.errors import corrupt, truncated
+from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_NESTING, over_limit
+from ckpttool.storage.files import open_file
+
+
+def decode_text(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", "replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    file = open_file(path)
+    if file.size > MAX_HEADER_BYTES:
+        raise over_limit(path, f"a text file of {file.size:,} bytes", MAX_HEADER_BYTES)
+    data = file.read()
+    if (error := stand_in(file, data[:HEAD_BYTES])) is not None:
+        raise error
+    return decode_text(data)
+
+
+def parse_json(path: Path, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
+            raise truncated(path, "the JSON stops unfinished") from error
+        raise corrupt(path, f"line {error.lineno}, column {error.colno} is not JSON ({error.msg})") from error
+    except RecursionError as error:
+        raise over_limit(path, "the nesting of the JSON", MAX_NESTING) from error
+    except ValueError as error:
+        raise corrupt(path, f"it is not JSON that can be read ({error})") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = parse_json(path, read_text(path))
+    if not isinstance(value, dict):
+        raise corrupt(path, "its JSON is not an object")
+    return value
