@@ -1,0 +1,54 @@
+"""The protocol that each framework implements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ckpttool.adapters.probe import Probe
+from ckpttool.model.checkpoint import Checkpoint, Finding
+from ckpttool.model.history import History
+
+
+@dataclass(frozen=True)
+class Save:
+    """One save in a framework's own layout, as told from the names in a folder. It may be unfinished or damaged."""
+
+    path: Path  # Its folder or leading file, which an unfinished save may lack.
+    series: str  # Its name with the number left out, such as "checkpoint_N.json".
+    # The files of a set that lies beside others, in the order to delete them: what marks it complete goes first.
+    # Empty for a folder, which is all one checkpoint.
+    files: tuple[Path, ...] = ()
+    step: int | float | None = None
+    epoch: int | float | None = None
+    unfinished: str | None = None  # Why, when the names alone show it.
+
+
+class Adapter(Protocol):
+    """One framework's conventions. Subclass it to get the defaults; only `claims` and `read` must be written."""
+
+    name: str
+    priority: int = 0  # Adapters are asked highest first. Those for general encodings are below zero.
+
+    def claims(self, probe: Probe) -> bool:
+        """Whether this file or folder is one of the framework's checkpoints, even a damaged one."""
+
+    def read(self, probe: Probe) -> Checkpoint:
+        """Read a claimed path. Raise if nothing can be read; record a `Problem` if only a part cannot."""
+
+    def saves(self, folder: Probe) -> Iterable[Save]:
+        """The saves directly in a folder, where the framework has a layout of its own.
+
+        Files and folders that no adapter returns here are grouped by the general rules for names.
+        """
+        return ()
+
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        """The logs and goals of the run whose checkpoints, oldest first, this adapter read from `folder`."""
+        return History()
+
+    def checks(self, checkpoint: Checkpoint) -> Iterable[Finding]:
+        """The framework's own checks, for `validate`."""
+        return ()

@@ -1,0 +1,116 @@
+"""A checkpoint being put together from its files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ckpttool.adapters.facts import EPOCH_KEYS, STEP_KEYS, Facts, describe_optimizer
+from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.roles import Where, place_tensors
+from ckpttool.containers.document import Document
+from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo, Problem
+from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.tensor import Role, Tensor
+from ckpttool.model.tree import key_text
+
+
+@dataclass
+class Draft:
+    """An adapter fills this in and calls `finish`. The fields are those of `Checkpoint`."""
+
+    probe: Probe
+    format: str
+    state: Any = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+    step: int | float | None = None
+    epoch: int | float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    config: dict[str, Any] | None = None
+    parts: tuple[str, ...] = ()
+    optimizers: list[OptimizerInfo] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    unfinished: str | None = None
+    loose: bool = False
+    documents: list[Document] = field(default_factory=list)
+
+    @classmethod
+    def of_file(cls, probe: Probe, format: str) -> Draft:
+        """For a checkpoint that is one file, whose tree is the state."""
+        draft = cls(probe, format)
+        draft.state = draft.read(probe).tree
+        draft.metadata = dict(probe.document().metadata)
+        return draft
+
+    def read(self, file: Probe) -> Document:
+        """Read one of the checkpoint's files, and keep its checksums, pickle names and notes."""
+        self.files.append(file.path)
+        document = file.document()
+        self.documents.append(document)
+        return document
+
+    @contextmanager
+    def part(self, *roles: Role) -> Iterator[None]:
+        """Record a failure in the block as a problem with these roles, so that the other parts can still be read."""
+        try:
+            yield
+        except CheckpointError as error:
+            self.problems.append(Problem(error, roles))
+
+    def place(self, models: Mapping[Where, str] | None = None) -> None:
+        """Find the tensors and optimizers in the state. `models` is as for `place_tensors`."""
+        placement = place_tensors(self.probe.path, self.state, models)
+        self.tensors += placement.tensors
+        self.parts, self.loose = placement.parts, placement.loose
+        self.notes += placement.notes
+        for where, node in placement.optimizers:
+            self.optimizers.append(describe_optimizer("/".join(map(key_text, where)) or "optimizer", node))
+
+    def learn(self, tree: Any) -> None:
+        """Take the step, epoch, metrics and config that are still unknown from a script's own dict."""
+        facts = Facts(tree)
+        self.step = facts.counter(STEP_KEYS) if self.step is None else self.step
+        self.epoch = facts.counter(EPOCH_KEYS) if self.epoch is None else self.epoch
+        self.metrics = {**facts.metrics(), **self.metrics}
+        self.config = self.config or facts.config()
+
+    def finish(self, *, count_is_step: bool = True) -> Checkpoint:
+        """`count_is_step` says whether the 9 in `checkpoint_9` is the step, where the contents give no counter."""
+        named = parse_name(self.probe.name)
+        step, epoch = named.step, named.epoch
+        if count_is_step and (self.step, self.epoch, step, epoch) == (None,) * 4:
+            step = named.count
+        from_name = {"step": self.step is None and step is not None, "epoch": self.epoch is None and epoch is not None}
+        return Checkpoint(
+            path=self.probe.path,
+            format=self.format,
+            files=tuple(dict.fromkeys(self.files)),
+            tensors=tuple(self.tensors),
+            step=step if self.step is None else self.step,
+            epoch=epoch if self.epoch is None else self.epoch,
+            metrics=self.metrics,
+            config=self.config,
+            state=self.state,
+            parts=self.parts,
+            optimizers=tuple(self.optimizers),
+            metadata=self.metadata,
+            pickles=tuple(document.pickle for document in self.documents if document.pickle),
+            checksummed=tuple(blob for document in self.documents for blob in document.checksummed),
+            notes=(*self.notes, *(note for document in self.documents for note in document.notes)),
+            problems=tuple(self.problems),
+            unfinished=self.unfinished,
+            named_counters=frozenset(name for name, is_named in from_name.items() if is_named),
+            loose=self.loose,
+        )
+
+
+def missing_file(path: Path, needed_by: str) -> DamagedError:
+    remedy = "Wait if the checkpoint is still being saved; otherwise copy all of its files again"
+    return DamagedError(path, "missing_file", f"the file is missing, and {needed_by} needs it", remedy)

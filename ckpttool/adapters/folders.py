@@ -1,0 +1,80 @@
+"""What folder checkpoints have in common: weights, a config, and state files that are told by their names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ckpttool.adapters.base import Save
+from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.names import stem_of
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.role_hints import hint_of
+from ckpttool.adapters.weight_files import read_weights, weight_sets
+from ckpttool.containers.text import read_json_object
+from ckpttool.model.errors import CheckpointError
+from ckpttool.model.tensor import Role
+
+CONFIG_FILES = ("config.json", "adapter_config.json")
+_STATE_FILE = re.compile(
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint|dl_state_dict|training_args"
+    r"|training_state|trainer_state|ema|ema_model|model_ema|lr_scheduler)(_\d+)?\.(pt|pth|bin|pkl|safetensors)"
+)
+_SIDE_FILE = re.compile(
+    r"(\w+_config|tokenizer|special_tokens_map|added_tokens|vocab|normalizer|chat_template|modules)\.json"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja|README\.md"
+)
+_ROLES: dict[object, Role] = {"optimizer": "optimizer", "scheduler": "scheduler", "rng": "rng", "ema": "ema"}
+
+
+def read_pretrained(draft: Draft) -> None:
+    """Read a folder's models, config and state files into the draft's state, and place their tensors."""
+    folder = draft.probe
+    keys = ["model"] if weight_sets(folder) else []
+    while keys and "random_states_0.pkl" in folder.files and weight_sets(folder, len(keys)):
+        keys.append(f"model_{len(keys)}")
+    for number, key in enumerate(keys):
+        draft.state[key] = read_weights(draft, folder, number)
+    is_adapter = bool(keys) and weight_sets(folder)[0].base == "adapter_model"
+    for name in [name for name in CONFIG_FILES[:: -1 if is_adapter else 1] if name in folder.files][:1]:
+        draft.files.append(folder.path / name)
+        with draft.part("other"):
+            draft.config = draft.state["config"] = read_json_object(folder.path / name)
+    read_state_files(draft, filter(_STATE_FILE.fullmatch, folder.listing.files))
+    draft.files += side_files(folder)
+    draft.place({(key,): f"{key}." if len(keys) > 1 else "" for key in keys})
+
+
+def side_files(folder: Probe) -> list[Path]:
+    """The tokenizer's files and the like, which go with a model and hold no tensors."""
+    return [folder.path / name for name in folder.listing.files if _SIDE_FILE.fullmatch(name)]
+
+
+def read_state_files(draft: Draft, names: Iterable[str]) -> None:
+    """Each file becomes a key of the state, named by its stem."""
+    for name in names:
+        key = stem_of(name) if stem_of(name) not in draft.state else name
+        role = _ROLES.get(hint_of(key))
+        with draft.part(*((role,) if role else ("ema", "optimizer", "scheduler", "rng", "other"))):
+            draft.state[key] = draft.read(draft.probe / name).tree
+
+
+def numbered_folders(parent: Probe, pattern: re.Pattern[str], marker: str, series: str) -> Iterator[Save]:
+    """The saves of a framework that writes `marker` last into each folder, if any folder here has it.
+
+    The pattern's first group is the step.
+    """
+    matches = [match for name in parent.listing.folders if (match := pattern.fullmatch(name))]
+    marked = {match[0]: _has(parent / match[0], marker) for match in matches}
+    if any(marked.values()):
+        for match in matches:
+            unfinished = f"it has no {marker}, which is written last" if marked[match[0]] is False else None
+            yield Save(parent.path / match[0], series, step=int(match[1]), unfinished=unfinished)
+
+
+def _has(folder: Probe, name: str) -> bool | None:
+    try:
+        return name in folder.files
+    except CheckpointError:  # Unknown. Reading the folder will say why.
+        return None

@@ -1,0 +1,1 @@
+"""One module a framework, each with an `ADAPTER`. They are found by listing this package."""

@@ -1,0 +1,63 @@
+"""`save_pretrained` folders and PEFT adapters, and a shard index given by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.folders import CONFIG_FILES, read_pretrained
+from ckpttool.adapters.logs import general_history
+from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.weight_files import read_shards, weight_sets
+from ckpttool.containers.text import read_json_object
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError
+from ckpttool.model.history import History
+
+
+class HuggingFace(Adapter):
+    name = "hf"
+    priority = -10  # Trainer, accelerate and Graphcore folders are this and more.
+
+    def claims(self, probe: Probe) -> bool:
+        if probe.is_folder:
+            return bool(weight_sets(probe))
+        is_json = probe.head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+        return is_json and (b'"weight_map"' in probe.head or ".index." in probe.name)
+
+    def read(self, probe: Probe) -> Checkpoint:
+        if not probe.is_folder:
+            return self._read_index(probe)
+        draft = Draft(probe, "peft" if weight_sets(probe)[0].base == "adapter_model" else "hf")
+        read_pretrained(draft)
+        for key in ("training_state", "trainer_state"):
+            draft.learn(draft.state.get(key))
+        if inner := [name for name in probe.listing.folders if _holds_weights(probe / name)]:
+            draft.notes.append(f"the weights in the subfolders {', '.join(inner)} are not read; give each one's path")
+        return draft.finish()
+
+    def _read_index(self, index: Probe) -> Checkpoint:
+        draft = Draft(index, "hf")
+        draft.state["model"] = read_shards(draft, index)
+        if CONFIG_FILES[0] in index.parent.files:
+            draft.files.append(index.parent.path / CONFIG_FILES[0])
+            with draft.part("other"):
+                draft.config = draft.state["config"] = read_json_object(draft.files[-1])
+        draft.place({("model",): ""})
+        return draft.finish()
+
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        return general_history(folder, checkpoints)
+
+
+def _holds_weights(folder: Probe) -> bool:
+    """Such as the dense layer of a sentence-transformers model, but not a run's numbered checkpoints."""
+    try:
+        return not parse_name(folder.name).spans and bool(weight_sets(folder))
+    except CheckpointError:
+        return False
+
+
+ADAPTER = HuggingFace()

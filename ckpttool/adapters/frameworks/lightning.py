@@ -1,0 +1,71 @@
+"""Lightning's `.ckpt` files, whose logs lie one folder above them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.logs import read_logs
+from ckpttool.adapters.plain import number_in, to_plain
+from ckpttool.adapters.probe import Probe
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.history import Goal, History, Mode
+from ckpttool.model.tree import children, key_text, lookup
+
+
+class Lightning(Adapter):
+    name = "lightning"
+
+    def claims(self, probe: Probe) -> bool:
+        document = probe.document_or_none()
+        tree = document.tree if document else None
+        return isinstance(tree, dict) and "pytorch-lightning_version" in tree and "state_dict" in tree
+
+    def read(self, probe: Probe) -> Checkpoint:
+        draft = Draft.of_file(probe, self.name)
+        state = draft.state
+        draft.place({("state_dict",): ""})
+        draft.step, draft.epoch = number_in(state.get("global_step")), number_in(state.get("epoch"))
+        config = to_plain(state.get("hyper_parameters"))
+        draft.config = config if isinstance(config, dict) else None
+        for _, callback in _checkpoint_callbacks(state):
+            monitor, score = lookup(callback, "monitor"), number_in(lookup(callback, "current_score"))
+            # Other files, such as last.ckpt, carry the score of whichever file the callback saved before them.
+            ranked = [path for path, _ in children(lookup(callback, "best_k_models")) if isinstance(path, str)]
+            is_own = any(re.split(r"[/\\]", path)[-1] == probe.name for path in ranked)
+            if isinstance(monitor, str) and score is not None and is_own:
+                draft.metrics[monitor] = float(score)
+        if "current_model_state" in state:
+            draft.notes.append(
+                "the model is the averaged weights; the trained ones are current_model_state, role other"
+            )
+        return draft.finish()
+
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        # Rows are logged before the step counter moves on: those of global_step 12 say 11.
+        history = read_logs([folder, folder.parent], axis="step", offset=1)
+        goals = []
+        newest = [each for each in checkpoints if each.step == checkpoints[-1].step]
+        for key, callback in (entry for each in reversed(newest) for entry in _checkpoint_callbacks(each.state)):
+            monitor, best = lookup(callback, "monitor"), lookup(callback, "best_model_path")
+            if isinstance(monitor, str):
+                goals.append(Goal(monitor, _mode(key), best if isinstance(best, str) and best else None))
+        return replace(history, goals=tuple(dict.fromkeys(goals)))
+
+
+def _checkpoint_callbacks(state: Any) -> Iterator[tuple[str, Any]]:
+    for key, callback in children(lookup(state, "callbacks")):
+        if isinstance(callback, dict) and "best_model_path" in callback:
+            yield key_text(key), callback
+
+
+def _mode(key: str) -> Mode | None:
+    """The callback's key is the only place where its direction is recorded."""
+    return "min" if "'mode': 'min'" in key else "max" if "'mode': 'max'" in key else None
+
+
+ADAPTER = Lightning()

@@ -1,0 +1,216 @@
+"""nnabla: a JSON index with its parameter and solver files, and bare `.h5`, `.protobuf` and `.nnp` files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.draft import Draft, missing_file
+from ckpttool.adapters.logs import LogReader
+from ckpttool.adapters.plain import number_in
+from ckpttool.adapters.probe import Probe
+from ckpttool.containers import hdf5_file, nnabla_protobuf
+from ckpttool.containers.detect import ZIP_MAGIC
+from ckpttool.containers.document import Document
+from ckpttool.containers.tables import read_series
+from ckpttool.containers.text import decode_text, read_json_object
+from ckpttool.model.checkpoint import Checkpoint, Finding, OptimizerInfo, Problem
+from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
+from ckpttool.model.history import History, Log
+from ckpttool.model.tensor import Role, Tensor
+
+_INDEX_NAME = re.compile(r"checkpoint_(\d{1,18})\.json")
+_MEMBER_NAME = re.compile(r"(?:.*_)?(?:params|states)_(\d{1,18})\.h5")
+_NNP_MARK = "nnp_version.txt"
+_SERIES = ".series.txt"
+_SOLVERS = {
+    frozenset({"mean", "var"}): "Adam-like", frozenset({"m"}): "Momentum-like", frozenset({"v"}): "RMSprop or Adagrad",
+    frozenset({"m", "u"}): "Adamax", frozenset({"m", "v", "v_hat"}): "AMSGRAD", frozenset(): "SGD",
+    frozenset({"e_sqr_grad", "e_sqr_delta"}): "Adadelta",
+}  # fmt: skip
+
+
+class Nnabla(Adapter):
+    name = "nnabla"
+    priority = -5  # Other frameworks mark their HDF5 files more clearly.
+
+    def claims(self, probe: Probe) -> bool:
+        if probe.head.startswith(ZIP_MAGIC):
+            return probe.document_or_none() is None and _NNP_MARK in _members(probe)
+        if (document := probe.document_or_none()) is not None:
+            return document.encoding == "protobuf" or (document.encoding == "hdf5" and _kind_of(document) is not None)
+        return _is_index(probe)
+
+    def read(self, probe: Probe) -> Checkpoint:
+        draft = Draft(probe, self.name, {"parameters": {}}, [probe.path])
+        if probe.head.startswith(ZIP_MAGIC):
+            _read_nnp(draft)
+        elif probe.document_or_none() is None:
+            _read_index(draft)
+        elif _kind_of(document := draft.read(probe)) == "optimizer":
+            _add_states(draft, "", document)
+        else:
+            _add_parameters(draft, document)
+        draft.tensors.sort(key=lambda tensor: tensor.role != "model")
+        return draft.finish()
+
+    def checks(self, checkpoint: Checkpoint) -> Iterable[Finding]:
+        if "index" in checkpoint.state and not checkpoint.problems:
+            yield Finding("params_names", "pass", "every parameter that a solver names is present")
+
+    def saves(self, folder: Probe) -> Iterable[Save]:
+        members: dict[int, list[str]] = {}
+        for name in folder.listing.files:
+            if match := _MEMBER_NAME.fullmatch(name):
+                members.setdefault(int(match[1]), []).append(name)
+        indexes = {int(match[1]): match[0] for name in folder.listing.files if (match := _INDEX_NAME.fullmatch(name))}
+        named = {step: _named_files(folder / name) for step, name in indexes.items()}
+        # Without an index, only names that this run's own saves use are taken for parts of one.
+        shapes = {re.sub(r"\d+\.h5$", "", name) for names in named.values() for name in names or ()}
+        for step in sorted({*indexes, *members}):
+            index, names = indexes.get(step, f"checkpoint_{step}.json"), named.get(step)
+            unfinished = None
+            if names is None:
+                names = [n for n in members.get(step, ()) if not shapes or re.sub(r"\d+\.h5$", "", n) in shapes]
+                if not any("states_" in name for name in names):  # Written first. Parameters alone are an export.
+                    continue
+                if not shapes and step not in indexes and not any(self.claims(folder / name) for name in names):
+                    continue
+                unfinished = f"{index}, which is written last, is {'not whole' if step in indexes else 'missing'}"
+            files = tuple(folder.path / name for name in dict.fromkeys((index, *names)) if name in folder.files)
+            yield Save(folder.path / index, "checkpoint_N.json", files, step=step, unfinished=unfinished)
+
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        reader = LogReader()
+        for name in folder.listing.files:
+            if name.endswith(_SERIES):
+                reader.add(folder, name, _monitor_log)
+        return reader.finish()
+
+
+def _monitor_log(path: Path) -> Log:
+    metric = path.name.removesuffix(_SERIES)
+    return Log(path, "step", {step: {metric: value} for step, value in read_series(path)})
+
+
+def _members(probe: Probe) -> Mapping[str, Any]:
+    from ckpttool.containers.zip_archive import read_directory
+
+    try:
+        return read_directory(probe.blob)
+    except CheckpointError:
+        return {}
+
+
+def _is_index(probe: Probe) -> bool:
+    text = decode_text(probe.head).lstrip()
+    has_keys = any(f'"{key}"' in text for key in ("current_iter", "params_path", "states_path", "params_names"))
+    return text.startswith("{") and has_keys
+
+
+def _kind_of(document: Document) -> Role | None:
+    """Parameters have `need_grad`; solver states have none, and a count `t` in each parameter's group."""
+    tensors: dict[str, Tensor] = document.tree
+    if document.encoding == "protobuf" or any("need_grad" in (t.attributes or ()) for t in tensors.values()):
+        return "model"
+    is_states = bool(tensors) and all(f"{name.rpartition('/')[0]}/t" in tensors for name in tensors)
+    return "optimizer" if is_states else None
+
+
+def _solvers(index: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: value for name, value in index.items() if isinstance(value, dict)}
+
+
+def _paths(index: Mapping[str, Any]) -> Iterator[tuple[Role, str, str]]:
+    """Each file's role, solver and base name. Old indexes hold the run's folder too, which may since have moved."""
+    for solver, entry in (("", index), *_solvers(index).items()):
+        for key in ("params_path", "states_path"):
+            if isinstance(path := entry.get(key), str):
+                yield "model" if key == "params_path" else "optimizer", solver, re.split(r"[/\\]", path)[-1]
+
+
+def _named_files(probe: Probe) -> list[str] | None:
+    try:
+        return [name for _, _, name in _paths(read_json_object(probe.path))] or None
+    except CheckpointError:
+        return None
+
+
+def _read_index(draft: Draft) -> None:
+    probe = draft.probe
+    index = draft.state["index"] = read_json_object(probe.path)
+    draft.step = number_in(index.get("current_iter"))
+    paths = list(_paths(index))
+    if not any(role == "model" for role, _, _ in paths):
+        raise corrupt(probe.path, "the index has no params_path")
+    for role, solver, name in paths:
+        file = probe.parent / name
+        with draft.part(role):
+            if "\0" in name or not file.path.exists():
+                raise missing_file(file.path, probe.name)
+            document = draft.read(file)
+            if document.encoding not in ("hdf5", "protobuf"):
+                raise corrupt(file.path, f"it is a {document.encoding} file, not nnabla's")
+            if role == "model":
+                _add_parameters(draft, document)
+            else:
+                _add_states(draft, solver, document)
+    if "params_path" not in index:
+        draft.notes.append("saved one file a solver: what no solver owns, such as batch-norm statistics, is in none")
+    if not any("model" in problem.roles for problem in draft.problems):
+        _require_named_parameters(draft, index)
+
+
+def _require_named_parameters(draft: Draft, index: Mapping[str, Any]) -> None:
+    lists = [entry.get("params_names") for entry in _solvers(index).values()]
+    wanted = [str(name) for names in lists if isinstance(names, list) for name in names]
+    if absent := [name for name in wanted if name not in draft.state["parameters"]]:
+        detail = f"{len(absent):,} of the parameters in params_names are in no parameter file, such as {absent[0]}"
+        error = DamagedError(draft.probe.path, "index_mismatch", detail, "Restore the files that were saved together")
+        draft.problems.append(Problem(error, ("model",), unreadable=False))
+
+
+def _read_nnp(draft: Draft) -> None:
+    probe = draft.probe
+    members = _members(probe)
+    for name, member in members.items():
+        head = member.read(0, len(hdf5_file.MAGIC))
+        if head.startswith(hdf5_file.MAGIC):
+            document = hdf5_file.read(member, probe.max_memory)
+        elif name.endswith(".protobuf"):
+            document = nnabla_protobuf.read(member)
+        else:
+            continue
+        draft.documents.append(document)
+        if _kind_of(document) == "optimizer":
+            _add_states(draft, name.rpartition(".")[0], document)
+        else:
+            _add_parameters(draft, document)
+    checksummed = tuple(member for member in members.values() if member.crc is not None)
+    draft.documents.append(Document(probe.path, "nnp", None, checksummed=checksummed))
+
+
+def _add_parameters(draft: Draft, document: Document) -> None:
+    def creation_order(entry: tuple[str, Tensor]) -> float:
+        return number_in((entry[1].attributes or {}).get("index")) or 0
+
+    for name, tensor in sorted(document.tree.items(), key=creation_order):
+        if name not in draft.state["parameters"]:  # Two solvers may own one parameter, and each saves it.
+            draft.state["parameters"][name] = tensor
+            draft.tensors.append(tensor.placed("model", name, ("parameters", name)))
+
+
+def _add_states(draft: Draft, solver: str, document: Document) -> None:
+    draft.state.setdefault("solvers", {})[solver] = document.tree
+    for name, tensor in document.tree.items():
+        draft.tensors.append(
+            tensor.placed("optimizer", f"{solver}/{name}" if solver else name, ("solvers", solver, name))
+        )
+    states = frozenset(name.rpartition("/")[2] for name in document.tree) - {"t"}
+    draft.optimizers.append(OptimizerInfo(solver or "solver", _SOLVERS.get(states)))
+
+
+ADAPTER = Nnabla()

@@ -1,0 +1,63 @@
+"""Any single file of tensors, and the folders that hand-written loops make. It is asked last."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.folders import read_state_files
+from ckpttool.adapters.logs import general_history
+from ckpttool.adapters.names import parse_name, stem_of
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.role_hints import is_optimizer, is_scheduler
+from ckpttool.containers.text import read_json_object
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.history import History
+
+_WEIGHTS_FILE = re.compile(r"(model|weights|checkpoint|ckpt|state|state_dict|net)\.(pt|pth|ckpt|pth\.tar|safetensors)")
+_STATE_FILE = re.compile(r"[A-Za-z_]*(optim|sched|rng|random|scaler|ema|state)[A-Za-z_]*(_\d)?\.(pt|pth|safetensors)")
+
+
+class Torch(Adapter):
+    name = "torch"
+    priority = -100
+
+    def claims(self, probe: Probe) -> bool:
+        if not probe.is_folder:
+            return True
+        return bool(parse_name(probe.name).spans) and any(map(_WEIGHTS_FILE.fullmatch, probe.listing.files))
+
+    def read(self, probe: Probe) -> Checkpoint:
+        if probe.is_folder:
+            return self._read_folder(probe)
+        draft = Draft.of_file(probe, probe.document().encoding)
+        draft.place()
+        if not is_optimizer(draft.state) and not is_scheduler(draft.state):
+            draft.learn(draft.state)
+        if shard := re.search(r"-0*(\d+)-of-0*(\d+)\.", probe.name):
+            draft.notes.append(f"this is shard {shard[1]} of {shard[2]}; give the folder to read the whole model")
+        return draft.finish()
+
+    def _read_folder(self, folder: Probe) -> Checkpoint:
+        """Such as `step_100/` with `model.pt` and `optimizer.pt`."""
+        draft = Draft(folder, "torch-folder")
+        leading = [name for name in folder.listing.files if _WEIGHTS_FILE.fullmatch(name)]
+        for name in leading:
+            draft.state[name if stem_of(name) in draft.state else stem_of(name)] = draft.read(folder / name).tree
+        read_state_files(draft, (n for n in folder.listing.files if n not in leading and _STATE_FILE.fullmatch(n)))
+        draft.place()
+        for tree in draft.state.values():
+            draft.learn(tree)
+        if "config.json" in folder.files:
+            draft.files.append(folder.path / "config.json")
+            with draft.part("other"):
+                draft.config = read_json_object(folder.path / "config.json")
+        return draft.finish()
+
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        return general_history(folder, checkpoints)
+
+
+ADAPTER = Torch()

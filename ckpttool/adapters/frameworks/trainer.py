@@ -1,0 +1,103 @@
+"""Hugging Face Trainer: `checkpoint-<step>/` folders, and the final model that it leaves at a run's top."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.facts import scores_in
+from ckpttool.adapters.folders import numbered_folders, read_pretrained
+from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.plain import number_in
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.weight_files import weight_sets
+from ckpttool.containers.text import read_json_object
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError
+from ckpttool.model.history import Goal, History, Log, Mode
+from ckpttool.model.tree import lookup
+
+STATE_FILE = "trainer_state.json"
+_FOLDER = re.compile(r"checkpoint-(\d{1,18})")
+_UNFINISHED = f"it has no {STATE_FILE}, which is written last"
+
+
+class Trainer(Adapter):
+    name = "hf-trainer"
+
+    def claims(self, probe: Probe) -> bool:
+        return bool({STATE_FILE, "training_args.bin"} & probe.files) and bool(weight_sets(probe))
+
+    def read(self, probe: Probe) -> Checkpoint:
+        draft = Draft(probe, self.name)
+        read_pretrained(draft)
+        if STATE_FILE in probe.files:
+            draft.files.append(probe.path / STATE_FILE)
+            with draft.part("other"):
+                draft.state["trainer_state"] = read_json_object(probe.path / STATE_FILE)
+                _read_progress(draft)
+        elif _FOLDER.fullmatch(probe.name):
+            draft.unfinished = _UNFINISHED
+        return draft.finish()
+
+    def saves(self, folder: Probe) -> Iterable[Save]:
+        return numbered_folders(folder, _FOLDER, STATE_FILE, "checkpoint-N")
+
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        states = [(c.path / STATE_FILE, lookup(c.state, "trainer_state")) for c in reversed(checkpoints)]
+        states = [(path, state) for path, state in states if state]
+        notes = []
+        if STATE_FILE in folder.files:  # Written when training ends, so it knows of the steps after the last save.
+            try:
+                states.append((folder.path / STATE_FILE, read_json_object(folder.path / STATE_FILE)))
+            except CheckpointError as error:
+                notes.append(str(error))
+        # Each state repeats the history before it, so the newest and the final one say all that there is.
+        states = states[:1] + states[1:][-1:] if STATE_FILE in folder.files else states[:1]
+        logs = tuple(Log(path, "step", _rows(state)) for path, state in states)
+        arguments = next((a for c in reversed(checkpoints) if (a := lookup(c.state, "training_args"))), None)
+        return History(logs, tuple(_goal(arguments, state) for _, state in states), tuple(notes))
+
+
+def _entries(state: Any) -> list[dict[str, Any]]:
+    entries = lookup(state, "log_history")
+    return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+
+
+def _rows(state: Any, only_step: float | None = None) -> dict[float, dict[str, float]]:
+    rows: dict[float, dict[str, float]] = {}
+    for entry in _entries(state):
+        if "train_runtime" in entry:  # The closing summary. Evaluations after it may be of the reloaded best model.
+            break
+        step = number_in(entry.get("step"))
+        if step is not None and only_step in (None, step):
+            rows.setdefault(step, {}).update(scores_in({k: v for k, v in entry.items() if k != "grad_norm"}))
+    return rows
+
+
+def _read_progress(draft: Draft) -> None:
+    state = draft.state["trainer_state"]
+    draft.step, draft.epoch = number_in(state.get("global_step")), number_in(state.get("epoch"))
+    best, entries = state.get("best_model_checkpoint"), _entries(state)
+    has_ended = not _FOLDER.fullmatch(draft.probe.name) and any("train_runtime" in entry for entry in entries)
+    if has_ended and isinstance(best, str) and lookup(draft.state, "training_args", "load_best_model_at_end") is True:
+        name = re.split(r"[/\\]", best.rstrip("/\\"))[-1]
+        draft.notes.append(f"training ended at step {draft.step} and went back to the best weights, those of {name}")
+        draft.step = parse_name(name).count
+        draft.epoch = next((number_in(e.get("epoch")) for e in entries if e.get("step") == draft.step), None)
+    if draft.step is not None:
+        draft.metrics = _rows(state, draft.step).get(draft.step, {})
+
+
+def _goal(arguments: Any, state: Any) -> Goal:
+    metric, greater = lookup(arguments, "metric_for_best_model"), lookup(arguments, "greater_is_better")
+    best = lookup(state, "best_model_checkpoint")
+    mode: Mode | None = None if not isinstance(greater, bool) else "max" if greater else "min"
+    name = f"eval_{metric.removeprefix('eval_')}" if isinstance(metric, str) else None
+    return Goal(name, mode, best if isinstance(best, str) else None)
+
+
+ADAPTER = Trainer()

@@ -1,0 +1,130 @@
+"""Reading the logs that many frameworks share: tables of scores, and TensorBoard's event files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ckpttool.adapters.facts import EPOCH_KEYS, STEP_KEYS
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.words import is_setting_name, words
+from ckpttool.containers.tables import read_records
+from ckpttool.containers.tensorboard import read_scalars
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError, UnreadableError
+from ckpttool.model.history import Axis, Goal, History, Log
+
+_TABLES = ("metrics.csv", "summary.csv", "metrics.jsonl")
+_EVENTS = re.compile(r"events\.out\.tfevents\..*")
+_LOG_FOLDERS = ("logs", "log", "tensorboard", "tb", "tb_logs", "events")
+CHECKPOINT_FOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt", "weights", "snapshots")
+
+
+def _column(records: Sequence[Mapping[str, Any]], keys: tuple[str, ...]) -> str | None:
+    names = {"".join(words(name)): name for record in records for name in record}
+    return next((names[key] for key in keys if key in names), None)
+
+
+def table_logs(path: Path, axis: Axis | None = None, offset: int = 0) -> list[Log]:
+    """A CSV, JSON or JSON Lines table as logs: by step and by epoch, where it has each, or by `axis` alone.
+
+    `offset` is added to the table's counts to number them as the checkpoints are.
+    """
+    records = read_records(path)
+    columns: dict[Axis, str | None] = {"step": _column(records, STEP_KEYS), "epoch": _column(records, EPOCH_KEYS)}
+    logs = []
+    for each, column in columns.items():
+        if column is None or axis not in (None, each):
+            continue
+        rows: dict[float, dict[str, float]] = {}
+        last_step: dict[float, Any] = {}
+        for record in records:
+            count, step = record.get(column), record.get(columns["step"] or "")
+            if not isinstance(count, float):
+                continue
+            count += offset
+            if each == "epoch" and last_step.setdefault(count, step) != step:
+                rows.pop(count, None)  # An epoch's checkpoint is saved at its end: earlier steps' scores are not its.
+                last_step[count] = step
+            scores = {k: v for k, v in record.items() if isinstance(v, float) and k not in columns.values()}
+            rows.setdefault(count, {}).update({k: v for k, v in scores.items() if not is_setting_name(k)})
+        logs.append(Log(path, each, rows))
+    if records and not logs:
+        detail = f"it has no {axis or 'step or epoch'} column; its columns are {', '.join(list(records[0])[:8])}"
+        raise UnreadableError(path, "no_step_column", detail, "Name the column that says which checkpoint a row is of")
+    return logs
+
+
+@dataclass
+class LogReader:
+    """Gathers a run's logs. One that cannot be read becomes a note: it must not hide the checkpoints."""
+
+    logs: list[Log] = field(default_factory=list)
+    goals: list[Goal] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            self.notes.append(str(error))
+
+    def add(self, folder: Probe, name: str, read: Callable[[Path], Log]) -> None:
+        if name in folder.files:
+            with self.noting_failure():
+                self.logs.append(read(folder.path / name))
+
+    def add_general(self, folders: Sequence[Probe], axis: Axis | None = None, offset: int = 0) -> None:
+        """The tables and event files with the usual names in these folders."""
+        for folder in folders:
+            with self.noting_failure():
+                for name in folder.listing.files:
+                    if name.lower() in _TABLES:
+                        with self.noting_failure():
+                            self.logs += table_logs(folder.path / name, axis, offset)
+        for folder in folders:
+            with self.noting_failure():
+                for place in (folder, *(folder / name for name in _LOG_FOLDERS if name in folder.listing.folders)):
+                    # Newest first: after a restart, the later file has the scores of the weights that were kept.
+                    for name in sorted(filter(_EVENTS.fullmatch, place.listing.files), reverse=True):
+                        self.add(place, name, lambda path: _event_log(path, axis or "step", offset))
+
+    def finish(self) -> History:
+        return History(tuple(self.logs), tuple(self.goals), tuple(self.notes))
+
+
+def _event_log(path: Path, axis: Axis, offset: int) -> Log:
+    rows: dict[float, dict[str, float]] = {}
+    for step, tag, value in read_scalars(path):
+        if not is_setting_name(tag) and tag != "hp_metric":
+            rows.setdefault(step + offset, {})[tag] = value
+    return Log(path, axis, rows)
+
+
+def read_logs(folders: Sequence[Probe], axis: Axis | None = None, offset: int = 0) -> History:
+    reader = LogReader()
+    reader.add_general(folders, axis, offset)
+    return reader.finish()
+
+
+def general_history(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+    """For a framework with no logs of its own: the usual ones, beside the checkpoints or above their folder."""
+    history = read_logs([folder, folder.parent] if folder.name.lower() in CHECKPOINT_FOLDERS else [folder])
+    if checkpoints and all(each.step is None for each in checkpoints):
+        history = replace(history, logs=tuple(_by_epoch(log, checkpoints) for log in history.logs))
+    # timm saves its arguments, and calls the score that it ranks by `eval_<name>` in summary.csv.
+    watched = (checkpoints[-1].config or {}).get("eval_metric") if checkpoints else None
+    return replace(history, goals=(Goal(f"eval_{watched}"),)) if isinstance(watched, str) else history
+
+
+def _by_epoch(log: Log, checkpoints: Sequence[Checkpoint]) -> Log:
+    """An event file does not say what it counts. It counts epochs if its counts are exactly a run of them."""
+    epochs = {each.epoch for each in checkpoints if each.epoch is not None}
+    is_events = _EVENTS.fullmatch(log.path.name) is not None
+    fits = epochs <= log.rows.keys() and max(log.rows, default=0) == max(epochs, default=-1)
+    return replace(log, axis="epoch") if is_events and fits else log

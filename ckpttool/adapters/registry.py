@@ -1,0 +1,55 @@
+"""Finding the adapters, and the one that reads a path."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from dataclasses import replace
+from functools import cache
+
+from ckpttool.adapters import frameworks
+from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.probe import Probe
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import UnreadableError, not_a_checkpoint
+
+ENTRY_POINT_GROUP = "ckpttool.adapters"
+
+
+@cache
+def all_adapters() -> tuple[Adapter, ...]:
+    """Ours and those of other packages, highest priority first."""
+    names = (module.name for module in pkgutil.iter_modules(frameworks.__path__))
+    ours = [importlib.import_module(f"{frameworks.__name__}.{name}").ADAPTER for name in names]
+    return tuple(sorted([*_plugins(), *ours], key=lambda adapter: -adapter.priority))
+
+
+def _plugins() -> list[Adapter]:
+    from importlib.metadata import entry_points
+
+    found = []
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            loaded = entry.load()
+        except Exception as error:  # Going on without it would read its checkpoints by the wrong rules.
+            detail = f"the adapter {entry.name} ({entry.value}) fails to load: {error!r}"
+            raise UnreadableError(None, "plugin_failed", detail, "Repair or uninstall its package") from error
+        found.append(loaded() if isinstance(loaded, type) else loaded)
+    return found
+
+
+def adapter_for(probe: Probe) -> Adapter | None:
+    """The adapter that claims a path. Every file has one, which says what is wrong if it cannot be read."""
+    return next((adapter for adapter in all_adapters() if adapter.claims(probe)), None)
+
+
+def read_checkpoint(probe: Probe) -> Checkpoint:
+    """Read all that can be read. Damage to only a part is left in `Checkpoint.problems`."""
+    adapter = adapter_for(probe)
+    if adapter is None:
+        raise not_a_checkpoint(probe.path, "the folder has no layout that is known")
+    return replace(adapter.read(probe), adapter=adapter.name)
+
+
+def adapter_of(checkpoint: Checkpoint) -> Adapter:
+    return next(adapter for adapter in all_adapters() if adapter.name == checkpoint.adapter)

@@ -1,0 +1,75 @@
+"""The evidence for a tensor's role: what keys say, and the shapes that torch's own state has."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Literal
+
+from ckpttool.adapters.words import words
+from ckpttool.model.tree import OrderedState, PickledObject, mapping_of
+
+# "aside" is what a script keeps that is no model, and "inside" is what a state dict's own values hold.
+Hint = Literal["model", "ema", "optimizer", "scheduler", "rng", "aside", "inside"]
+
+_FILLER = {"state", "states", "dict", "dicts", "sd", "fn", "func", "function", "list"}
+_SCHEDULER = {"scheduler", "schedulers", "sched", "schedule", "lrs"}
+_OPTIMIZER = {
+    "optimizer", "optimizers", "optimiser", "optimisers", "optim", "optims", "opt", "opts", "adam", "adamw", "sgd",
+    "solver",
+}  # fmt: skip
+_RANDOM = {"rng", "rngs", "random", "seed"}
+_AVERAGE = {"ema", "emas", "swa", "shadow", "averaged", "polyak", "emamodel", "modelema"}
+_MODEL = {"model", "models", "net", "nets", "network", "weights", "params", "parameters", "module", "statedict"}
+_ASIDE = {
+    "loss", "losses", "criterion", "criteria", "metric", "metrics", "meter", "meters", "history", "stats", "log",
+    "logs", "logger", "scaler", "amp", "callback", "callbacks", "loops", "config", "cfg", "args", "hparams", "grad",
+    "grads", "gradients", "fisher", "mask", "masks", "loader", "dataloader", "sampler", "dataset", "datamodule",
+    "replay", "momentum", "velocity",
+}  # fmt: skip
+_PARAMETER = re.compile(
+    r"(^|[./])(weight|bias|kernel|gamma|beta|running_mean|running_var|in_proj_weight|weight_[a-z]+(_l\d+)?|W)(:0)?$"
+)
+
+
+def hint_of(key: Any) -> Hint | None:
+    if not isinstance(key, str):
+        return None
+    found = words(key[:200])
+    meaningful = [word for word in found if word not in _FILLER]
+    present = set(meaningful)
+    if present & _SCHEDULER:
+        return "scheduler"
+    # The last word says what a thing is: `loss_net` is a network, and `model_loss` a loss.
+    if (meaningful and meaningful[-1] in _ASIDE and not present & _OPTIMIZER) or found[:1] == ("hyper",):
+        return "rng" if present & _RANDOM else "aside"
+    if present & _OPTIMIZER:
+        return "optimizer"
+    if present & _RANDOM:
+        return "rng"
+    is_model = bool(present & _MODEL) or found[-2:] == ("state", "dict")
+    if present & _AVERAGE or (is_model and present & {"avg", "average"}):
+        return "ema"
+    return "model" if is_model else None
+
+
+def is_parameter_name(name: str) -> bool:
+    return _PARAMETER.search(name[-40:]) is not None
+
+
+def is_module(node: Any) -> bool:
+    return isinstance(node, PickledObject) and "_parameters" in node.attributes and "_modules" in node.attributes
+
+
+def is_stored_state_dict(node: Any) -> bool:
+    """Only `Module.state_dict()` sets this attribute."""
+    return isinstance(node, OrderedState) and "_metadata" in node.attributes
+
+
+def is_optimizer(node: Any) -> bool:
+    mapping = mapping_of(node)
+    return mapping is not None and isinstance(mapping.get("param_groups"), (list, tuple))
+
+
+def is_scheduler(node: Any) -> bool:
+    mapping = mapping_of(node)
+    return mapping is not None and "last_epoch" in mapping and ("base_lrs" in mapping or "_last_lr" in mapping)

@@ -1,0 +1,270 @@
+"""Which tensors in a tree are the model, its average, the optimizer's and so on, told by structure and by key."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ckpttool.adapters.role_hints import (
+    Hint,
+    hint_of,
+    is_module,
+    is_optimizer,
+    is_parameter_name,
+    is_scheduler,
+    is_stored_state_dict,
+)
+from ckpttool.adapters.words import is_score_name, is_setting_name
+from ckpttool.model.limits import MAX_NESTING, MAX_TENSORS, over_limit
+from ckpttool.model.tensor import ROLES, Role, Tensor
+from ckpttool.model.tree import CONTAINERS, children, key_text, lookup, mapping_of, resolve
+
+Where = tuple[Any, ...]
+_TRAINING_ROLES: dict[Hint | None, Role] = {"optimizer": "optimizer", "scheduler": "scheduler", "rng": "rng"}
+
+
+@dataclass(frozen=True)
+class Placement:
+    tensors: tuple[Tensor, ...]
+    parts: tuple[str, ...]
+    optimizers: tuple[tuple[Where, Any], ...]
+    loose: bool
+    notes: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class _Group:
+    """Tensors that lie together under names, as a model's would."""
+
+    where: Where
+    hint: Hint | None  # From the keys that lead to it.
+    members: list[tuple[str, Where, Tensor]]
+    certain: bool  # It has the form of a state dict or a module.
+    flat: bool  # It is all of a model, named torch's way, and not one layer of a nested tree.
+    named: bool  # Its own key says that it is a model.
+
+    @property
+    def is_average(self) -> bool:
+        names = [name for name, _, _ in self.members]
+        return self.hint == "ema" or ("n_averaged" in names and any(name.startswith("module.") for name in names))
+
+
+@dataclass
+class _Search:
+    """One breadth-first pass. Each container is entered once, so cycles and shared references cost nothing more."""
+
+    path: Path
+    declared: Mapping[Where, str]
+    groups: list[_Group] = field(default_factory=list)
+    loose: list[tuple[Hint | None, Where, Tensor]] = field(default_factory=list)
+    optimizers: list[tuple[Where, Any]] = field(default_factory=list)
+    _taken: set[tuple[int, Any]] = field(default_factory=set)
+    _work: int = 0
+
+    def run(self, root: Any) -> None:
+        if isinstance(root, Tensor):
+            self.loose.append((None, (), root))
+        queue: deque[tuple[Any, Where, Hint | None]] = deque([(root, (), None)])
+        entered: set[int] = set()
+        grouped: set[int] = set()
+        while queue:
+            node, where, hint = queue.popleft()
+            again = id(node) in entered
+            if again and id(node) not in grouped:  # One state dict under two keys is listed under both.
+                continue
+            if len(where) > MAX_NESTING:
+                raise over_limit(self.path, "the nesting of values", MAX_NESTING)
+            entered.add(id(node))
+            hint = self._by_structure(node, where, hint)
+            group = self._group(node, where, hint)
+            if group is not None:
+                self.groups.append(group)
+                grouped.add(id(node))
+            for key, child in () if again else children(node):
+                if isinstance(child, Tensor):
+                    if (id(node), key) not in self._taken:
+                        self._count(1)
+                        self.loose.append((_inherit(hint, key, None), (*where, key), child))
+                elif isinstance(child, CONTAINERS):
+                    queue.append((child, (*where, key), _inherit(hint, key, group)))
+
+    def _count(self, amount: int) -> None:
+        self._work += amount
+        if self._work > MAX_TENSORS:
+            raise over_limit(self.path, "the number of tensors", MAX_TENSORS)
+
+    def _by_structure(self, node: Any, where: Where, hint: Hint | None) -> Hint | None:
+        if where in self.declared:
+            return "model"
+        if is_optimizer(node):
+            self.optimizers.append((where, node))
+            return "optimizer"
+        if hint != "optimizer" and is_scheduler(node):
+            return "scheduler"
+        if hint in ("optimizer", "rng") and (is_module(node) or is_stored_state_dict(node)):
+            by_own_key_alone = all(hint_of(key) != hint for key in where[:-1]) and hint_of(where[-1]) == hint
+            return None if by_own_key_alone else hint  # Such as `opt_model` or `random_net`.
+        return hint
+
+    def _group(self, node: Any, where: Where, hint: Hint | None) -> _Group | None:
+        if hint in _TRAINING_ROLES or hint == "inside":
+            return None
+        named = where in self.declared or (bool(where) and hint == "model" and hint_of(where[-1]) == "model")
+        if is_module(node):
+            members = list(self._module_members(node, "", where, ()))
+            return _Group(where, hint, members, True, True, named) if members else None
+        mapping = mapping_of(node)
+        if mapping is None and not (isinstance(node, (list, tuple)) and (named or hint == "ema")):
+            return None
+        entries = list(children(node))
+        direct = [(key, child) for key, child in entries if isinstance(child, Tensor)]
+        stored, pure = is_stored_state_dict(node), len(direct) == len(entries)
+        if not stored and not named:
+            direct = [(key, tensor) for key, tensor in direct if not _is_training_state(key, tensor, pure)]
+        if not direct or (mapping is None and not pure):
+            return None
+        self._count(len(direct))
+        self._taken.update((id(node), key) for key, _ in direct)
+        members = [(key_text(key), (*where, key), tensor) for key, tensor in direct]
+        dotted = [name for name, _, _ in members if "." in name]
+        flat = stored or where in self.declared or (bool(dotted) and (pure or any(map(is_parameter_name, dotted))))
+        certain = flat or any(is_parameter_name(name) for name, _, _ in members)
+        return _Group(where, hint, members, certain, flat, named)
+
+    def _module_members(
+        self, module: Any, prefix: str, where: Where, above: tuple[int, ...]
+    ) -> Iterator[tuple[str, Where, Tensor]]:
+        """What `state_dict()` would give, but for the class's own hooks."""
+        if len(above) > MAX_NESTING:
+            raise over_limit(self.path, "the nesting of modules", MAX_NESTING)
+        self._count(1)
+        transient = lookup(module, "_non_persistent_buffers_set")
+        for kind in ("_parameters", "_buffers"):
+            held = lookup(module, kind)
+            for key, tensor in children(held):
+                self._count(1)
+                skipped = kind == "_buffers" and isinstance(transient, (set, frozenset)) and key in transient
+                if isinstance(tensor, Tensor) and not skipped:
+                    self._taken.add((id(held), key))
+                    yield f"{prefix}{key_text(key)}", (*where, kind, key), tensor
+        above = (*above, id(module))
+        for key, inner in children(lookup(module, "_modules")):
+            self._count(1)
+            if is_module(inner) and id(inner) not in above:
+                yield from self._module_members(inner, f"{prefix}{key_text(key)}.", (*where, "_modules", key), above)
+
+
+def _is_training_state(key: Any, tensor: Tensor, among_tensors_only: bool) -> bool:
+    """A loss or a random state that a script put beside its weights."""
+    if not isinstance(key, str) or "." in key or among_tensors_only or is_parameter_name(key):
+        return False
+    return hint_of(key) in _TRAINING_ROLES or (tensor.numel == 1 and (is_score_name(key) or is_setting_name(key)))
+
+
+def _inherit(hint: Hint | None, key: Any, group: _Group | None) -> Hint | None:
+    """The hint for what lies under `key`."""
+    own = hint_of(key)
+    if hint in _TRAINING_ROLES or hint == "inside":
+        return "scheduler" if hint == "optimizer" and own == "scheduler" else hint
+    if group is not None and group.flat:
+        added_by_script = "." not in key_text(key) and not key_text(key).startswith("_") and not group.named
+        is_own_dict = all(len(where) == len(group.where) + 1 for _, where, _ in group.members[:1])
+        return own if added_by_script and is_own_dict and own is not None else "inside"
+    if own == "model" and hint is not None:
+        return hint
+    return own or hint
+
+
+def place_tensors(path: Path, root: Any, models: Mapping[Where, str] | None = None) -> Placement:
+    """Give every tensor in a tree its role and name.
+
+    An adapter that knows where the weights are passes `models`, from each place to the prefix for its names.
+    """
+    search = _Search(path, models or {})
+    search.run(resolve(root))
+    groups, notes = search.groups, []
+    if models is None:
+        weights, averages = _choose(groups)
+        if not weights and averages:
+            weights, averages = averages, []
+            notes.append("the only weights are averaged (EMA) ones, so they are taken as the model")
+        prefixes = _prefixes(weights)
+    else:
+        prefixes = {}
+        for where, prefix in models.items():
+            below = [group for group in groups if group.where[: len(where)] == where]
+            chosen = [group for group in below if group.where == where] or _choose(below)[0]
+            prefixes |= {group: prefix + inner for group, inner in _prefixes(chosen).items()}
+        weights = list(prefixes)
+        averages = _choose([group for group in groups if group not in prefixes])[1]
+    prefixes |= _prefixes(averages)
+    roles: dict[_Group, Role] = dict.fromkeys(weights, "model")
+    roles.update(dict.fromkeys(averages, "ema"))
+
+    entries: list[tuple[Role, str, Where, Tensor]] = []
+    for group in groups:
+        for name, where, tensor in group.members:
+            if group in roles:
+                entries.append((roles[group], prefixes[group] + name, where, tensor))
+            else:
+                role = "other" if group.certain else _TRAINING_ROLES.get(hint_of(where[-1]), "other")
+                entries.append((role, _path_name(where), where, tensor))
+    for hint, where, tensor in search.loose:
+        entries.append((_TRAINING_ROLES.get(hint, "other"), _path_name(where), where, tensor))
+    parts = dict.fromkeys(prefixes[group].removesuffix(".") for group in weights if group.flat and prefixes[group])
+    loose = not any(group.certain or group.named for group in weights) and not search.optimizers
+    return Placement(_named(entries), tuple(parts), tuple(search.optimizers), loose, tuple(notes))
+
+
+def _choose(groups: Sequence[_Group]) -> tuple[list[_Group], list[_Group]]:
+    """The groups that are models and those that are averages of one."""
+    averages = [group for group in groups if group.is_average]
+    rest = [group for group in groups if not group.is_average and group.hint != "aside"]
+    averages = _best_evidence([group for group in averages if any(tensor.shape for _, _, tensor in group.members)])
+    weights = _best_evidence(rest)
+    if averages and not any(group.certain or group.named for group in weights):
+        weights = [] if any(group.certain for group in averages) else weights
+    if not weights and not averages:
+        weights = [group for group in groups if group.certain]
+    return weights, averages
+
+
+def _best_evidence(groups: Sequence[_Group]) -> list[_Group]:
+    strong = [group for group in groups if group.certain or group.named]
+    if any(group.flat for group in strong):
+        return [group for group in strong if group.certain or any(tensor.shape for _, _, tensor in group.members)]
+    if strong:  # A nested tree of layers: its other branches belong to it, whatever their leaves are called.
+        branches = {group.where[:1] for group in strong}
+        return [group for group in groups if group.where[:1] in branches]
+    return [group for group in groups if any(tensor.shape for _, _, tensor in group.members)] or list(groups[:1])
+
+
+def _prefixes(groups: Sequence[_Group]) -> dict[_Group, str]:
+    """Nothing for a lone model. Several are told apart by the keys in which their places differ."""
+    if not groups:
+        return {}
+    shared = 0
+    while all(len(group.where) > shared and group.where[shared] == groups[0].where[shared] for group in groups):
+        shared += 1
+    return {group: "".join(f"{key_text(key)}." for key in group.where[shared:]) for group in groups}
+
+
+def _path_name(where: Where) -> str:
+    return "/".join(map(key_text, where)) if where else "tensor"
+
+
+def _named(entries: list[tuple[Role, str, Where, Tensor]]) -> tuple[Tensor, ...]:
+    """Order by role, and number the names that different keys would otherwise share."""
+    tensors = []
+    for role in ROLES:
+        own = [entry[1:] for entry in entries if entry[0] == role]
+        copies = dict.fromkeys((name for name, _, _ in own), 0)
+        for name, where, tensor in own:
+            copies[name] += 1
+            while copies[name] > 1 and f"{name}#{copies[name]}" in copies:
+                copies[name] += 1
+            tensors.append(tensor.placed(role, name if copies[name] == 1 else f"{name}#{copies[name]}", where))
+    return tuple(tensors)

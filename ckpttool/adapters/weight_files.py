@@ -1,0 +1,137 @@
+"""The weights in a `save_pretrained` folder: one file or indexed shards, in any variant."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.probe import Probe
+from ckpttool.containers.text import read_json_object
+from ckpttool.model.checkpoint import Problem
+from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError, UnreadableError, corrupt
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.tree import OrderedState, mapping_of, resolve
+
+_BASES = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
+_BASE = rf"(?P<base>{'|'.join(_BASES)})(?:_(?P<number>\d{{1,3}}))?"
+_VARIANT = r"(?:\.(?P<variant>[\w-]+?))?"
+_ENCODING = r"\.(?P<encoding>safetensors|bin)"
+_SHARD = re.compile(rf"{_BASE}{_VARIANT}-\d+-of-\d+(?:\.[\w-]+)?{_ENCODING}")
+_SINGLE = re.compile(_BASE + _VARIANT + _ENCODING)
+_INDEXES = (
+    re.compile(rf"{_BASE}{_ENCODING}\.index{_VARIANT}\.json"),
+    re.compile(rf"{_BASE}{_VARIANT}{_ENCODING}\.index\.json"),
+)
+_SAVE_AGAIN = "Save or download the whole model again"
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    name: str  # The file, the index, or a shard whose index is absent.
+    base: str
+    number: int  # accelerate numbers the models after the first.
+    variant: str | None
+    encoding: str
+    kind: str  # "single", "index" or "shard"
+
+    @property
+    def preference(self) -> tuple[bool, bool, int, bool, bool]:
+        """Lowest first, in the order in which `from_pretrained` looks."""
+        is_adapter, order = self.base == "adapter_model", ("single", "index").count(self.kind)
+        return self.variant is not None, is_adapter, -order, self.encoding == "bin", self.kind == "index"
+
+
+def parse_weight_name(name: str) -> WeightSet | None:
+    for kind, pattern in (("shard", _SHARD), ("single", _SINGLE), *(("index", each) for each in _INDEXES)):
+        if match := pattern.fullmatch(name):
+            return WeightSet(name, match["base"], int(match["number"] or 0), match["variant"], match["encoding"], kind)
+    return None
+
+
+def weight_sets(folder: Probe, number: int = 0) -> list[WeightSet]:
+    """The sets of weights in a folder, the preferred one first."""
+    parsed = (parse_weight_name(name) for name in folder.listing.files)
+    sets = [each for each in parsed if each is not None and each.number == number]
+    indexed = any(each.kind == "index" for each in sets)
+    shards = [] if indexed else [each for each in sets if each.kind == "shard"][:1]
+    return sorted([*(each for each in sets if each.kind != "shard"), *shards], key=lambda each: each.preference)
+
+
+def read_weights(draft: Draft, folder: Probe, number: int = 0) -> Any:
+    """The state dict that `from_pretrained` would read. What goes wrong is recorded in the draft's problems."""
+    chosen, *others = weight_sets(folder, number)
+    if chosen.variant is not None and any(other.variant != chosen.variant for other in others):
+        detail = f"there are only variants of the weights: {', '.join(each.name for each in (chosen, *others))}"
+        raise RefusedError(folder.path, "ambiguous", detail, "Give the path of the one to read")
+    if others:
+        names = ", ".join(other.name for other in others)
+        draft.notes.append(f"read {chosen.name}, not {names}; give a file's own path to read that one")
+    with draft.part("model"):
+        if chosen.kind == "shard":
+            detail = "there are shards but no index, which is written last"
+            raise DamagedError(
+                folder.path, "missing_file", detail, "Wait if it is still being saved; else copy it again"
+            )
+        if chosen.kind == "index":
+            return read_shards(draft, folder / chosen.name)
+        document = draft.read(folder / chosen.name)
+        draft.metadata |= document.metadata
+        return document.tree
+    return {}
+
+
+def read_shards(draft: Draft, index: Probe) -> OrderedState:
+    draft.files.append(index.path)
+    weight_map = read_json_object(index.path).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise corrupt(index.path, "it has no weight_map from tensor names to files")
+    listed: dict[str, list[str]] = {}
+    for name, shard in weight_map.items():
+        listed.setdefault(shard, []).append(name)
+    merged = OrderedState()
+    for shard in sorted(listed):
+        with draft.part("model"):
+            held = _read_shard(draft, index, shard, len(listed[shard]))
+            absent = [name for name in listed[shard] if name not in held]
+            unlisted = [
+                name for name in held if weight_map.get(name) != shard and isinstance(resolve(held[name]), Tensor)
+            ]
+            if absent:
+                _mismatch(draft, index.path, f"the index places {_some(absent)} in {shard}, which does not hold it")
+            if unlisted:
+                _mismatch(draft, index.path, f"{shard} holds {_some(unlisted)}, which the index does not place there")
+            merged.update({name: held[name] for name in held if name not in merged or weight_map.get(name) == shard})
+            merged.attributes.update(getattr(held, "attributes", {}))
+    return merged
+
+
+def _read_shard(draft: Draft, index: Probe, shard: str, count: int) -> Any:
+    # Judged by the name and not by where a link leads, as the Hub's cache is made of links.
+    if Path(shard).is_absolute() or ".." in Path(shard).parts or "\0" in shard:
+        detail = f"the index names {shard}, which is outside its folder"
+        raise UnreadableError(index.path, "external_reference", detail, "Put the shards beside the index")
+    file = index.parent / shard
+    try:
+        document = draft.read(file)
+    except CheckpointError as error:
+        if error.cause != "not_found":
+            raise
+        draft.files.pop()
+        detail = f"this shard is missing; {index.name} places {count:,} tensors in it"
+        raise DamagedError(file.path, "missing_shard", detail, "Copy or download it again") from error
+    draft.metadata |= document.metadata
+    held = mapping_of(document.tree)
+    if held is None:
+        raise corrupt(file.path, "the shard is not a dict of tensors")
+    return held
+
+
+def _mismatch(draft: Draft, index: Path, detail: str) -> None:
+    draft.problems.append(Problem(DamagedError(index, "index_mismatch", detail, _SAVE_AGAIN), ("model",), False))
+
+
+def _some(names: list[Any]) -> str:
+    return f"{names[0]}" + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")

@@ -1,0 +1,46 @@
+"""The words in keys and names, and what they are usually used for."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+
+LOWER_IS_BETTER = frozenset({
+    "loss", "losses", "error", "err", "wer", "cer", "perplexity", "ppl", "mse", "rmse", "mae", "mape", "nll", "fid",
+    "kid", "fvd", "lpips", "bpc", "bpb", "bpd", "eer", "ece", "epe", "crossentropy", "logloss",
+})  # fmt: skip
+HIGHER_IS_BETTER = frozenset({
+    "accuracy", "acc", "top", "prec", "precision", "recall", "fscore", "auc", "auroc", "aupr", "map", "ap", "iou",
+    "miou", "dice", "bleu", "sacrebleu", "rouge", "meteor", "chrf", "cider", "psnr", "ssim", "mrr", "ndcg", "reward",
+    "return", "pearson", "spearman", "spearmanr", "matthews", "mcc", "correlation", "em", "fitness", "kappa",
+})  # fmt: skip
+_SCORE_WORDS = LOWER_IS_BETTER | HIGHER_IS_BETTER | {"metric", "score", "best", "val", "valid", "validation", "eval"}
+_SETTING_WORDS = frozenset({
+    "lr", "learning", "version", "time", "timestamp", "elapsed", "runtime", "seconds", "second", "flos", "seed",
+    "decay", "momentum", "eps", "epsilon", "dropout", "size", "interval", "every", "freq", "patience", "scale",
+    "epoch", "epochs", "step", "steps", "iter", "iters", "iteration", "iterations", "updates", "num", "count", "idx",
+    "lambda", "coef", "weight", "temperature", "alpha", "beta", "gamma",
+})  # fmt: skip
+
+
+@lru_cache(maxsize=4096)
+def words(text: str) -> tuple[str, ...]:
+    """Lower-case words, split at punctuation, digits and changes of case."""
+    return tuple(word.lower() for word in _WORD.findall(text))
+
+
+def is_score_name(name: str) -> bool:
+    found = words(name)
+    return bool(_SCORE_WORDS.intersection(found) or re.search(r"(?<![a-z])f1", name.lower()))
+
+
+def is_setting_name(name: str) -> bool:
+    """Whether a number under this name is a setting, a counter or a timing, and so no score."""
+    found = words(name.rpartition("/")[2])
+    if found[-1:] in (("epoch",), ("step",)) and (LOWER_IS_BETTER | HIGHER_IS_BETTER).intersection(found):
+        return found[0] == "best"  # Lightning's `val_loss_epoch` is a score; `best_acc_epoch` is when one was reached.
+    if found and (found[-1] in LOWER_IS_BETTER or found[-1] in HIGHER_IS_BETTER):
+        return False
+    return bool(_SETTING_WORDS.intersection(found))
