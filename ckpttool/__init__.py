@@ -1,0 +1,64 @@
+"""Inspect, compare, validate, convert and prune model checkpoints of any framework, without running their code.
+
+The names in `__all__` are the public API. Every module of the package is internal.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ckpttool._version import __version__
+
+if TYPE_CHECKING:
+    from ckpttool.compute.renaming import Renaming
+    from ckpttool.compute.selection import Selection
+    from ckpttool.model.checkpoint import Checkpoint
+    from ckpttool.model.dtypes import DType
+    from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError, UnreadableError
+    from ckpttool.model.resources import Resources
+    from ckpttool.model.tensor import Tensor
+    from ckpttool.ops.inspect import Inspection, inspect
+    from ckpttool.ops.opening import open
+
+# Each name is imported on first use, so that a command pays only for what it needs.
+_HOMES = {
+    "compute.renaming": ("Renaming",),
+    "compute.selection": ("Selection",),
+    "model.checkpoint": ("Checkpoint",),
+    "model.dtypes": ("DType",),
+    "model.errors": ("CheckpointError", "DamagedError", "RefusedError", "UnreadableError"),
+    "model.resources": ("Resources",),
+    "model.tensor": ("Tensor",),
+    "ops.inspect": ("Inspection", "inspect"),
+    "ops.opening": ("open",),
+}
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "DType",
+    "DamagedError",
+    "Inspection",
+    "RefusedError",
+    "Renaming",
+    "Resources",
+    "Selection",
+    "Tensor",
+    "UnreadableError",
+    "__version__",
+    "inspect",
+    "open",
+]
+
+if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+from functools import partial
+
+import click
+
+from ckpttool.cli.options import common_options, selection_options
+from ckpttool.cli.output import Output
+from ckpttool.compute.selection import Selection
+from ckpttool.model.resources import Resources
+from ckpttool.ops.inspect import inspect
+from ckpttool.render.inspect import show_inspection
+
+
+@click.command("inspect", short_help="Show what is in a checkpoint.")
+@click.argument("path", default=".")
+@click.option("--all", "everything", is_flag=True, help="List every tensor, and the rest of the saved state.")
+@click.option("--stats", is_flag=True, help="Add min, max, mean, std, zeros, NaN, Inf and a histogram.")
+@click.option("--hash", "hashes", is_flag=True, help="Add SHA-256 hashes and the model's fingerprint.")
+@selection_options
+@common_options
+def command(
+    path: str, everything: bool, stats: bool, hashes: bool, selection: Selection, output: Output, resources: Resources
+) -> None:
+    """Show what is in the checkpoint at PATH, on one screen. On a run folder, list its checkpoints.
+
+    \b
+    Examples:
+      ckpttool inspect model.pt
+      ckpttool inspect run@latest --stats --select '*.mlp.*'
+      ckpttool inspect my-model/ --hash --json
+    """
+    folded = not (everything or output.as_json)
+    result = inspect(
+        path, stats=stats, hash=hashes, state=everything, folded=folded, selection=selection, resources=resources
+    )
+    output.result(result, partial(show_inspection, everything=everything))

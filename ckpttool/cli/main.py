@@ -1,0 +1,106 @@
+"""The entry point: it finds the command, and turns every failure into one message and an exit code."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from ckpttool._version import __version__
+from ckpttool.cli import commands
+from ckpttool.model.errors import CheckpointError
+from ckpttool.render import strict_json
+from ckpttool.render.screen import Screen, Styled
+
+EXIT_FAILED = 2
+EXIT_INTERRUPTED = 130
+EXIT_PIPE_CLOSED = 141
+
+
+class _PipeClosed(Exception):
+    """Carries a broken pipe past click, which would exit 1: that code is an answer here."""
+
+
+class _Commands(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError as error:
+            raise _PipeClosed from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="ckpttool", message="%(prog)s %(version)s")
+@click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error.")
+def cli() -> None:
+    """Look inside, compare, convert and clean up model checkpoints, without their framework and without running
+    anything in them.
+
+    \b
+    Examples:
+      ckpttool inspect model.pt
+      ckpttool diff model.pt exported/
+      ckpttool convert run@best --to safetensors
+      ckpttool prune run --keep 3 --dry-run
+    """
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line and give its exit code. A command returns its own code, or None for 0."""
+    flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    try:
+        return cli.main(list(arguments), "ckpttool", standalone_mode=False) or 0
+    except (click.Abort, KeyboardInterrupt):
+        return EXIT_INTERRUPTED
+    except _PipeClosed:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more on exit.
+        return EXIT_PIPE_CLOSED
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return EXIT_FAILED
+    except Exception as error:
+        if "--debug" in flags:
+            import traceback
+
+            traceback.print_exc()
+        failure = _as_failure(error)
+        Screen(sys.stderr).line(Styled("error: ", "bad"), str(failure))
+        if "--json" in flags:
+            sys.stdout.write(strict_json.dumps(strict_json.error_fields(failure)) + "\n")
+        return EXIT_FAILED
+
+
+def _as_failure(error: Exception) -> CheckpointError:
+    if isinstance(error, CheckpointError):
+        return error
+    if isinstance(error, click.ClickException):
+        context = getattr(error, "ctx", None)
+        remedy = f"See `{context.command_path if context else 'ckpttool'} --help`"
+        return CheckpointError(None, "usage", " ".join(error.format_message().split()).rstrip("."), remedy)
+    if isinstance(error, MemoryError):
+        return CheckpointError(None, "out_of_memory", "the memory ran out", "Lower --jobs or --max-memory")
+    detail = f"ckpttool itself failed ({type(error).__name__}: {error})"
+    return CheckpointError(None, "internal_error", detail, "Run it again with --debug, and report what that prints")
+
+
+def main() -> NoReturn:
+    # The pool is the only source of threads: a BLAS pool beside it would take its cores and add to start-up.
+    for variable in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,114 @@
+"""The flags that several commands share. Each decorator hands the command one ready record in place of its flags."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ckpttool.cli.output import Output
+from ckpttool.compute.renaming import Renaming
+from ckpttool.compute.selection import Selection
+from ckpttool.model.limits import DEFAULT_MAX_MEMORY
+from ckpttool.model.resources import Resources
+from ckpttool.render.progress import ProgressBar
+
+Command = Callable[..., Any]
+
+
+class Size(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """Such as 500MB (powers of 1000) or 2GiB (powers of 1024)."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
+        if size < 1:
+            self.fail(f"{value} is not a size such as 500MB or 2GiB", param, ctx)
+        return size
+
+
+class Pair(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """Two texts joined by `=`. With `split_last`, the left one may hold `=` itself, as a regular expression can."""
+
+    name = "pair"
+
+    def __init__(self, split_last: bool = False) -> None:
+        self.split_last = split_last
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, str]:
+        left, equals, right = value.rpartition("=") if self.split_last else value.partition("=")
+        if not equals or not left:
+            self.fail(f"{value} is not of the form {param.metavar if param else 'A=B'}", param, ctx)
+        return left, right
+
+
+def with_options(command: Command, wrapper: Command, *options: Callable[[Command], Command]) -> Command:
+    """`wrapper` in the command's place, with these options added in this order."""
+    result: Command = functools.wraps(command)(wrapper)
+    for option in reversed(options):
+        result = option(result)
+    return result
+
+
+def common_options(command: Command) -> Command:
+    """Passes `output` and `resources`."""
+
+    def wrapper(as_json: bool, debug: bool, jobs: int | None, max_memory: int | None, **rest: Any) -> Any:
+        bar = ProgressBar() if sys.stderr.isatty() else None
+        resources = Resources(jobs=jobs, max_memory=max_memory or DEFAULT_MAX_MEMORY, progress=bar)
+        try:
+            return command(output=Output(as_json), resources=resources, **rest)
+        finally:
+            if bar is not None:
+                bar.close()
+
+    return with_options(
+        command,
+        wrapper,
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+        click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads (default: the usable cores)."),
+        click.option("--max-memory", type=Size(), help="Cap on data that cannot be streamed (default: 4GiB)."),
+        click.option("--debug", is_flag=True, help="Show the traceback of an error."),
+    )
+
+
+def selection_options(command: Command) -> Command:
+    """Passes `selection`."""
+
+    def wrapper(include: Any, ema: bool, part: str | None, select: Any, exclude: Any, **rest: Any) -> Any:
+        roles: Any = [role.strip() for listed in include for role in listed.split(",")]
+        roles = "all" if "all" in roles else tuple(roles) or None
+        return command(selection=Selection(include=roles, ema=ema, part=part, select=select, exclude=exclude), **rest)
+
+    roles_help = "Roles to use: model, ema, optimizer, scheduler, rng, other; or all."
+    return with_options(
+        command,
+        wrapper,
+        click.option("--include", multiple=True, metavar="ROLE,...", help=roles_help),
+        click.option("--ema", is_flag=True, help="Use the EMA weights in place of the model's."),
+        click.option("--part", metavar="KEY", help="Use one model of several, without its prefix."),
+        click.option("--select", multiple=True, metavar="GLOB", help="Use only the tensors that match (repeatable)."),
+        click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the tensors that match (repeatable)."),
+    )
+
+
+def renaming_options(command: Command) -> Command:
+    """Passes `renaming`."""
+
+    def wrapper(strip_prefix: Any, unwrap: bool, rename: Any, **rest: Any) -> Any:
+        return command(renaming=Renaming(strip_prefix=strip_prefix, unwrap=unwrap, rename=rename), **rest)
+
+    rename_help = "Replace what matches in names (repeatable)."
+    return with_options(
+        command,
+        wrapper,
+        click.option("--strip-prefix", multiple=True, metavar="P", help="Remove this prefix from names (repeatable)."),
+        click.option("--unwrap", is_flag=True, help="Remove module., _orig_mod. and the like, anywhere in names."),
+        click.option("--rename", multiple=True, type=Pair(split_last=True), metavar="REGEX=TEXT", help=rename_help),
+    )

@@ -1,0 +1,78 @@
+"""Running units of work on threads, in bounded memory, with progress and a prompt stop."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from ckpttool.model.limits import MIB
+from ckpttool.model.resources import Resources
+
+Unit = TypeVar("Unit")
+Result = TypeVar("Result")
+
+# What all threads' buffers may take together. The interpreter and numpy need the rest of the 200 MiB.
+_BUFFER_BUDGET = 112 * MIB
+_REPORT_SECONDS = 0.1
+_local = threading.local()
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self.done, self.stopped, self.lock = 0, False, threading.Lock()
+
+
+def advance(size: int) -> None:
+    """Called from within a unit after each chunk: counts the bytes, and ends the unit if the job has been stopped."""
+    meter: _Meter | None = getattr(_local, "meter", None)
+    if meter is not None:
+        if meter.stopped:
+            raise CancelledError
+        with meter.lock:
+            meter.done += size
+
+
+def run_units(
+    work: Callable[[Unit], Result],
+    units: Iterable[Unit],
+    resources: Resources,
+    *,
+    label: str,
+    total_bytes: int,
+    memory_per_thread: int,
+) -> Generator[Result, None, None]:
+    """Each unit's result, in order. No unit is still running once this ends, however it ends."""
+    threads = max(1, min(resources.jobs or usable_cores(), _BUFFER_BUDGET // memory_per_thread))
+    meter = _Meter()
+    pending: deque[Future[Result]] = deque()
+
+    def oldest() -> Result:
+        while resources.progress is not None:
+            resources.progress(label, min(meter.done, total_bytes), total_bytes)
+            if wait([pending[0]], _REPORT_SECONDS).done:
+                break
+        return pending.popleft().result()
+
+    executor = ThreadPoolExecutor(threads, initializer=lambda: setattr(_local, "meter", meter))
+    try:
+        for unit in units:
+            pending.append(executor.submit(work, unit))
+            if len(pending) > 2 * threads:
+                yield oldest()
+        while pending:
+            yield oldest()
+        if resources.progress is not None:
+            resources.progress(label, total_bytes, total_bytes)
+    finally:
+        meter.stopped = True
+        executor.shutdown(cancel_futures=True)

@@ -1,0 +1,83 @@
+"""Changing the names of a model's tensors."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.tensor import Tensor
+
+# What DataParallel, torch.compile, FSDP, activation checkpointing and Lightning put into names.
+WRAPPERS = frozenset({
+    "module", "_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_forward_module",
+    "_original_module", "_ddp_wrapped_module",
+})  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class Renaming:
+    """Changes to the names of model and EMA tensors, applied in the order of these fields."""
+
+    strip_prefix: Sequence[str] = ()
+    unwrap: bool = False
+    rename: Sequence[tuple[str, str]] = ()  # Regular expressions, each with its replacement.
+
+    def __post_init__(self) -> None:
+        if isinstance(self.strip_prefix, str):
+            object.__setattr__(self, "strip_prefix", (self.strip_prefix,))
+        for pattern, text in self.rename:
+            try:
+                re.sub(pattern, text, "")
+            except (re.error, IndexError) as error:
+                raise usage(f"--rename {pattern}={text} is not valid: {error}", "Write REGEX=TEXT") from error
+
+    def __bool__(self) -> bool:
+        return bool(self.strip_prefix or self.unwrap or self.rename)
+
+    def apply(self, name: str) -> str:
+        for prefix in self.strip_prefix:
+            name = name.removeprefix(prefix)
+        if self.unwrap:
+            name = unwrapped(name)
+        for pattern, text in self.rename:
+            name = re.sub(pattern, text, name)
+        return name
+
+
+NO_RENAMING = Renaming()
+
+
+def unwrapped(name: str) -> str:
+    *path, leaf = name.split(".")
+    return ".".join([*(part for part in path if part not in WRAPPERS), leaf])
+
+
+def wrappers_in(names: Iterable[str]) -> dict[str, int]:
+    """Each wrapper, such as "module.", with the number of names that it is in.
+
+    `module` can be a layer's real name. It is taken for one where removing it would make two names the same.
+    """
+    names = list(names)
+    suspects = [name for name in names if "_mod" in name or "module." in name]
+    counts = Counter(f"{part}." for name in suspects for part in WRAPPERS.intersection(name.split(".")[:-1]))
+    if "module." in counts and len(set(map(unwrapped, names))) < len(names):
+        del counts["module."]
+    return dict(sorted(counts.items()))
+
+
+def rename_tensors(tensors: Sequence[Tensor], renaming: Renaming, path: Path) -> tuple[Tensor, ...]:
+    if not renaming:
+        return tuple(tensors)
+    renamed = []
+    first: dict[tuple[str, str], str] = {}
+    for tensor in tensors:
+        name = renaming.apply(tensor.name) if tensor.role in ("model", "ema") else tensor.name
+        if (other := first.setdefault((tensor.role, name), tensor.name)) != tensor.name:
+            detail = f"{other} and {tensor.name} would both be named {name}"
+            raise RefusedError(path, "name_collision", detail, "Rename more narrowly, or leave one out with --exclude")
+        renamed.append(tensor.placed(tensor.role, name, tensor.where))
+    return tuple(renamed)

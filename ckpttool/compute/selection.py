@@ -1,0 +1,103 @@
+"""Choosing which of a checkpoint's tensors an operation works on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.tensor import ROLES, Role, Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which tensors to use. Globs match names after `ema` and `part` are applied, and before any renaming."""
+
+    include: Sequence[Role] | Literal["all"] | None = None  # None is the operation's default.
+    ema: bool = False  # The EMA weights in place of the model's.
+    part: str | None = None  # One model of several, with its prefix removed.
+    select: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("include", "select", "exclude"):  # A lone string would otherwise be taken letter by letter.
+            value = getattr(self, name)
+            if isinstance(value, str) and (name, value) != ("include", "all"):
+                object.__setattr__(self, name, (value,))
+        for role in () if self.include in (None, "all") else self.include or ():
+            if role not in ROLES:
+                raise usage(f"{role} is not a role", f"Choose from {', '.join(ROLES)}, or all")
+
+    def roles(self, default: Sequence[Role]) -> tuple[Role, ...]:
+        return ROLES if self.include == "all" else tuple(default if self.include is None else self.include)
+
+
+DEFAULT_SELECTION = Selection()
+_EMA: tuple[Role] = ("ema",)
+
+
+@dataclass(frozen=True)
+class Selected:
+    tensors: tuple[Tensor, ...]
+    omitted: tuple[tuple[Tensor, str], ...]  # Each with the flag that left it out: include, ema, part, select, exclude.
+    roles: tuple[Role, ...]  # The roles, as stored, that the tensors were taken from.
+    unmatched: tuple[str, ...]  # The --select globs that match nothing.
+
+    def require_matches(self, checkpoint: Checkpoint) -> None:
+        if self.unmatched:
+            detail = f"--select {self.unmatched[0]} matches no tensor"
+            raise RefusedError(checkpoint.path, "no_match", detail, "See the names with `ckpttool inspect --all`")
+
+
+def matches(name: str, glob: str) -> bool:
+    """A name is also its own glob, whatever brackets it holds."""
+    return name == glob or fnmatchcase(name, glob)
+
+
+def select_tensors(checkpoint: Checkpoint, selection: Selection, default: Sequence[Role] = ("model",)) -> Selected:
+    """Apply a selection. It does not look at `checkpoint.problems`: pass `Selected.roles` to `require_whole`."""
+    roles = selection.roles(default)
+    stored_roles: tuple[Role, ...] = roles
+    if selection.ema:
+        if not any(tensor.role == "ema" for tensor in checkpoint.tensors):
+            checkpoint.require_whole(_EMA)
+            raise RefusedError(checkpoint.path, "no_ema", "it has no separate EMA weights", "Leave out --ema")
+        stored_roles = ("ema", *(role for role in roles if role not in ("model", "ema")))
+    prefix = _part_prefix(checkpoint, selection)
+    kept, omitted, unmatched = [], [], dict.fromkeys(selection.select)
+    for tensor in checkpoint.tensors:
+        role: Role = "model" if selection.ema and tensor.role == "ema" else tensor.role
+        name = tensor.name.removeprefix(prefix) if role in ("model", "ema") else tensor.name
+        hits = [glob for glob in selection.select if matches(name, glob)]
+        if tensor.role not in stored_roles:
+            omitted.append((tensor, "ema" if selection.ema and tensor.role == "model" else "include"))
+        elif role in ("model", "ema") and not tensor.name.startswith(prefix):
+            omitted.append((tensor, "part"))
+        elif selection.select and not hits:
+            omitted.append((tensor, "select"))
+        else:
+            for glob in hits:
+                unmatched.pop(glob, None)
+            if any(matches(name, glob) for glob in selection.exclude):
+                omitted.append((tensor, "exclude"))
+            else:
+                kept.append(
+                    tensor if (role, name) == (tensor.role, tensor.name) else tensor.placed(role, name, tensor.where)
+                )
+    return Selected(tuple(kept), tuple(omitted), stored_roles, tuple(unmatched))
+
+
+def _part_prefix(checkpoint: Checkpoint, selection: Selection) -> str:
+    if selection.part is None:
+        return ""
+    role: Role = "ema" if selection.ema else "model"
+    prefix, names = f"{selection.part.removesuffix('.')}.", checkpoint.by_role(role)
+    if not any(name.startswith(prefix) for name in names):
+        checkpoint.require_whole((role,))
+        known = checkpoint.parts or list(dict.fromkeys(name.partition(".")[0] for name in names if "." in name))
+        remedy = f"Choose from {', '.join(known[:12])}" if known else "Leave out --part"
+        raise RefusedError(checkpoint.path, "no_such_part", f"it has no part called {selection.part}", remedy)
+    return prefix

@@ -1,0 +1,1 @@
+"""The operations: functions that return result records and never print."""

@@ -1,0 +1,165 @@
+"""`inspect`: what is in a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ckpttool.adapters.plain import to_plain
+from ckpttool.compute.renaming import wrappers_in
+from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, select_tensors
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.folding import fold
+from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
+from ckpttool.model.tensor import ROLES, Role, Tensor, tied_groups, untied
+from ckpttool.ops.opening import load_checkpoint
+from ckpttool.storage.files import PathLike, file_size
+
+if TYPE_CHECKING:
+    from ckpttool.compute.statistics import Statistics
+
+
+@dataclass(frozen=True)
+class TensorGroup:
+    """One tensor, or those of a repeated layer under a folded name."""
+
+    name: str
+    tensors: tuple[Tensor, ...]
+    statistics: Statistics | None = None
+    sha256: str | None = None  # Only of a group of one.
+
+
+@dataclass(frozen=True)
+class Inspection:
+    checkpoint: Checkpoint
+    groups: tuple[TensorGroup, ...]
+    bytes: int  # Of its files.
+    parameters: int  # In the selected model tensors, tied ones counted once.
+    bytes_by_role: Mapping[Role, int]
+    tied: tuple[tuple[str, ...], ...] = ()
+    wrappers: Mapping[str, int] = field(default_factory=dict)  # Each wrapper prefix, and how many names have it.
+    fingerprint: str | None = None
+    state: Any = None  # The tree as plain data, if it was asked for.
+    has_statistics: bool = False
+    has_hashes: bool = False
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for group in self.groups for tensor in group.tensors]
+
+    def to_json(self) -> dict[str, Any]:
+        checkpoint = self.checkpoint
+        fields = {
+            "path": checkpoint.path,
+            "format": checkpoint.format,
+            "files": checkpoint.files,
+            "bytes": self.bytes,
+            "step": checkpoint.step,
+            "epoch": checkpoint.epoch,
+            "metrics": checkpoint.metrics,
+            "config": checkpoint.config,
+            "parameters": self.parameters,
+            "parts": checkpoint.parts,
+            "bytes_by_role": self.bytes_by_role,
+            "optimizers": [asdict(optimizer) for optimizer in checkpoint.optimizers],
+            "resumable": checkpoint.resume_obstacle is None,
+            "tied": self.tied,
+            "wrappers": list(self.wrappers),
+            "metadata": checkpoint.metadata,
+            "pickles": [
+                {"path": use.path, "names": use.names, "refused": use.refused, "weights_only": use.loads_weights_only}
+                for use in checkpoint.pickles
+            ],
+            "notes": checkpoint.notes,
+            "unfinished": checkpoint.unfinished,
+            "problems": [
+                {"cause": each.error.cause, "path": each.error.path, "message": str(each.error)}
+                for each in checkpoint.problems
+            ],
+            "tensors": [self._tensor_json(group, tensor) for group in self.groups for tensor in group.tensors],
+        }
+        if self.has_hashes:
+            fields["fingerprint"] = self.fingerprint
+        return fields if self.state is None else {**fields, "state": self.state}
+
+    def _tensor_json(self, group: TensorGroup, tensor: Tensor) -> dict[str, Any]:
+        fields: dict[str, Any] = {
+            "role": tensor.role, "name": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape,
+            "layout": tensor.layout,
+        }  # fmt: skip
+        if self.has_hashes:
+            fields["sha256"] = group.sha256
+        if self.has_statistics:
+            fields["stats"] = group.statistics and asdict(group.statistics)
+        return fields
+
+
+def inspect(
+    path: PathLike | Checkpoint = ".",
+    *,
+    stats: bool = False,
+    hash: bool = False,
+    state: bool = False,
+    folded: bool = False,
+    selection: Selection = DEFAULT_SELECTION,
+    resources: Resources = DEFAULT_RESOURCES,
+) -> Inspection:
+    """Describe a checkpoint. Tensor values are read only for `stats` and `hash`.
+
+    `state` adds the whole tree as plain data. `folded` groups the tensors of repeated layers, and then gives
+    statistics for each group instead of each tensor.
+    """
+    checkpoint = path if isinstance(path, Checkpoint) else load_checkpoint(path, resources)
+    selected = select_tensors(checkpoint, selection, ROLES)
+    for problem in checkpoint.problems:
+        if problem.unreadable and set(problem.roles) & set(selected.roles):
+            raise problem.error
+    selected.require_matches(checkpoint)
+    tensors = selected.tensors
+    named = fold(tensors, lambda t: t.name, _kind) if folded else [(tensor.name, [tensor]) for tensor in tensors]
+
+    statistics: list[Statistics | None] = [None] * len(named)
+    digests: dict[Tensor, str | None] = {}
+    fingerprint = None
+    if stats:
+        from ckpttool.compute.statistics import describe
+
+        statistics = describe([members for _, members in named], resources)
+    if hash:
+        from ckpttool.compute import hashing
+
+        digests = dict(zip(tensors, hashing.hash_tensors(tensors, resources), strict=True))
+        if not any("model" in problem.roles for problem in checkpoint.problems):
+            fingerprint = hashing.fingerprint(tensors, list(digests.values()), resources)
+
+    model = [tensor for tensor in tensors if tensor.role == "model"]
+    distinct = untied(tensors)
+    return Inspection(
+        checkpoint,
+        tuple(
+            TensorGroup(name, tuple(members), measured, digests.get(members[0]) if len(members) == 1 else None)
+            for (name, members), measured in zip(named, statistics, strict=True)
+        ),
+        sum(file_size(file) for file in checkpoint.files if file.exists()),
+        sum(tensor.numel for tensor in distinct if tensor.role == "model"),
+        _bytes_by_role(distinct),
+        tuple(tuple(tensor.name for tensor in group) for group in tied_groups(model)),
+        wrappers_in(tensor.name for tensor in model),
+        fingerprint,
+        to_plain(checkpoint.state) if state else None,
+        stats,
+        hash,
+    )
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.role, tensor.dtype, tensor.shape, tensor.layout
+
+
+def _bytes_by_role(tensors: list[Tensor]) -> dict[Role, int]:
+    totals: dict[Role, int] = {}
+    for tensor in tensors:
+        if tensor.source is not None:  # A sparse or broadcast tensor takes less room than its values.
+            totals[tensor.role] = totals.get(tensor.role, 0) + min(tensor.nbytes, tensor.source.stored_bytes)
+    return totals

@@ -1,0 +1,238 @@
+"""An inspection on one screen."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.folding import fold
+from ckpttool.model.tensor import Tensor, untied
+from ckpttool.ops.inspect import Inspection, TensorGroup
+from ckpttool.render import units
+from ckpttool.render.screen import Cell, Screen, Styled
+
+MAX_ROWS = 24
+_LABEL_WIDTH = 12
+_MAIN_CONFIG = (
+    "model_type", "_class_name", "arch", "model", "peft_type", "base_model_name_or_path", "r", "lora_alpha",
+    "num_hidden_layers", "n_layer", "n_layers", "num_layers", "hidden_size", "n_embd", "d_model", "dim",
+    "num_attention_heads", "n_head", "n_heads", "num_heads", "vocab_size", "lr", "learning_rate", "batch_size",
+)  # fmt: skip
+# Every torch file names these, so they say nothing about this one.
+_TENSOR_PLUMBING = ("torch._utils._rebuild_", "collections.OrderedDict", "_codecs.encode")
+
+
+def show_inspection(screen: Screen, inspection: Inspection, everything: bool = False) -> None:
+    checkpoint = inspection.checkpoint
+    most = 10**9 if everything else 6
+    summary = f"  {checkpoint.format}, {units.size(inspection.bytes)}"
+    files = f" in {len(checkpoint.files):,} files" if len(checkpoint.files) > 1 else ""
+    screen.line(Styled(str(checkpoint.path), "bold"), summary, files)
+    for problem in checkpoint.problems[:most]:
+        screen.labelled(Styled("problem", "bad"), str(problem.error), _LABEL_WIDTH)
+    for label, text in (*_header(inspection, most), *_remarks(inspection, most)):
+        if text:
+            screen.labelled(Styled(label, "dim"), text, _LABEL_WIDTH)
+    _show_tensors(screen, inspection, everything)
+    if everything:
+        for title, tree in (("files", list(map(str, checkpoint.files))), ("metadata", checkpoint.metadata)):
+            _show_tree(screen, title, tree)
+        _show_tree(screen, "state", inspection.state)
+
+
+def _header(inspection: Inspection, most: int) -> Iterator[tuple[str, Cell]]:
+    checkpoint = inspection.checkpoint
+    model = [tensor for tensor in inspection.tensors if tensor.role == "model"]
+    if model:
+        short = f"{units.count(inspection.parameters)} ({inspection.parameters:,})"
+        total = short if inspection.parameters >= 1000 else str(inspection.parameters)
+        yield "parameters", f"{total} in {units.plural(len(model), 'tensor')}, {_dtypes(model)}"
+    else:
+        yield "parameters", "none: no model weights" + (" are selected" if checkpoint.parameters else " were found")
+    yield "models", units.listing(checkpoint.parts, 2 * most)
+    yield "progress", ", ".join(_counters(checkpoint))
+    yield "metrics", units.listing([f"{k}={units.number(v)}" for k, v in checkpoint.metrics.items()], most)
+    yield "config", _config(checkpoint.config or {}, most)
+    yield "optimizer", units.listing(list(_optimizers(checkpoint)), most)
+    yield "bytes", ", ".join(f"{role} {units.size(size)}" for role, size in inspection.bytes_by_role.items())
+    obstacle = checkpoint.unfinished or checkpoint.resume_obstacle
+    yield "resumable", f"no: {obstacle}" if obstacle else Styled("yes", "good")
+    if inspection.has_hashes:
+        yield "fingerprint", inspection.fingerprint or "none: it needs the values of all of a model's tensors"
+
+
+def _dtypes(model: Sequence[Tensor]) -> str:
+    counts: Counter[str] = Counter()
+    for tensor in untied(model):
+        counts[tensor.dtype] += tensor.numel
+    if len(counts) == 1:
+        return str(next(iter(counts)))
+    return units.listing([f"{dtype} {units.count(count)}" for dtype, count in counts.most_common()], 4)
+
+
+def _counters(checkpoint: Checkpoint) -> Iterator[str]:
+    for name, value in (("step", checkpoint.step), ("epoch", checkpoint.epoch)):
+        if value is not None:
+            yield f"{name} {units.counter(value)}" + (" (from the name)" if name in checkpoint.named_counters else "")
+
+
+def _config(config: Mapping[str, Any], most: int) -> str:
+    simple = [key for key, value in config.items() if isinstance(value, (str, int, float)) and len(str(value)) <= 50]
+    main = [key for key in _MAIN_CONFIG if key in simple]
+    keys = main if len(main) > 3 and most < 100 else [*main, *(k for k in simple if k not in main and k[:1] != "_")]
+    shown = [f"{key[:50]}={config[key]}" for key in keys[:most]]
+    rest = len(config) - len(shown)
+    return ", ".join(shown) + (f"{' and ' if shown else ''}{rest:,} more" if rest else "")
+
+
+def _optimizers(checkpoint: Checkpoint) -> Iterator[str]:
+    for optimizer in checkpoint.optimizers:
+        name = f"{optimizer.name}: " if len(checkpoint.optimizers) > 1 else ""
+        rates = units.listing([units.number(rate) for rate in optimizer.learning_rates], 3)
+        yield f"{name}{optimizer.kind or 'of unknown kind'}" + (f" (lr {rates})" if rates else "")
+
+
+def _remarks(inspection: Inspection, most: int) -> Iterator[tuple[str, Cell]]:
+    checkpoint, tensors = inspection.checkpoint, inspection.tensors
+    ties = [" = ".join(names[:most]) + (" = ..." if len(names) > most else "") for names in inspection.tied]
+    yield "tied", units.listing(ties, most // 3)
+    if inspection.wrappers:
+        counts = ", ".join(
+            f"{prefix} in {units.plural(count, 'name')}" for prefix, count in inspection.wrappers.items()
+        )
+        yield "wrappers", Styled(f"{counts}; --unwrap removes them", "warn")
+    if empty := [tensor.name for tensor in tensors if not tensor.has_data]:
+        yield "no data", Styled(units.listing(empty, most // 2), "warn")
+    bad = [g.name for g in inspection.groups if g.statistics and (g.statistics.nan or g.statistics.inf)]
+    yield "NaN or Inf", Styled(units.listing(bad, most // 2), "bad") if bad else ""
+    yield "pickle", _pickles(checkpoint, most)
+    for note in checkpoint.notes[:most]:
+        yield "note", note
+    if len(checkpoint.notes) > most:
+        yield "note", f"{len(checkpoint.notes) - most:,} more; --all shows them"
+
+
+def _pickles(checkpoint: Checkpoint, most: int) -> Cell:
+    if not checkpoint.pickles:
+        return ""
+    refused = sorted({name for use in checkpoint.pickles for name in use.refused}, key=lambda n: (n[:5] == "numpy", n))
+    allowed = sorted({name for use in checkpoint.pickles for name in use.names}.difference(refused))
+    notable = [n for n in allowed if most > 100 or not (n.startswith(_TENSOR_PLUMBING) or n.endswith("Storage"))]
+    names = units.listing([*(f"{name} (!)" for name in refused), *notable], most - 1) or "only tensors and plain data"
+    failing = [use for use in checkpoint.pickles if not use.loads_weights_only]
+    if not failing:
+        return f"{names}; torch.load(weights_only=True) allows these"
+    which = f" {units.listing([use.path.name for use in failing], 3)}" if len(checkpoint.pickles) > 1 else " it"
+    reason = "for the names marked (!)" if refused else f"because {failing[0].obstacle}"
+    return Styled(f"{names}; torch.load(weights_only=True) refuses{which} {reason}", "warn")
+
+
+def _show_tensors(screen: Screen, inspection: Inspection, everything: bool) -> None:
+    groups = list(inspection.groups)
+    hidden: list[TensorGroup] = []
+    if not everything:
+        # The header sums up the other roles; an optimizer's tensors only repeat the model's shapes.
+        main = groups[0].tensors[0].role if groups else "model"
+        hidden = [group for group in groups if group.tensors[0].role != main]
+        groups = [group for group in groups if group.tensors[0].role == main]
+    if not groups:
+        return
+    screen.line()
+    if len(groups) > MAX_ROWS and not everything and not inspection.has_statistics:
+        _show_modules(screen, [tensor for group in groups for tensor in group.tensors])
+    else:
+        shown = groups if everything else groups[:MAX_ROWS]
+        _show_groups(screen, inspection, shown, everything)
+        hidden += groups[len(shown) :]
+    counts = Counter(tensor.role for group in hidden for tensor in group.tensors)
+    if counts or (len(groups) > MAX_ROWS and not everything):
+        rest = ", ".join(f"{count:,} {role}" for role, count in counts.items())
+        screen.line(Styled(f"{f'Not shown: {rest} tensors. ' if rest else ''}--all lists every tensor.", "dim"))
+
+
+def _show_groups(screen: Screen, inspection: Inspection, groups: Sequence[TensorGroup], everything: bool) -> None:
+    roles = len({group.tensors[0].role for group in groups}) > 1 or groups[0].tensors[0].role != "model"
+    header = ["role" if roles else "", "tensor", "dtype", "shape"]
+    if inspection.has_statistics:
+        header += ["min", "max", "mean", "std", "zeros", "NaN", "Inf", "histogram"]
+    else:
+        header += ["elements"]
+    numeric = range(4, len(header) - inspection.has_statistics)
+    rows = []
+    for group in groups:
+        first = group.tensors[0]
+        dtype = first.dtype if first.layout in ("dense", "quantized") else f"{first.dtype} {first.layout}"
+        row: list[Cell] = [
+            first.role if roles else "",
+            group.name or '""',
+            Styled(dtype, "dim"),
+            units.shape(first.shape),
+        ]
+        row += (
+            _statistics(screen, group) if inspection.has_statistics else [units.count(first.numel * len(group.tensors))]
+        )
+        if inspection.has_hashes:
+            row.append(Styled((group.sha256 or "-")[: None if everything else 12], "dim"))
+        rows.append(row)
+    screen.table([*header, *(["sha256"] if inspection.has_hashes else [])], rows, numeric)
+
+
+def _statistics(screen: Screen, group: TensorGroup) -> list[Cell]:
+    found = group.statistics
+    if found is None:
+        return ["-"] * 8
+    total = found.finite + found.nan + found.inf
+    zeros = "0" if not found.zeros else "all" if found.zeros == total else f"{min(100 * found.zeros / total, 99):.2g}%"
+    tallest = max(found.histogram, default=0)
+    return [
+        *(units.number(value, 3) for value in (found.min, found.max, found.mean, found.std)),
+        zeros,
+        *(Styled(f"{count:,}", "bad" if count else "plain") for count in (found.nan, found.inf)),
+        Styled(screen.levels(count / tallest if count else None for count in found.histogram), "accent"),
+    ]
+
+
+def _show_modules(screen: Screen, tensors: Sequence[Tensor]) -> None:
+    """For a model too varied to list: its modules, to the greatest depth that fits."""
+    paths = [(tensor.name.replace("/", "/.").split("."), tensor) for tensor in tensors]
+    best: list[tuple[str, list[tuple[str, list[Tensor]]]]] = []
+    for depth in range(1, min(max(len(parts) for parts, _ in paths), 12) + 1):
+        modules: dict[str, list[Tensor]] = {}
+        for parts, tensor in paths:
+            name = ".".join(parts[:depth]) + (".*" if len(parts) > depth else "")
+            modules.setdefault(name.replace("/.", "/"), []).append(tensor)
+        folded = fold(list(modules.items()), lambda module: module[0])
+        if best and len(folded) > MAX_ROWS:
+            break
+        best = folded
+    rows = []
+    for name, members in best[:MAX_ROWS]:
+        held = [tensor for _, inside in members for tensor in inside]
+        shapes = {tensor.shape for tensor in held}
+        shape = units.shape(held[0].shape) if len(shapes) == 1 else ""
+        rows.append([name, f"{len(held):,}", shape, units.count(sum(tensor.numel for tensor in held))])
+    screen.table(["module", "tensors", "shape" if any(row[2] for row in rows) else "", "elements"], rows, (1, 3))
+    if len(best) > MAX_ROWS:
+        screen.line(Styled(f"... and {len(best) - MAX_ROWS:,} more", "dim"))
+
+
+def _show_tree(screen: Screen, title: str, tree: Any) -> None:
+    if tree:
+        screen.line()
+        _show_node(screen, title, tree, 0)
+
+
+def _show_node(screen: Screen, key: str, node: Any, depth: int) -> None:
+    label = Styled(f"{'  ' * depth}{key}: ", "accent")
+    values = list(node.values()) if isinstance(node, Mapping) else node if isinstance(node, list) else []
+    if len(values) > 1 and all(isinstance(value, str) and value.startswith("<tensor ") for value in values):
+        screen.line(label, f"<{units.plural(len(values), 'tensor')}, listed above>")
+    elif values and (isinstance(node, Mapping) or any(isinstance(value, (Mapping, list)) for value in values)):
+        screen.line(label)
+        for inner, value in node.items() if isinstance(node, Mapping) else enumerate(node):
+            _show_node(screen, str(inner), value, depth + 1)
+    else:
+        screen.line(label, node if isinstance(node, str) else json.dumps(node, ensure_ascii=False))

@@ -1,0 +1,52 @@
+"""Sizes, counts and numbers as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    index = 0
+    while abs(value) >= 999.5 and index < len(units) - 1:
+        value, index = value / 1000, index + 1
+    return f"{value:.3g}{units[index]}"
+
+
+def size(count: int) -> str:
+    """In powers of 1000, as disks and model hubs count."""
+    return _scaled(min(count, 10**300), (" B", " kB", " MB", " GB", " TB", " PB"))
+
+
+def count(value: int) -> str:
+    return _scaled(min(value, 10**300), ("", "K", "M", "B", "T"))
+
+
+def number(value: int | float | None, digits: int = 4) -> str:
+    if value is None:
+        return "-"
+    return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def counter(value: int | float | None) -> str:
+    """A step or epoch, in full."""
+    return number(value, 12)
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, sizes))}]"
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def listing(items: Sequence[str], most: int) -> str:
+    rest = len(items) - most
+    return ", ".join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def age(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= length:
+            return f"{int(seconds // length)}{unit}"
+    return f"{max(int(seconds), 0)}s"

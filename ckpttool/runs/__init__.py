@@ -1,0 +1,1 @@
+"""Finding the checkpoints under a folder, ordering them, and joining their logs."""

@@ -1,0 +1,1 @@
+"""A checkpoint to one target's files, a module each."""
