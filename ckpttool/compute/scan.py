@@ -1,0 +1,103 @@
+"""Finding NaN and Inf by their bits, and checking every CRC, in one read of the data."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ckpttool.compute.checksums import Ledger
+from ckpttool.compute.spans import Row, Span, map_spans
+from ckpttool.containers.quantized import dequantized
+from ckpttool.containers.sparse import Sparse
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.dtypes import DType, word_size
+from ckpttool.model.errors import DamagedError
+from ckpttool.model.resources import Resources
+from ckpttool.model.tensor import Tensor, untied
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# The bits of +Inf. With the sign left out, every larger pattern is a NaN.
+_INFINITY = {
+    DType.FLOAT64: 0x7FF << 52, DType.FLOAT32: 0x7F800000, DType.FLOAT16: 0x7C00, DType.BFLOAT16: 0x7F80,
+    DType.COMPLEX128: 0x7FF << 52, DType.COMPLEX64: 0x7F800000, DType.COMPLEX32: 0x7C00, DType.FLOAT8_E5M2: 0x7C,
+}  # fmt: skip
+# The types that have no Inf, and the bytes that are their NaNs.
+_NAN_BYTES = {
+    DType.FLOAT8_E4M3FN: (0x7F, 0xFF), DType.FLOAT8_E4M3FNUZ: (0x80,), DType.FLOAT8_E5M2FNUZ: (0x80,),
+    DType.FLOAT8_E8M0FNU: (0xFF,),
+}  # fmt: skip
+
+
+class NonFinite(NamedTuple):
+    """How many of a tensor's elements are NaN, and how many are infinite. A complex one with both counts as NaN."""
+
+    tensor: Tensor
+    nan: int
+    inf: int
+
+
+@dataclass(frozen=True)
+class Scan:
+    nonfinite: tuple[NonFinite, ...]
+    crc_errors: tuple[DamagedError, ...]
+
+
+def can_be_nonfinite(tensor: Tensor) -> bool:
+    """Whether `scan` has values to look at. A quantized tensor's scales are floats."""
+    return tensor.has_data and (tensor.dtype.category in ("float", "complex") or tensor.layout == "quantized")
+
+
+def scan(checkpoint: Checkpoint, tensors: Sequence[Tensor], resources: Resources) -> Scan:
+    """Those of `tensors` that hold NaN or Inf, and every record of the checkpoint that fails its CRC.
+
+    Raises `CheckpointError` where the bytes cannot be read at all, as when compressed data does not decode.
+    """
+    floats = [tensor for tensor in tensors if can_be_nonfinite(tensor)]
+    distinct, ledger = untied(floats), Ledger()
+    rows = [Row((_numbers_of(tensor),)) for tensor in distinct]
+    counts: dict[Hashable, tuple[int, int]] = {}
+    for index, (nan, inf) in map_spans(_count_span, rows, resources, "checking values", ledger=ledger):
+        if nan or inf:
+            so_far = counts.get(distinct[index].memory, (0, 0))
+            counts[distinct[index].memory] = so_far[0] + nan, so_far[1] + inf
+    found = [NonFinite(tensor, *counts[tensor.memory]) for tensor in floats if counts and tensor.memory in counts]
+    return Scan(tuple(found), tuple(ledger.mismatches(checkpoint.tensors, resources, checkpoint.checksummed)))
+
+
+def _numbers_of(tensor: Tensor) -> Tensor:
+    """The zeros that a sparse tensor leaves out are finite, and there can be far too many to read."""
+    return tensor.source.values if isinstance(tensor.source, Sparse) else dequantized(tensor)
+
+
+def _count_span(span: Span) -> tuple[int, int]:
+    import numpy as np
+
+    dtype = span.row.tensors[0].dtype
+    word = f"<u{word_size(dtype)}"
+    count = _count_nan_bytes if dtype in _NAN_BYTES else _count_ieee
+    counts = [count(np.frombuffer(chunk, word), dtype) for _, (chunk,) in span.chunks()]
+    return sum(nan for nan, _ in counts), sum(inf for _, inf in counts)
+
+
+def _count_ieee(words: NDArray[Any], dtype: DType) -> tuple[int, int]:
+    import numpy as np
+
+    infinity, sign = _INFINITY[dtype], 1 << (8 * words.itemsize - 1)
+    # Read as signed, the largest word is the largest positive value; as unsigned, the most negative. So the usual
+    # case takes two reductions and no temporary array.
+    if int(words.view(f"<i{words.itemsize}").max()) < infinity and int(words.max()) < sign + infinity:
+        return 0, 0
+    sizes = words & words.dtype.type(sign - 1)
+    if dtype.category == "complex":
+        sizes = np.maximum(sizes[0::2], sizes[1::2])
+    limit = words.dtype.type(infinity)
+    return int(np.count_nonzero(sizes > limit)), int(np.count_nonzero(sizes == limit))
+
+
+def _count_nan_bytes(words: NDArray[Any], dtype: DType) -> tuple[int, int]:
+    import numpy as np
+
+    return sum(int(np.count_nonzero(words == pattern)) for pattern in _NAN_BYTES[dtype]), 0
