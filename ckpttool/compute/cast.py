@@ -1,0 +1,168 @@
+"""Casting between float types, rounding exactly as `torch.Tensor.to` does on a CPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from ckpttool.containers.numbers import decode, float8_table
+from ckpttool.model.blob import Blob
+from ckpttool.model.dtypes import DType
+from ckpttool.model.errors import RefusedError
+from ckpttool.model.tensor import Source, Tensor
+from ckpttool.storage.scratch import scratch
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# What becomes of a finite value too large for the target. "inf" is whatever torch makes of it: types without an
+# infinity give NaN or their largest value.
+Overflow = Literal["refuse", "clamp", "inf"]
+
+LARGEST = {
+    DType.FLOAT64: 1.7976931348623157e308, DType.FLOAT32: 3.4028234663852886e38, DType.FLOAT16: 65504.0,
+    DType.BFLOAT16: 3.3895313892515355e38, DType.FLOAT8_E4M3FN: 448.0, DType.FLOAT8_E4M3FNUZ: 240.0,
+    DType.FLOAT8_E5M2: 57344.0, DType.FLOAT8_E5M2FNUZ: 57344.0, DType.FLOAT8_E8M0FNU: 2.0**127,
+}  # fmt: skip
+# Halfway to the value that would follow the largest. A tie rounds up, except in e4m3fn, whose largest is even.
+_FIRST_TOO_LARGE = {
+    DType.FLOAT32: float("inf"), DType.FLOAT16: 65520.0, DType.BFLOAT16: 2.0**128 - 2.0**119,
+    DType.FLOAT8_E4M3FN: 464.0 + 2.0**-15, DType.FLOAT8_E4M3FNUZ: 248.0, DType.FLOAT8_E5M2: 61440.0,
+    DType.FLOAT8_E5M2FNUZ: 61440.0, DType.FLOAT8_E8M0FNU: 1.5 * 2.0**127,
+}  # fmt: skip
+_BLOCK = 1 << 16  # Elements at a time, so that the temporaries stay in the processor's cache.
+
+
+class Overflowed(RefusedError):
+    """Raised by a cast that refuses overflow, on reading the first value that does not fit."""
+
+
+def cast_into(raw: memoryview, source: DType, target: DType, out: memoryview) -> None:
+    """Fill `out` with the elements of `raw` as another float type. Only a NaN's payload may differ from torch's."""
+    if source is target:
+        out[:] = raw
+        return
+    wide, narrow = source.itemsize, target.itemsize
+    for first in range(0, len(raw) // wide, _BLOCK):
+        last = first + _BLOCK
+        _encode(decode(raw[first * wide : last * wide], source), target, out[first * narrow : last * narrow])
+
+
+def cast_tensor(tensor: Tensor, dtype: DType, *, on_overflow: Overflow = "inf") -> Tensor:
+    """A float tensor as another float type, cast as it is read. Tied tensors stay tied."""
+    if tensor.dtype.category != "float" or dtype.category != "float":
+        raise ValueError(f"only floats are cast, not {tensor.dtype} to {dtype}")
+    if tensor.dtype is dtype:
+        return tensor
+    if tensor.source is None:
+        return replace(tensor, dtype=dtype)
+    on_overflow = on_overflow if can_overflow(tensor.dtype, dtype) else "inf"
+    return replace(tensor, dtype=dtype, source=Cast(tensor.source, tensor.dtype, dtype, on_overflow), layout="dense")
+
+
+def can_overflow(source: DType, target: DType) -> bool:
+    return LARGEST[source] > LARGEST[target]
+
+
+def too_large(values: NDArray[Any], target: DType) -> NDArray[Any] | None:
+    """A mask of the finite values that round to more than the target holds, or None if there are none."""
+    import numpy as np
+
+    with np.errstate(all="ignore"):
+        if not len(values) or max(float(values.max()), -float(values.min())) <= LARGEST[target]:
+            return None  # A NaN makes that comparison false, and so takes the longer way.
+        mask: NDArray[Any] = (np.abs(values.astype(np.float32)) >= _FIRST_TOO_LARGE[target]) & np.isfinite(values)
+    return mask if mask.any() else None
+
+
+@dataclass(frozen=True, slots=True)
+class Cast(Source):
+    stored: Source
+    source: DType
+    target: DType
+    on_overflow: Overflow = "inf"
+
+    def blobs(self) -> tuple[Blob, ...]:
+        return self.stored.blobs()
+
+    @property
+    def chunk_bytes(self) -> int:
+        return max(self.stored.chunk_bytes * self.target.itemsize // max(self.source.itemsize, self.target.itemsize), 8)
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        wide, narrow = self.source.itemsize, self.target.itemsize
+        count, step = len(out) // narrow, max(self.stored.chunk_bytes // wide, 1)
+        for first in range(0, count, step):
+            size = min(step, count - first)
+            # Named by the types, so that a cast of a cast does not read into the buffer that it is filling.
+            raw = scratch(f"cast {self.source} {self.target}", size * wide)
+            self.stored.read_into(start + first, raw)
+            for begin in range(0, size, _BLOCK):
+                end = min(begin + _BLOCK, size)
+                values = self._fitted(decode(raw[begin * wide : end * wide], self.source))
+                _encode(values, self.target, out[(first + begin) * narrow : (first + end) * narrow])
+
+    def _fitted(self, values: NDArray[Any]) -> NDArray[Any]:
+        import numpy as np
+
+        mask = None if self.on_overflow == "inf" else too_large(values, self.target)
+        if mask is None:
+            return values
+        if self.on_overflow == "refuse":
+            path: Path | None = next((blob.path for blob in self.blobs()), None)
+            detail = f"{values[mask][0]:g} is too large for {self.target}"
+            raise Overflowed(path, "overflow", detail, "Choose a wider dtype")
+        values = values.astype(np.float64)
+        values[mask] = np.copysign(LARGEST[self.target], values[mask])
+        return values
+
+
+def _encode(values: NDArray[Any], target: DType, out: memoryview) -> None:
+    import numpy as np
+
+    with np.errstate(all="ignore"):
+        if target is not DType.FLOAT64:  # torch narrows a float64 by way of float32, and so rounds it twice.
+            values = values.astype(np.float32, copy=False)
+        if target.numpy is not None:
+            np.frombuffer(out, target.numpy)[:] = values
+            return
+        bits = values.view(np.uint32)
+        upper = bits >> 16
+        if target is DType.BFLOAT16:  # Round to nearest, ties to even.
+            upper &= 1
+            upper += 0x7FFF
+            upper += bits
+            upper >>= 16
+            if np.isnan(values.max()):
+                upper[np.isnan(values)] = 0x7FC0
+            np.frombuffer(out, "<u2")[:] = upper
+        else:  # The lower half matters only in whether it is zero, which the last bit of the upper can say.
+            upper |= (bits & 0xFFFF) != 0
+            np.frombuffer(out, np.uint8)[:] = _float8_codes(target).take(upper)
+
+
+@cache
+def _float8_codes(target: DType) -> NDArray[Any]:
+    """The code for each value that the upper half of a float32 can have."""
+    import numpy as np
+
+    upper = np.arange(1 << 16, dtype=np.uint32)
+    if target is DType.FLOAT8_E8M0FNU:  # An exponent alone: the sign is dropped, and a tie rounds up.
+        exponent, fraction = (upper >> 7) & 0xFF, upper & 0x7F
+        rounds_up = (fraction > 0x40) | ((fraction == 0x40) & (exponent > 0))
+        return np.asarray(np.minimum(exponent + rounds_up, 0xFF), np.uint8)
+    with np.errstate(invalid="ignore"):
+        magnitudes = np.abs((upper << 16).view(np.float32).astype(np.float64))
+    steps = float8_table(target)[:0x80].astype(np.float64)
+    steps = steps[np.isfinite(steps)]
+    halfway = (steps[:-1] + steps[1:]) / 2
+    below, above = (np.searchsorted(halfway, magnitudes, side) for side in ("left", "right"))
+    codes = np.where(below % 2 == 0, below, above)
+    sign, is_nan, is_large = (upper >> 8) & 0x80, np.isnan(magnitudes), magnitudes >= _FIRST_TOO_LARGE[target]
+    if target.endswith("uz"):  # No infinity and no negative zero, whose code is the only NaN.
+        return np.where(is_nan | is_large, 0x80, np.where(codes == 0, 0, codes | sign)).astype(np.uint8)
+    if target is DType.FLOAT8_E5M2:
+        codes[is_large] = 0x7C
+    return np.asarray(np.where(is_nan, 0x7F, codes) | sign, np.uint8)
