@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+import sys
+from functools import partial
+
+import click
+
+from ckpttool.cli.options import common_options, renaming_options, selection_options
+from ckpttool.cli.output import Output
+from ckpttool.compute.renaming import Renaming
+from ckpttool.compute.selection import Selection
+from ckpttool.model.resources import Resources
+from ckpttool.ops.diff import diff
+from ckpttool.render.diff import DEFAULT_TOP, diff_markdown, show_diff
+
+
+@click.command("diff", short_help="Compare two checkpoints by value.")
+@click.argument("a")
+@click.argument("b")
+@click.option("--atol", type=float, default=0.0, metavar="X", help="Floats are close if |a - b| <= atol + rtol * |b|.")
+@click.option("--rtol", type=float, default=0.0, metavar="X", help="The relative tolerance. Both default to 0.")
+@click.option("--allow", multiple=True, metavar="rename,cast", help="Exit 0 if only names or dtypes differ.")
+@click.option("--quick", is_flag=True, help="Stop at the first difference.")
+@click.option(
+    "--top", type=click.IntRange(min=1), metavar="N", help=f"Largest changes to show (default: {DEFAULT_TOP})."
+)
+@click.option("--all", "everything", is_flag=True, help="List every tensor and every other change, unfolded.")
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a CI summary or a pull request.")
+@selection_options
+@renaming_options
+@common_options
+def command(
+    a: str,
+    b: str,
+    atol: float,
+    rtol: float,
+    allow: tuple[str, ...],
+    quick: bool,
+    top: int | None,
+    everything: bool,
+    markdown: bool,
+    selection: Selection,
+    renaming: Renaming,
+    output: Output,
+    resources: Resources,
+) -> int:
+    """Say whether checkpoints A and B hold the same weights, in any two formats, and what changed if not.
+
+    Exits 0 if they are identical, close (within the tolerances) or equivalent in a way that --allow names, and 1 if
+    they differ. Step, metrics and config count only under --include all.
+
+    \b
+    Examples:
+      ckpttool diff base/ finetuned/
+      ckpttool diff model.pt exported/ --allow rename,cast
+      ckpttool diff run@1000 run@latest --select '*.mlp.*' --top 20
+      ckpttool diff first.ckpt resumed.ckpt --include all --atol 1e-6 --quick
+    """
+    if markdown and output.as_json:
+        raise click.UsageError("--markdown and --json cannot both be printed")
+    allowed = [word.strip() for listed in allow for word in listed.split(",")]
+    result = diff(
+        a,
+        b,
+        atol=atol,
+        rtol=rtol,
+        allow=allowed,
+        quick=quick,
+        selection=selection,
+        renaming=renaming,
+        resources=resources,
+    )
+    if markdown:
+        encoding = sys.stdout.encoding or "ascii"
+        click.echo(
+            diff_markdown(result, top, everything).encode(encoding, "xmlcharrefreplace").decode(encoding), nl=False
+        )
+    else:
+        output.result(result, partial(show_diff, top=top, everything=everything))
+    return 0 if result.ok else 1

@@ -1,0 +1,154 @@
+"""Comparing pairs of tensors by value."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+from ckpttool.compute.checksums import Ledger
+from ckpttool.compute.compare_records import Comparison, Distance, Tolerance
+from ckpttool.compute.spans import Row, Span, map_spans
+from ckpttool.containers.quantized import dequantized
+from ckpttool.model.blob import Blob
+from ckpttool.model.dtypes import DType
+from ckpttool.model.resources import Resources
+from ckpttool.model.tensor import Source, Tensor
+
+_ELEMENTS_AT_ONCE = 1 << 18
+_GLANCE_BYTES = 1 << 14
+
+
+def comparable(a: Tensor, b: Tensor) -> bool:
+    """Raw bits mean nothing beside another dtype."""
+    return a.has_data and b.has_data and (a.dtype is b.dtype or "bits" not in (a.dtype.category, b.dtype.category))
+
+
+def takes_tolerance(a: DType, b: DType) -> bool:
+    """Integers and raw bits compare exactly."""
+    return all(dtype.category in ("float", "complex", "quantized") for dtype in (a, b))
+
+
+def compare(
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    resources: Resources,
+    *,
+    tolerance: Tolerance | None = None,
+    quick: bool = False,
+) -> list[Comparison | None]:
+    """Compare `comparable` pairs, over the elements that both sides have. Tied pairs are read once.
+
+    `quick` stops at the first pair that differs, and gives None for those after it.
+    """
+    numbers: dict[Hashable, int] = {}
+    places, rows = [], []
+    for a, b in pairs:
+        places.append(numbers.setdefault((a.memory or a, b.memory or b), len(rows)))
+        if places[-1] == len(rows):
+            rows.append(Row((dequantized(a), dequantized(b))))
+    found: list[Comparison | None] = [None] * len(rows)
+    ledger, stopped = Ledger(), None
+    with closing(map_spans(partial(_compare, tolerance, quick), rows, resources, "comparing", ledger=ledger)) as spans:
+        for index, part in spans:
+            total = found[index] = _joined(found[index], part)
+            if quick and total.differs:
+                total.complete, stopped = False, index
+                break
+    # Damage must not be reported as a difference, so even a quick comparison checks the records that it read.
+    read = rows if stopped is None else rows[: stopped + 1]
+    ledger.require_sound((tensor for row in read for tensor in row.tensors), resources)
+    _measure_equal_ranges(rows, found, resources)
+    return [found[place] for place in places]
+
+
+def _joined(total: Comparison | None, part: Comparison) -> Comparison:
+    if total is None:
+        return part
+    total.add(part)
+    return total
+
+
+def _compare(tolerance: Tolerance | None, quick: bool, span: Span) -> Comparison:
+    type_a, type_b = (tensor.dtype for tensor in span.row.tensors)
+    tolerance = tolerance if tolerance and takes_tolerance(type_a, type_b) else None
+    found = Comparison(None, _rounds(type_a, type_b), _rounds(type_b, type_a))
+    equal_until = span.stop
+    for start, (a, b) in span.chunks(_ELEMENTS_AT_ONCE):
+        if found.distance is None:
+            if type_a is type_b and _same_bytes(a, b):
+                continue
+            found.distance, equal_until = Distance(), start
+        from ckpttool.compute.compare_kernel import casts_to, distance
+
+        found.distance.add(distance(a, type_a, b, type_b, None if found.distance.beyond else tolerance))
+        found.cast_to_b = found.cast_to_b and casts_to(a, type_a, b, type_b)
+        found.cast_to_a = found.cast_to_a and casts_to(b, type_b, a, type_a)
+        if quick and found.differs:
+            found.complete = False
+            break
+    if equal_until > span.start:
+        found.unmeasured = ((span.start, equal_until),)
+    return found
+
+
+def _rounds(source: DType, target: DType) -> bool:
+    """Whether this is a cast that keeps the meaning of a value. Cutting floats down to integers does not."""
+    if source is target:
+        return False
+    if target.category == "float":
+        return source.category in ("float", "int", "bool")
+    return source.category == target.category == "complex"
+
+
+def _same_bytes(a: memoryview, b: memoryview) -> bool:
+    """A glance settles small tensors, and most that have changed."""
+    if a[:_GLANCE_BYTES].tobytes() != b[:_GLANCE_BYTES].tobytes():
+        return False
+    if len(a) <= _GLANCE_BYTES:
+        return True
+    from ckpttool.compute.compare_kernel import same_bytes
+
+    return same_bytes(a, b)
+
+
+@dataclass(frozen=True, slots=True)
+class _From(Source):
+    """A tensor's elements from number `first` on."""
+
+    whole: Source
+    first: int
+
+    def blobs(self) -> tuple[Blob, ...]:
+        return self.whole.blobs()
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.whole.chunk_bytes
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        self.whole.read_into(self.first + start, out)
+
+
+def _measure_equal_ranges(rows: Sequence[Row], found: Sequence[Comparison | None], resources: Resources) -> None:
+    """Equal bytes are passed over unmeasured. If their tensor differs elsewhere, its length needs them after all."""
+    ranges, totals = [], []
+    for row, each in zip(rows, found, strict=True):
+        a = row.tensors[0]
+        if each and each.complete and each.distance and each.distance.changed and a.source:
+            ranges += [
+                Row((Tensor(a.dtype, (stop - i,), _From(a.source, i), name=a.name),)) for i, stop in each.unmeasured
+            ]
+            totals += [each.distance] * len(each.unmeasured)
+    # The first pass has checked the CRCs, so this ledger is thrown away.
+    for index, part in map_spans(_measure, ranges, resources, "measuring", ledger=Ledger()):
+        totals[index].add(part)
+
+
+def _measure(span: Span) -> Distance:
+    from ckpttool.compute.compare_kernel import distance
+
+    dtype, total = span.row.tensors[0].dtype, Distance()
+    for _, (chunk,) in span.chunks(_ELEMENTS_AT_ONCE):
+        total.add(distance(chunk, dtype, chunk, dtype, None))
+    return total

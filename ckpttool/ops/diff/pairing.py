@@ -1,0 +1,151 @@
+"""Finding each tensor's counterpart: by name, then under wrapper prefixes, then by value, then through a tie."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from ckpttool.compute.hashing import hash_tensors
+from ckpttool.compute.renaming import unwrapped
+from ckpttool.containers.quantized import dequantized
+from ckpttool.model.resources import Resources
+from ckpttool.model.tensor import ROLES, Tensor
+from ckpttool.ops.diff.records import MatchedBy
+from ckpttool.ops.diff.sides import Side
+from ckpttool.ops.diff.ties import left_out_ties
+
+_Key = Callable[[Tensor], Hashable]
+_SEPARATOR = re.compile(r"[./]")
+_MAX_PREFIX_DEPTH = 4
+
+
+class Pair(NamedTuple):
+    a: Tensor | None
+    b: Tensor | None
+    matched_by: MatchedBy | None
+    name: str
+    name_b: str | None
+
+
+def pair_tensors(a: Side, b: Side, resources: Resources) -> list[Pair]:
+    """The selected pairs, and the tensors without a counterpart: A's in their order, then those only in B."""
+    partners: dict[Tensor, Tensor] = {}
+    for role in ROLES:
+        ours, theirs = ([t for t in side.tensors if t.role == role] for side in (a, b))
+        partners |= _by_name(ours, theirs, any_prefix=role in ("model", "ema"))
+    by_value = _by_value(_left(a, partners), _left(b, _reversed(partners)), resources)
+    partners |= by_value
+    backwards = _reversed(partners)
+    ties_a = left_out_ties(a, _left(a, partners), partners, b, resources)
+    ties_b = left_out_ties(b, _left(b, backwards), backwards, a, resources)
+
+    pairs = []
+    for tensor in a.tensors:
+        if (other := partners.get(tensor)) is not None:
+            if _wanted(a, tensor, b, other):
+                how: MatchedBy = "value" if tensor in by_value else "name" if tensor.name == other.name else "prefix"
+                pairs.append(Pair(tensor, other, how, tensor.name, other.name))
+        elif (other := ties_a.get(tensor)) is not None:
+            pairs.append(Pair(tensor, other, "tie", tensor.name, other.name))
+        elif tensor not in a.unselected and tensor not in a.excluded:
+            pairs.append(Pair(tensor, None, None, tensor.name, None))
+    for tensor in _left(b, backwards):
+        other = ties_b.get(tensor)
+        pairs.append(Pair(other, tensor, None if other is None else "tie", tensor.name, tensor.name))
+    return pairs
+
+
+def _reversed(partners: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    return {theirs: ours for ours, theirs in partners.items()}
+
+
+def _left(side: Side, partners: dict[Tensor, Tensor]) -> list[Tensor]:
+    return [t for t in side.tensors if t not in partners and t not in side.unselected and t not in side.excluded]
+
+
+def _wanted(a: Side, ours: Tensor, b: Side, theirs: Tensor) -> bool:
+    """A glob that fits a tensor's name on either side applies to both."""
+    return not (ours in a.excluded or theirs in b.excluded or (ours in a.unselected and theirs in b.unselected))
+
+
+def _by_name(a: Sequence[Tensor], b: Sequence[Tensor], any_prefix: bool) -> dict[Tensor, Tensor]:
+    exact = _join(a, b, lambda t: t.name, lambda t: t.name)
+    if len(exact) == min(len(a), len(b)):
+        return exact
+    bare = {t: unwrapped(t.name) for t in (*a, *b)}
+    # Where `module` is a layer's real name, removing it makes two names one.
+    distinct = all(len({bare[t] for t in side}) == len(side) for side in (a, b))
+    keys = bare if distinct else {t: t.name for t in bare}
+    partners: dict[Tensor, Tensor] = {}
+    if any_prefix and (found := _outer_prefix({keys[t] for t in a}, {keys[t] for t in b})):
+        start_a, start_b = found
+        ours, theirs = [t for t in a if keys[t].startswith(start_a)], [t for t in b if keys[t].startswith(start_b)]
+        partners = _join(ours, theirs, lambda t: keys[t][len(start_a) :], lambda t: keys[t][len(start_b) :])
+    for key in (lambda t: t.name), bare.__getitem__:
+        taken = set(partners.values())
+        partners |= _join([t for t in a if t not in partners], [t for t in b if t not in taken], key, key)
+    return partners
+
+
+def _join(a: Sequence[Tensor], b: Sequence[Tensor], key_a: _Key, key_b: _Key) -> dict[Tensor, Tensor]:
+    """Pair the tensors whose key is on each side exactly once."""
+    theirs = _unique(b, key_b)
+    return {tensor: theirs[key] for key, tensor in _unique(a, key_a).items() if key in theirs}
+
+
+def _unique(tensors: Sequence[Tensor], key: _Key) -> dict[Hashable, Tensor]:
+    keys = list(map(key, tensors))
+    counts = Counter(keys)
+    return {each: tensor for each, tensor in zip(keys, tensors, strict=True) if counts[each] == 1}
+
+
+def _outer_prefix(a: set[str], b: set[str]) -> tuple[str, str] | None:
+    """What to remove from A's names and from B's, where one side holds the other's model as an attribute.
+
+    It must pair most of the smaller side, and more than any other choice: a teacher is never taken for its student.
+    """
+    votes: Counter[tuple[str, str]] = Counter()
+    votes.update((start, "") for name in a for start in _prefixes(name) if name[len(start) :] in b)
+    votes.update(("", start) for name in b for start in _prefixes(name) if name[len(start) :] in a)
+    counts = [count for _, count in votes.most_common(2)] + [0, 0]
+    if counts[0] > max(counts[1], len(a & b), min(len(a), len(b)) / 2):
+        return votes.most_common(1)[0][0]
+    return None
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    for _, match in zip(range(_MAX_PREFIX_DEPTH), _SEPARATOR.finditer(name), strict=False):
+        yield name[: match.end()]
+
+
+def _by_value(a: list[Tensor], b: list[Tensor], resources: Resources) -> dict[Tensor, Tensor]:
+    """Pair leftovers that hold the same bytes. Only those with a like dtype and shape on the other side are read."""
+    shared = {_kind(t) for t in a if t.has_data} & {_kind(t) for t in b if t.has_data}
+    a, b = ([t for t in side if t.has_data and _kind(t) in shared] for side in (a, b))
+    if not a:
+        return {}
+    digests = dict(zip((*a, *b), hash_tensors([dequantized(t) for t in (*a, *b)], resources), strict=True))
+    partners: dict[Tensor, Tensor] = {}
+    # Untrained biases and norms are all alike, so the longest common ending of their names decides first.
+    for depth in (3, 2, 1, 0):
+        waiting: dict[Hashable, list[Tensor]] = {}
+        taken = set(partners.values())
+        for tensor in reversed(b):
+            if tensor not in taken:
+                waiting.setdefault((_kind(tensor), digests[tensor], _ending(tensor, depth)), []).append(tensor)
+        for tensor in a:
+            if tensor not in partners and (
+                queue := waiting.get((_kind(tensor), digests[tensor], _ending(tensor, depth)))
+            ):
+                partners[tensor] = queue.pop()
+    return partners
+
+
+def _kind(tensor: Tensor) -> Hashable:
+    return tensor.role, tensor.dtype, tensor.shape
+
+
+def _ending(tensor: Tensor, depth: int) -> tuple[str, ...]:
+    return tuple(_SEPARATOR.split(tensor.name)[-depth:]) if depth else ()

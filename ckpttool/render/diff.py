@@ -1,0 +1,228 @@
+"""A diff on one screen, or as Markdown. Both are drawn from the same lines and tables."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ckpttool.model.folding import fold
+from ckpttool.ops.diff import Diff, FieldDiff, TensorDiff
+from ckpttool.ops.diff.wording import percent
+from ckpttool.render import markdown, units
+from ckpttool.render.screen import Cell, Screen, Style, Styled
+
+DEFAULT_TOP = 8
+_MOST_OTHER_ROWS = 6
+_MOST_FIELDS = 4
+_LABEL_WIDTH = 10
+_LONGEST_VALUE = 32
+_EVERYTHING = 10**9
+_STYLES: dict[str, Style] = {"added": "good", "removed": "bad", "reshaped": "warn", "unchecked": "warn"}
+
+
+@dataclass(frozen=True)
+class _Table:
+    header: Sequence[str]
+    rows: list[list[Cell]]
+    right: Sequence[int] = ()
+    hidden: int = 0  # Tensors in the rows that were cut.
+
+
+def show_diff(screen: Screen, diff: Diff, top: int | None = None, everything: bool = False) -> None:
+    style: Style = "good" if diff.ok else "warn" if diff.verdict == "equivalent" else "bad"
+    screen.labelled(Styled(f"{diff.verdict}:", style), Styled(diff.summary, "bold"))
+    for label, text in _header(diff):
+        screen.labelled(Styled(label, "dim"), text, _LABEL_WIDTH)
+    tables = _tables(diff, top, everything, screen.bar)
+    for table in tables:
+        screen.line()
+        screen.table(table.header, table.rows, table.right)
+    footer = list(_footer(diff, tables, everything))
+    if footer and tables:
+        screen.line()
+    for label, text in footer:
+        screen.labelled(Styled(label, "dim"), text, _LABEL_WIDTH)
+
+
+def diff_markdown(diff: Diff, top: int | None = None, everything: bool = False) -> str:
+    def bullets(lines: Iterator[tuple[str, str]]) -> str:
+        return "\n".join(f"- **{label}:** {markdown.escape(text)}" for label, text in lines)
+
+    tables = _tables(diff, top, everything, lambda share: "█" * max(round(10 * share), int(share > 0)))
+    blocks = [f"### ckpttool diff: {diff.verdict}", markdown.escape(diff.summary), bullets(_header(diff))]
+    for table in tables:
+        rows = [[cell if isinstance(cell, str) else cell.text for cell in row] for row in table.rows]
+        blocks.append(markdown.table(table.header, rows, table.right))
+    blocks.append(bullets(_footer(diff, tables, everything)))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _header(diff: Diff) -> Iterator[tuple[str, str]]:
+    noun = "parameters" if all(entry.role in ("model", "ema") for entry in diff.tensors) else "elements"
+    for label, side, compared, total in zip("AB", (diff.a, diff.b), diff.compared, diff.elements, strict=True):
+        share = percent(compared / total) if total else "none"
+        yield label, f"{side.path} ({side.format}): {share} of {units.count(total)} {noun} compared"
+    if diff.tensors:
+        counts = Counter(entry.status for entry in diff.tensors)
+        yield "tensors", ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+
+
+def _footer(diff: Diff, tables: Sequence[_Table], everything: bool) -> Iterator[tuple[str, str]]:
+    for section in ("progress", "metrics", "config", "state"):
+        # What both sides have, with another value, says more than what one side lacks.
+        fields = sorted((f for f in diff.fields if f.section == section), key=lambda f: f.status != "changed")
+        if everything:
+            yield from ((section, _field(field, _EVERYTHING)) for field in fields)
+        elif fields:
+            shown = [_field(field, _LONGEST_VALUE) for field in fields[:_MOST_FIELDS]]
+            rest = len(fields) - len(shown)
+            yield section, "; ".join(shown) + (f"; and {rest:,} more" if rest else "")
+    yield from (("note", note) for note in diff.notes)
+    if diff.needs and not diff.ok:
+        yield "hint", f"--allow {','.join(diff.needs)} accepts this"
+    if hidden := sum(table.hidden for table in tables):
+        yield "hint", f"--all lists every tensor; {hidden:,} that differ {'is' if hidden == 1 else 'are'} not shown"
+
+
+def _field(field: FieldDiff, longest: int) -> str:
+    if not field.key:
+        return f"only {'B' if field.status == 'added' else 'A'} has one"
+    key, a, b = _cut(field.key, 2 * longest), _value(field.a, longest), _value(field.b, longest)
+    if field.status != "changed":
+        return f"{key} {a} only in A" if field.status == "removed" else f"{key} {b} only in B"
+    if a == b and isinstance(field.a, float):  # They part after the digits shown.
+        a, b = repr(field.a), repr(field.b)
+    return f"{key} {a} -> {b}"
+
+
+def _value(value: Any, longest: int) -> str:
+    if isinstance(value, float):
+        return units.number(value, 6)
+    return _cut(json.dumps(value, ensure_ascii=False, default=str), longest)
+
+
+def _cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
+def _tables(diff: Diff, top: int | None, everything: bool, bar: Callable[[float], str]) -> list[_Table]:
+    def is_measured(entry: TensorDiff) -> bool:
+        return entry.status in ("changed", "close") and entry.changed is not None
+
+    def is_explained(entry: TensorDiff) -> bool:
+        """The summary says all that there is to say of it."""
+        plain = entry.status == "same" or (entry.status == "renamed" and entry.matched_by == "prefix")
+        return plain or (entry.status == "cast" and diff.verdict == "equivalent")
+
+    roles = any(entry.role != "model" for entry in diff.tensors)
+    changes = [entry for entry in diff.tensors if is_measured(entry)]
+    others = [e for e in diff.tensors if not is_measured(e) and (everything or not is_explained(e))]
+    most = top if top is not None else _EVERYTHING if everything else DEFAULT_TOP
+    tables = [_changes(changes, most, everything, roles, bar), _others(others, everything, roles)]
+    return [table for table in tables if table.rows]
+
+
+def _label(entry: TensorDiff, roles: bool) -> str:
+    return f"{entry.role}: {entry.name}" if roles else entry.name or '""'
+
+
+def _rank(entry: TensorDiff) -> tuple[int, float]:
+    """Lowest first: NaN and Inf, then floats by relative distance, then counters and raw bits."""
+    if isinstance(entry.max_abs, float) and not math.isfinite(entry.max_abs):
+        return 0, -(entry.new_nan + entry.new_inf)
+    if entry.rel_l2 is None or (entry.a and entry.a.dtype.category in ("int", "bool")):
+        return 3, -(entry.rel_l2 or 0)
+    # A tensor that was all zeros has moved infinitely far, however small the step.
+    return (1, -entry.rel_l2) if math.isfinite(entry.rel_l2) else (2, -(entry.max_abs or 0))
+
+
+def _changes(
+    entries: Sequence[TensorDiff], most: int, unfolded: bool, roles: bool, bar: Callable[[float], str]
+) -> _Table:
+    """A folded row shows its most changed layer, so that one layer's jump is not averaged away."""
+    if unfolded:
+        groups = [(_label(entry, roles), [entry]) for entry in entries]
+    else:
+        groups = fold(entries, lambda entry: _label(entry, roles), lambda entry: _rank(entry)[0])
+    ranked = sorted(((min(members, key=_rank), name, members) for name, members in groups), key=lambda g: _rank(g[0]))
+    shown = ranked[:most]
+    longest = max((worst.rel_l2 or 0 for worst, _, _ in shown if _rank(worst)[0] == 1), default=0)
+    rows: list[list[Cell]] = []
+    for worst, name, members in shown:
+        rel_l2 = worst.rel_l2
+        share = 0 if not rel_l2 else min(rel_l2 / longest, 1) if longest and math.isfinite(rel_l2) else 1
+        rows.append([
+            name,
+            "-" if rel_l2 is None else percent(rel_l2),
+            Styled(bar(share), "bad" if _rank(worst)[0] == 0 else "accent"),
+            units.number(worst.max_abs, 3),
+            "-" if worst.cosine is None else f"{worst.cosine:.4f}",
+            percent((worst.changed or 0) / max(worst.compared, 1)),
+            _remark(worst, members),
+        ])  # fmt: skip
+    header = ["largest changes", "rel L2", "", "max abs", "cosine", "changed", ""]
+    return _Table(header, rows, (1, 3, 4, 5), sum(len(members) for _, _, members in ranked[most:]))
+
+
+def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> Cell:
+    counts = (sum(e.new_nan for e in members), "NaN"), (sum(e.new_inf for e in members), "Inf")
+    if alarms := [f"{count:,} new {kind}" for count, kind in counts if count]:
+        return Styled(", ".join(alarms), "bad")
+    remarks = []
+    if len(members) > 1:
+        columns = zip(*(entry.name.replace("/", ".").split(".") for entry in (worst, *members)), strict=True)
+        remarks.append(f"in {'.'.join(parts[0] for parts in columns if len(set(parts)) > 1)}")
+    if worst.a and worst.b and worst.a.dtype is not worst.b.dtype:
+        remarks.append(f"{worst.a.dtype} -> {worst.b.dtype}")
+    if worst.status == "close":
+        remarks.append("close")
+    return Styled(", ".join(remarks), "dim")
+
+
+def _others(entries: Sequence[TensorDiff], everything: bool, roles: bool) -> _Table:
+    if everything:
+        groups = [(_label(entry, roles), [entry]) for entry in entries]
+    else:
+        groups = fold(entries, lambda e: _label(e, roles), lambda e: (e.status, _detail(e, names=False)))
+    by_status: dict[str, list[tuple[str, list[TensorDiff]]]] = {}
+    for group in groups:
+        by_status.setdefault(group[1][0].status, []).append(group)
+    # Each kind of difference gets a row before any gets a second.
+    turns = sorted((turn, order) for order, kind in enumerate(by_status.values()) for turn in range(len(kind)))
+    chosen = set(turns if everything else turns[:_MOST_OTHER_ROWS])
+    rows: list[list[Cell]] = []
+    hidden = 0
+    for order, (status, kind) in enumerate(by_status.items()):
+        for turn, (name, members) in enumerate(kind):
+            if (turn, order) in chosen:
+                detail = _detail(members[0]) + (" and so on" if status == "renamed" and len(members) > 1 else "")
+                rows.append([Styled(status, _STYLES.get(status, "plain")), name, Styled(detail, "dim")])
+            else:
+                hidden += len(members)
+    return _Table(["status", "tensor", ""], rows, (), hidden)
+
+
+def _detail(entry: TensorDiff, names: bool = True) -> str:
+    a, b = entry.a, entry.b
+    if a is None or b is None:
+        return " ".join(f"{tensor.dtype} {units.shape(tensor.shape)}" for tensor in (a, b) if tensor)
+    details = []
+    if names and entry.matched_by != "name":
+        details.append(
+            f"tied to {b.name if a.name == entry.name else a.name}" if entry.matched_by == "tie" else f"-> {b.name}"
+        )
+    if a.dtype is not b.dtype:
+        details.append(f"{a.dtype} -> {b.dtype}")
+    if a.shape != b.shape:
+        details.append(f"{units.shape(a.shape)} -> {units.shape(b.shape)}")
+        if entry.compared:
+            moved = "differ" if not entry.rel_l2 else f"changed by {percent(entry.rel_l2)}"
+            details.append(
+                f"the first {min(a.shape[0], b.shape[0]):,} rows {moved if entry.changed else 'are the same'}"
+            )
+    details += [f"{tensor.layout} in {label}" for label, tensor in (("A", a), ("B", b)) if not tensor.has_data]
+    return ", ".join(details)
