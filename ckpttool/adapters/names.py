@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from ckpttool.adapters.words import is_score_name, words
+from ckpttool.adapters.words import is_score_name, is_setting_name, words
 
 # Only known endings are cut, since a name such as checkpoint_0.5.pth has dots of its own.
 _ENDINGS = re.compile(r"(\.(pt|pth|bin|ckpt|tar|pkl|pickle|safetensors|h5|hdf5|json|nnp|protobuf|keras|gz))+$", re.I)
@@ -41,6 +41,10 @@ def stem_of(name: str) -> str:
     return _ENDINGS.sub("", name) or name
 
 
+def has_checkpoint_ending(name: str) -> bool:
+    return _ENDINGS.search(name) is not None and not name.lower().endswith((".json", ".gz"))
+
+
 def number_of(text: str) -> int | float:
     return int(text) if text.isdigit() else float(text)
 
@@ -65,7 +69,7 @@ def parse_name(name: str) -> NameFacts:
         rest = rest[:start] + " " * (end - start) + rest[end:]
     metrics = {}
     for match in _SCORE.finditer(rest):
-        if is_score_name(match["name"]) or rest[match.start("value") - 1] == "=":
+        if is_score_name(match["name"]) and not is_setting_name(match["name"]):
             metrics[_score_name(match["name"])] = float(match["value"])
             spans.append(match.span("value"))
     return NameFacts(step, epoch, count, metrics, tuple(sorted(spans)))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+from ckpttool.model.history import Mode
+
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 LOWER_IS_BETTER = frozenset({
@@ -34,6 +36,15 @@ def words(text: str) -> tuple[str, ...]:
 def is_score_name(name: str) -> bool:
     found = words(name)
     return bool(_SCORE_WORDS.intersection(found) or re.search(r"(?<![a-z])f1", name.lower()))
+
+
+def direction_of(name: str) -> Mode | None:
+    """Whether low or high is good, by a metric's last well-known word: `top1_error` is an error."""
+    found = words(re.sub(r"(?i)(?<![a-z])f1", "_fscore_", name).replace("mAP", "map").replace("IoU", "iou"))
+    known = [word for word in found if word in LOWER_IS_BETTER or word in HIGHER_IS_BETTER]
+    if not known or {"neg", "negative", "inverse", "drop", "gap", "std"}.intersection(found):
+        return None
+    return "min" if LOWER_IS_BETTER.intersection(known) and known[-1] in {*LOWER_IS_BETTER, "top"} else "max"
 
 
 def is_setting_name(name: str) -> bool:

@@ -16,6 +16,17 @@ Status = Literal["complete", "incomplete", "damaged"]
 Kind = Literal["numbered", "best", "last", "final", "unnumbered"]
 
 
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """A file as it was when it was listed. Of a link, it is the link itself."""
+
+    path: Path
+    size: int
+    modified_ns: int
+    inode: tuple[int, int] = (0, 0)  # With its device.
+    links: int = 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     """One checkpoint of a run: what is known of it without reading its values."""
@@ -39,6 +50,21 @@ class Entry:
     why: str | None = None  # What is wrong, unless it is complete.
     error: CheckpointError | None = None
     copy_of: Path | None = None  # For a best or last file, a link or a final model: the checkpoint that it repeats.
+    stamps: tuple[Stamp, ...] = field(default=(), repr=False)  # One for each file.
+
+    @property
+    def name(self) -> str:
+        return self.path.relative_to(self.run).as_posix()
+
+    @property
+    def position(self) -> int | float | None:
+        """Its step, or failing that whatever else counts it."""
+        return next((value for value in (self.step, self.epoch, self.number) if value is not None), None)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it counts as a checkpoint of the run: it is no copy, final model or stray."""
+        return self.kind in ("numbered", "best", "last") and self.copy_of is None
 
 
 @dataclass(frozen=True)
@@ -49,3 +75,12 @@ class Run:
     goals: tuple[Goal, ...] = ()
     recorded_best: Mapping[Path, str] = field(default_factory=dict)  # To the metric that it is best by, or "".
     notes: tuple[str, ...] = ()
+    links: tuple[tuple[Path, Path], ...] = field(default=(), repr=False)  # Each link into the run, and its target.
+
+    def series(self) -> dict[str, list[Entry]]:
+        """The run's own checkpoints, whole or not, by series and oldest first."""
+        grouped: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            if entry.is_own:
+                grouped.setdefault(entry.series, []).append(entry)
+        return grouped

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.logs import read_logs
+from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.plain import number_in, to_plain
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Mode
 from ckpttool.model.tree import children, key_text, lookup
+from ckpttool.storage.files import files_under
+
+_CUT_AT_SLASH = re.compile(r"(.*[-_])?(epoch|step)=\d+([-_].*)?[-_][A-Za-z]\w*")
+_REST_OF_NAME = re.compile(r"(?!epoch=|step=)[\w/]+=.*\.ckpt")
+_NUMBER = re.compile(r"=(-?\d+(\.\d+)?|nan)(-v\d+)?")
 
 
 class Lightning(Adapter):
@@ -44,6 +52,18 @@ class Lightning(Adapter):
                 "the model is the averaged weights; the trained ones are current_model_state, role other"
             )
         return draft.finish()
+
+    def saves(self, folder: Probe) -> Iterable[Save]:
+        """A metric such as `val/loss` in the name template puts each file in a folder: `epoch=1-val/loss=0.5.ckpt`."""
+        for name in filter(_CUT_AT_SLASH.fullmatch, folder.listing.folders):
+            path = folder.path / name
+            with suppress(CheckpointError):
+                files = [] if path.is_symlink() else files_under(path)
+                if all(_REST_OF_NAME.fullmatch(file.relative_to(path).as_posix()) for file in files):
+                    for file in files:
+                        whole_name = file.relative_to(folder.path).as_posix()
+                        facts, series = parse_name(whole_name), _NUMBER.sub("=N", whole_name)
+                        yield Save(file, series, (file,), facts.step, facts.epoch)
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
         # Rows are logged before the step counter moves on: those of global_step 12 say 11.

@@ -1,14 +1,17 @@
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 
 import click
 
 from ckpttool.cli.options import common_options, selection_options
 from ckpttool.cli.output import Output
-from ckpttool.compute.selection import Selection
+from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.resources import Resources
+from ckpttool.model.run import Run
 from ckpttool.ops.inspect import inspect
+from ckpttool.ops.opening import is_a_run, load_target
 from ckpttool.render.inspect import show_inspection
 
 
@@ -30,8 +33,23 @@ def command(
       ckpttool inspect run@latest --stats --select '*.mlp.*'
       ckpttool inspect my-model/ --hash --json
     """
+    target = load_target(path, resources)
+    if isinstance(target, tuple):
+        if not target or stats or hashes or selection != DEFAULT_SELECTION:
+            raise is_a_run(Path(path), target)
+        _list_runs(Path(path), target, everything, output)
+        return
     folded = not (everything or output.as_json)
     result = inspect(
-        path, stats=stats, hash=hashes, state=everything, folded=folded, selection=selection, resources=resources
+        target, stats=stats, hash=hashes, state=everything, folded=folded, selection=selection, resources=resources
     )
     output.result(result, partial(show_inspection, everything=everything))
+
+
+def _list_runs(path: Path, runs: tuple[Run, ...], everything: bool, output: Output) -> None:
+    from ckpttool.ops.listing import listing_of
+    from ckpttool.render.runs import show_listing
+
+    listing = listing_of(path, runs)
+    output.result(listing, partial(show_listing, everything=everything))
+    output.notes(listing.notes)

@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+import click
+
+from ckpttool.cli.options import common_options
+from ckpttool.cli.output import Output
+from ckpttool.cli.run_options import pattern_option, run_argument
+from ckpttool.model.resources import Resources
+from ckpttool.ops.picking import latest
+from ckpttool.render.runs import show_paths
+
+
+@click.command("latest", short_help="Print the path of the newest complete checkpoint.")
+@run_argument
+@pattern_option
+@common_options
+def command(run: str, patterns: tuple[str, ...], output: Output, resources: Resources) -> int:
+    """Print the path of RUN's newest complete checkpoint, preferring one that can be resumed from.
+
+    Exits 1 if there is none, or no such folder.
+
+    \b
+    Example:
+      python train.py --resume "$(ckpttool latest runs/a)"
+    """
+    picks = latest(run, patterns=patterns, resources=resources)
+    output.notes(picks.notes)
+    output.result(picks, show_paths)
+    return 0 if picks.found else 1

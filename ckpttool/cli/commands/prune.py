@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from ckpttool.cli.options import common_options
+from ckpttool.cli.output import Output
+from ckpttool.cli.run_options import (
+    Duration,
+    metric_option,
+    metrics_file_option,
+    mode_option,
+    pattern_option,
+    run_argument,
+)
+from ckpttool.model.errors import RefusedError
+from ckpttool.model.resources import Resources
+from ckpttool.ops.prune import PrunePlan, prune
+from ckpttool.ops.retention import Policy
+from ckpttool.render.runs import show_applied, show_plan
+from ckpttool.render.screen import Screen
+
+
+@click.command("prune", short_help="Delete the checkpoints that no rule keeps.")
+@run_argument
+@click.option("--keep", type=int, metavar="N", help="Keep the N newest. With 0, only what else is kept stays.")
+@click.option("--keep-best", type=int, default=0, metavar="N", help="Keep the N best for each metric.")
+@metric_option
+@mode_option
+@click.option("--drop-unscored", is_flag=True, help="With --keep-best, do not keep those that have no score.")
+@click.option("--keep-every", type=float, metavar="STEPS", help="Keep the first at or after each multiple of STEPS.")
+@click.option("--keep-within", type=Duration(), help="Keep those written this long before the newest, such as 2d.")
+@click.option("--pin", multiple=True, metavar="GLOB", help="Keep those whose name matches (repeatable).")
+@click.option("--order", type=click.Choice(["step", "time"]), help="What newest means in a reused folder.")
+@click.option("--delete-broken", is_flag=True, help="Also delete incomplete and damaged checkpoints.")
+@click.option("--grace", type=Duration(), default="1h", help="Spare broken ones changed this recently (default: 1h).")
+@click.option("--delete-all", is_flag=True, help="Delete every checkpoint, protected ones too.")
+@click.option("--recursive", is_flag=True, help="Prune each of several runs under RUN by itself.")
+@click.option("--quick", is_flag=True, help="Check only the structure of what stays, not its values.")
+@click.option("--trash", metavar="DIR", help="Move checkpoints here instead of deleting them.")
+@click.option("--dry-run", is_flag=True, help="Show the plan and delete nothing.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask. Needed where there is no terminal.")
+@pattern_option
+@metrics_file_option
+@common_options
+def command(
+    run: str,
+    recursive: bool,
+    quick: bool,
+    trash: str | None,
+    dry_run: bool,
+    yes: bool,
+    patterns: tuple[str, ...],
+    metrics_file: str | None,
+    output: Output,
+    resources: Resources,
+    **rules: Any,
+) -> None:
+    """Delete the checkpoints in RUN that no rule keeps, after showing the plan.
+
+    The newest one that can be resumed from, best and last files, link targets and a final model always stay, and
+    what stays is read in full before anything goes.
+
+    \b
+    Examples:
+      ckpttool prune runs/a --keep 3 --keep-best 1 --dry-run
+      ckpttool prune runs --recursive --keep 2 --keep-every 10000 --yes
+    """
+    plan = prune(
+        run,
+        Policy(**rules),
+        recursive=recursive,
+        quick=quick,
+        trash=trash,
+        patterns=patterns,
+        metrics_file=metrics_file,
+        resources=resources,
+    )
+    must_ask = bool(plan.delete) and not (dry_run or yes)
+    if not output.as_json:
+        output.result(plan, show_plan)
+    elif must_ask:
+        show_plan(Screen(sys.stderr), plan)
+    output.notes(plan.notes)
+    if must_ask:
+        _confirm(plan)
+    if not dry_run:
+        plan = plan.apply()
+    if output.as_json or (plan.applied and plan.delete):
+        output.result(plan, show_applied)
+
+
+def _confirm(plan: PrunePlan) -> None:
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        detail = "nothing was deleted, as there is no terminal to ask on"
+        raise RefusedError(plan.path, "confirmation_needed", detail, "Add --yes to apply this plan")
+    if not click.confirm("Apply this plan?", err=True):
+        raise RefusedError(plan.path, "declined", "nothing was deleted", "Change the rules, and run it again")

@@ -1,0 +1,84 @@
+"""`ls`: the checkpoints under a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckpttool.model.errors import RefusedError
+from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
+from ckpttool.model.run import Entry, Run
+from ckpttool.runs import ranking
+from ckpttool.runs.survey import Survey, survey
+from ckpttool.storage.files import PathLike, as_path
+
+
+@dataclass(frozen=True)
+class RunListing:
+    path: Path
+    runs: tuple[Run, ...]
+    latest: frozenset[Path]  # One for each run.
+    best: Mapping[Path, str]  # One for each run, to the metric that it is best by.
+    main_metrics: Mapping[Path, tuple[str, ...]]  # By run, the most telling first.
+    notes: tuple[str, ...]
+
+    @property
+    def checkpoints(self) -> list[Entry]:
+        return [entry for run in self.runs for entry in run.entries]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"checkpoints": [self._entry_json(entry) for entry in self.checkpoints], "notes": self.notes}
+
+    def _entry_json(self, entry: Entry) -> dict[str, Any]:
+        names = (
+            "path", "run", "status", "step", "epoch", "metrics", "files", "bytes", "format", "kind", "series",
+            "modified", "resumable", "copy_of", "why",
+        )  # fmt: skip
+        return {
+            **{name: getattr(entry, name) for name in names},
+            "cause": entry.error.cause if entry.error else None,
+            "latest": entry.path in self.latest,
+            "best": entry.path in self.best,
+        }
+
+
+def find_runs(run: PathLike, patterns: Sequence[str], metrics_file: PathLike | None, resources: Resources) -> Survey:
+    patterns = (patterns,) if isinstance(patterns, str) else patterns
+    return survey(as_path(run), resources.max_memory, patterns, None if metrics_file is None else as_path(metrics_file))
+
+
+def notes_of(found: Survey, runs: Sequence[Run]) -> list[str]:
+    return list(dict.fromkeys([*found.notes, *(note for run in runs for note in run.notes)]))
+
+
+def ls(
+    run: PathLike = ".",
+    *,
+    patterns: Sequence[str] = (),
+    metrics_file: PathLike | None = None,
+    resources: Resources = DEFAULT_RESOURCES,
+) -> RunListing:
+    """List the checkpoints of every run under a folder, oldest first, with their scores. No weights are read in full.
+
+    `patterns` name series that the general rules cannot tell, such as `model_{step}.pt`. `metrics_file` is a CSV,
+    JSON or JSON Lines table of scores by step or epoch.
+    """
+    found = find_runs(run, patterns, metrics_file, resources)
+    return listing_of(found.path, found.runs, found.notes)
+
+
+def listing_of(path: Path, runs: Sequence[Run], notes: Sequence[str] = ()) -> RunListing:
+    latest = set()
+    best: dict[Path, str] = {}
+    for run in runs:
+        if (entry := ranking.newest(run)) is not None:
+            latest.add(entry.path)
+        with suppress(RefusedError):  # Which metric, or which way, is not plain: nothing is marked.
+            if (objective := ranking.choose_objective(run.path, [run], None, None)) is not None:
+                best |= {each.path: objective.metric for each in ranking.ranked(ranking.contenders(run), objective)[:1]}
+    metrics = {run.path: tuple(ranking.main_metrics([run])) for run in runs}
+    all_notes = dict.fromkeys([*notes, *(note for run in runs for note in run.notes)])
+    return RunListing(path, tuple(runs), frozenset(latest), best, metrics, tuple(all_notes))

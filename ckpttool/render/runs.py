@@ -1,0 +1,148 @@
+"""Run listings, rankings and prune plans."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from ckpttool.model.run import Entry, Run
+from ckpttool.render import units
+from ckpttool.render.screen import Cell, Screen, Styled
+
+if TYPE_CHECKING:
+    from ckpttool.ops.listing import RunListing
+    from ckpttool.ops.picking import Picks
+    from ckpttool.ops.prune import PrunePlan
+
+_MAX_ROWS = 30
+_SPARK_WIDTH = 40
+
+
+def show_listing(screen: Screen, listing: RunListing, everything: bool = False) -> None:
+    if not listing.runs:
+        screen.line(Styled(str(listing.path), "bold"), "  no checkpoints")
+    for index, run in enumerate(listing.runs):
+        if index:
+            screen.line()
+        _show_run(screen, listing, run, everything)
+
+
+def _show_run(screen: Screen, listing: RunListing, run: Run, everything: bool) -> None:
+    entries = run.entries
+    broken = [entry for entry in entries if entry.status != "complete"]
+    size = sum({stamp.inode: stamp.size for entry in entries for stamp in entry.stamps}.values())
+    summary = f"  {units.plural(len(entries), 'checkpoint')}, {units.size(size)}"
+    screen.line(Styled(str(run.path), "bold"), summary, Styled(f", {len(broken):,} not whole" if broken else "", "bad"))
+    metrics = listing.main_metrics[run.path]
+    columns = metrics if everything else _fitting(metrics, screen.width - 52 - max(len(e.name) for e in entries))
+    counters = [axis for axis in ("step", "epoch") if any(getattr(entry, axis) is not None for entry in entries)]
+    notable = {*listing.latest, *listing.best, *(e.path for e in entries if e.kind != "numbered" or e.why)}
+    shown = [e for i, e in enumerate(entries) if everything or i >= len(entries) - _MAX_ROWS or e.path in notable]
+    now = time.time()
+    rows: list[list[Cell]] = [
+        [
+            entry.name,
+            *(units.counter(getattr(entry, axis)) for axis in counters),
+            *(units.number(entry.metrics.get(metric)) for metric in columns),
+            units.size(entry.bytes),
+            units.age(now - entry.modified),
+            Styled(entry.status, "dim" if entry.status == "complete" else "bad"),
+            Styled(_marks(listing, entry), "good" if entry.is_own else "dim"),
+        ]
+        for entry in shown
+    ]
+    header = ["checkpoint", *counters, *columns, "size", "age", "status", ""]
+    screen.table(header, rows, right=range(1, len(header) - 2))
+    if len(shown) < len(entries):
+        screen.line(Styled(f"{len(entries) - len(shown):,} older ones are not shown; --all lists them.", "dim"))
+    for entry in broken[-(10**9 if everything else 5) :]:
+        screen.labelled(Styled(f"{entry.name}:", "bad"), entry.why or "")
+    _show_curves(screen, run, metrics[: None if everything else 4])
+
+
+def _fitting(metrics: Sequence[str], room: int) -> Sequence[str]:
+    count = 1
+    while count < min(len(metrics), 4) and sum(max(len(name), 7) + 2 for name in metrics[: count + 1]) <= room:
+        count += 1
+    return metrics[:count]
+
+
+def _marks(listing: RunListing, entry: Entry) -> str:
+    marks = ["latest"] * (entry.path in listing.latest)
+    marks += [f"best {listing.best[entry.path]}"] if entry.path in listing.best else []
+    if entry.kind != "numbered":
+        marks.append({"final": "final model", "unnumbered": "unnumbered"}.get(entry.kind, f"{entry.kind} file"))
+    same = f" = {os.path.relpath(entry.copy_of, entry.run)}" if entry.copy_of else ""
+    return (", ".join(marks) + same).strip()
+
+
+def _show_curves(screen: Screen, run: Run, metrics: Sequence[str]) -> None:
+    rows: list[list[Cell]] = []
+    for metric in metrics:
+        lines = [[e.metrics.get(metric, math.nan) for e in line] for line in run.series().values()]
+        values = max(lines, key=lambda line: sum(map(math.isfinite, line)), default=[])
+        finite = [value for value in values if math.isfinite(value)]
+        if len(finite) > 1:
+            low, high, count = min(finite), max(finite), min(len(values), _SPARK_WIDTH)
+            sampled = [values[round(index * (len(values) - 1) / (count - 1))] for index in range(count)]
+            shares = [(v / 2 - low / 2) / ((high / 2 - low / 2) or 1) if math.isfinite(v) else None for v in sampled]
+            span = f"min {units.number(low)}, max {units.number(high)}"
+            rows.append([metric, Styled(screen.levels(shares), "accent"), Styled(span, "dim")])
+    if rows:
+        screen.line()
+        screen.table(None, rows)
+
+
+def show_paths(screen: Screen, picks: Picks) -> None:
+    """One path a line, for a shell to read. Only a terminal gets it escaped, as only there could it do harm."""
+    for pick in picks.checkpoints:
+        if screen.stream.isatty():
+            screen.line(str(pick.path))
+        else:
+            screen.stream.flush()
+            screen.stream.buffer.write(os.fsencode(pick.path) + b"\n")
+
+
+def show_ranking(screen: Screen, picks: Picks) -> None:
+    rows = []
+    for _, group in groupby(picks.checkpoints, key=lambda pick: (pick.metric, pick.mode)):
+        for rank, pick in enumerate(group, start=1):
+            metric = f"{pick.metric or '-'}{f' ({pick.mode})' if pick.mode else ''}"
+            counters = [units.counter(pick.entry.step), units.counter(pick.entry.epoch)]
+            rows.append([metric, str(rank), units.number(pick.value, 6), *counters, str(pick.path)])
+    if rows:
+        screen.table(["metric", "rank", "value", "step", "epoch", "checkpoint"], rows, right=range(1, 5))
+
+
+def show_plan(screen: Screen, plan: PrunePlan) -> None:
+    from ckpttool.ops.prune import Kept
+
+    verb = "trash" if plan.trash else "delete"
+    for run, steps in groupby(plan.steps, key=lambda step: step.entry.run):
+        rows: list[list[Cell]] = []
+        for step in steps:
+            entry = step.entry
+            if isinstance(step, Kept):
+                action, reason = Styled("keep", "good"), "; ".join(step.reasons)
+            else:
+                action, reason = Styled(verb, "bad"), entry.why or ""
+            rows.append([action, entry.name, units.counter(entry.position), units.size(entry.bytes), reason])
+        screen.line(Styled(str(run), "bold"))
+        screen.table(None, rows, right=(2, 3), indent=2)
+    if not plan.delete:
+        screen.line(f"Nothing to delete: {units.plural(len(plan.keep), 'checkpoint')} kept.")
+    else:
+        screen.line(Styled(f"Plan: keep {len(plan.keep):,}, {verb} {len(plan.delete):,}{_effect(plan)}.", "bold"))
+
+
+def show_applied(screen: Screen, plan: PrunePlan) -> None:
+    count = units.plural(len(plan.delete), "checkpoint")
+    screen.line(f"{'Moved' if plan.trash else 'Deleted'} {count}{_effect(plan)}.")
+
+
+def _effect(plan: PrunePlan) -> str:
+    return f" ({units.size(plan.bytes)}) to {plan.trash}" if plan.trash else f", freeing {units.size(plan.bytes)}"

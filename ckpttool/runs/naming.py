@@ -1,0 +1,122 @@
+"""What a name in a run folder says: its series, and whether it is a best, last, final or unrelated file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckpttool.adapters.names import NameFacts, number_of, stem_of
+from ckpttool.adapters.words import words
+from ckpttool.model.errors import usage
+from ckpttool.model.run import Kind
+
+_NEVER_TENSORS = re.compile(
+    r"\.(txt|log|out|err|csv|tsv|jsonl?|ya?ml|toml|ini|cfg|md|rst|html?|xml|py[ci]?|ipynb|sh|c|cpp|h|so|js|png|jpe?g"
+    r"|gif|svg|webp|bmp|tiff?|pdf|wav|mp[34]|flac|ogg|avi|np[yz]|parquet|arrow|onnx|lock|db|sqlite)$|^events\.out\.",
+    re.IGNORECASE,
+)
+_COUNTING = {
+    "step", "steps", "global", "epoch", "epochs", "ep", "iter", "iters", "iteration", "it", "itr", "update", "updates",
+    "k", "v",
+}  # fmt: skip
+_ROLLING = {"checkpoint", "ckpt", "chkpt", "snapshot", "resume", "current", "state"}
+_MODEL = {"model", "weights", "pytorch", "net", "params"}
+_DATA = {
+    "feature", "features", "feats", "logits", "pred", "preds", "prediction", "predictions", "output", "outputs",
+    "activations", "embeddings", "latents", "samples", "stats", "statistics", "cache", "grads", "gradients", "batch",
+    "buffer", "data", "dataset", "labels", "targets", "scores", "results", "metrics", "history", "masks",
+}  # fmt: skip
+_TEMPORARY = {"tmp", "temp", "partial", "incomplete", "crdownload"}
+# A number after one of these tells siblings apart, even where it happens to equal an epoch.
+_NOT_A_COUNT = re.compile(r"(?i)(fold|rank|shard|part|seed|split|stage|consolidated|version|trial|run|[-_.]v)[-_.=]?$")
+_INTEGER = re.compile(r"\d{1,18}")
+_DECIMAL = re.compile(r"(?<![\d.])\d+\.\d+(?!\.?\d)")
+_CLASH_SUFFIX = re.compile(r"-v\d+(?=\.ckpt$)")  # Lightning's, for a name that is taken.
+
+
+def may_hold_tensors(name: str) -> bool:
+    return not name.startswith(".") and _NEVER_TENSORS.search(name) is None
+
+
+def is_temporary(name: str) -> bool:
+    found = words(name)
+    return bool(found) and (found[0] == "tmp" or found[-1] in _TEMPORARY or name.endswith((".part", ".tmp")))
+
+
+def _subject(name: str) -> list[str]:
+    return [word for word in words(stem_of(name)) if word not in _COUNTING]
+
+
+def names_data(name: str) -> bool:
+    """`logits_step500.pt` does, but `features_model_step500.pt` names a model."""
+    subject = _subject(name)
+    return bool(subject) and subject[-1] in _DATA
+
+
+def names_only_a_checkpoint(name: str) -> bool:
+    return set(_subject(name)) <= {*_ROLLING, *_MODEL, "best", "last", "latest", "final"}
+
+
+def special_kind(name: str) -> Kind | None:
+    found = set(words(stem_of(name)))
+    if any(word.startswith("best") or word == "modelbest" for word in found):
+        return "best"
+    if found & {"last", "latest", "lastmodel", "newest"}:
+        return "last"
+    if "final" in found:
+        return "final"
+    if not found or any(map(str.isdigit, stem_of(name))):
+        return None
+    # A script that saves to `checkpoint.pt` again and again keeps its last state there.
+    return "last" if found <= _ROLLING else "final" if found <= _MODEL else None
+
+
+def series_name(name: str, spans: tuple[tuple[int, int], ...], unnamed_scores: bool = False) -> str:
+    """The name with N for these numbers, and with `unnamed_scores` for the decimals that follow the first of them."""
+    for start, end in reversed(spans):
+        name = f"{name[:start]}N{name[end:]}"
+    head, tail = name[: spans[0][0]], _CLASH_SUFFIX.sub("", name[spans[0][0] :])
+    return head + (_DECIMAL.sub("N", tail) if unnamed_scores else tail)
+
+
+def counted_by(facts: NameFacts) -> int | float | None:
+    return next((value for value in (facts.step, facts.epoch, facts.count) if value is not None), None)
+
+
+def possible_counts(name: str) -> Iterator[tuple[str, int]]:
+    """For a name that does not say what it counts: each whole number, with the series that it would make."""
+    stem = stem_of(name)
+    decimals = [match.span() for match in _DECIMAL.finditer(stem)]
+    for match in _INTEGER.finditer(stem):
+        in_decimal = any(start <= match.start() < end for start, end in decimals)
+        if not in_decimal and not _NOT_A_COUNT.search(stem[: match.start()]) and "-of-" not in stem:
+            yield series_name(name, (match.span(),), unnamed_scores=True), int(match[0])
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A user's word on a series, such as `model_{step}.pt`. It takes `{step}`, `{epoch}` and `*`."""
+
+    text: str
+    regex: re.Pattern[str]
+
+    @classmethod
+    def parse(cls, text: str) -> Pattern:
+        pieces = re.split(r"(\{(?:step|epoch)(?::[^}]*)?\}|\*)", text)
+        fields = [piece[1:].split(":")[0].rstrip("}") for piece in pieces[1::2] if piece != "*"]
+        if not fields or len(set(fields)) < len(fields) or "/" in text:
+            detail = f"the pattern {text} must be a name with {{step}} or {{epoch}} in it, once each"
+            raise usage(detail, "Write it like model_{step}.pt")
+        names = iter(fields)
+        parts = [
+            re.escape(piece) if index % 2 == 0 else ".*?" if piece == "*" else rf"(?P<{next(names)}>\d+(?:\.\d+)??)"
+            for index, piece in enumerate(pieces)
+        ]
+        return cls(text, re.compile("".join(parts)))
+
+    def match(self, name: str) -> NameFacts | None:
+        if (match := self.regex.fullmatch(name)) is None:
+            return None
+        found = {field: number_of(text) for field, text in match.groupdict().items()}
+        return NameFacts(found.get("step"), found.get("epoch"), spans=tuple(sorted(map(match.span, found))))

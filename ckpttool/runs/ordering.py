@@ -1,0 +1,76 @@
+"""Oldest first: by recorded step or epoch, else by the number in the name, and never as text."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from ckpttool.model.run import Entry
+
+_Axis = tuple[str, ...]
+_AXES: tuple[_Axis, ...] = (("epoch", "step"), ("step",), ("epoch",), ("number",))
+# A save this much later than the one with the highest step means that another training used the folder.
+REUSE_SECONDS = 600
+
+
+def _along(entry: Entry, axis: _Axis) -> tuple[Any, ...]:
+    return tuple(getattr(entry, name) for name in axis)
+
+
+def _sorted(entries: Sequence[Entry], axis: _Axis) -> list[Entry]:
+    return sorted(entries, key=lambda e: (*_along(e, axis), e.number or 0, e.resumable, e.modified, e.name))
+
+
+def _axis_for(entries: Sequence[Entry]) -> _Axis | None:
+    axis = next((axis for axis in _AXES if all(None not in _along(entry, axis) for entry in entries)), None)
+    if axis == ("epoch", "step"):
+        # A step may restart with each epoch, or an epoch when training resumes. Only the clock can tell which.
+        by_step = _sorted(entries, ("step",))
+        if all(a.modified < b.modified and a.step != b.step for a, b in pairwise(by_step)):
+            return ("step",)
+    return axis
+
+
+def in_order(entries: Sequence[Entry]) -> list[Entry]:
+    """The whole numbered checkpoints set the order, and the others, of which less is known, are fitted in."""
+    backbone = [entry for entry in entries if entry.kind == "numbered" and entry.status == "complete"]
+    others = [entry for entry in entries if entry.kind != "numbered" or entry.status != "complete"]
+    axis = _axis_for(backbone)
+    if axis is not None:
+        ordered = _sorted(backbone, axis)
+    else:  # Series that count different things.
+        series: dict[str, list[Entry]] = {}
+        for entry in backbone:
+            series.setdefault(entry.series, []).append(entry)
+        lines = [_sorted(members, _axis_for(members) or ()) for members in series.values()]
+        ordered = list(heapq.merge(*lines, key=lambda entry: entry.modified))
+    axes = (axis, *_AXES) if backbone and axis else _AXES
+    for entry in sorted(
+        others, key=lambda e: (e.kind == "last", e.kind == "final", e.position or 0, e.modified, e.name)
+    ):
+        ordered.insert(_place(entry, ordered, axes), entry)
+    return ordered
+
+
+def _place(entry: Entry, ordered: Sequence[Entry], axes: Sequence[_Axis]) -> int:
+    if entry.kind == "final":
+        return len(ordered)
+    for index in reversed(range(len(ordered))):
+        other = ordered[index]
+        if other.kind == "final" or (other.position is None and entry.position is not None):
+            continue
+        shared = next((axis for axis in axes if None not in _along(entry, axis) + _along(other, axis)), None)
+        if other.path == entry.copy_of:
+            return index + 1
+        if shared is not None and _along(other, shared) <= _along(entry, shared):
+            return index + 1
+        if shared is None and entry.copy_of is None and other.modified <= entry.modified:
+            return index + 1
+    return 0
+
+
+def written_later(entries: Sequence[Entry]) -> list[Entry]:
+    """Of whole checkpoints in order, those that were written well after the last."""
+    return [entry for entry in entries if entry.modified > entries[-1].modified + REUSE_SECONDS]

@@ -1,0 +1,148 @@
+"""Which metric and direction are meant, and which checkpoints win by them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpttool.adapters.names import stem_of
+from ckpttool.adapters.words import direction_of, words
+from ckpttool.model.errors import RefusedError
+from ckpttool.model.history import Mode
+from ckpttool.model.run import Entry, Run
+
+_HELD_OUT = {"val", "valid", "validation", "eval", "dev"}
+
+
+@dataclass(frozen=True)
+class Objective:
+    metric: str
+    mode: Mode
+    note: str | None = None  # What was inferred, for the user to see.
+
+
+def split_metric(text: str) -> tuple[str, Mode | None]:
+    """`NAME`, `NAME:min` or `NAME:max`."""
+    name, _, mode = text.rpartition(":")
+    return (name, "min") if name and mode == "min" else (name, "max") if name and mode == "max" else (text, None)
+
+
+def contenders(run: Run) -> list[Entry]:
+    """The whole checkpoints with weights. A final or unnumbered model stands only where there is no other."""
+    whole = [entry for entry in run.entries if entry.status == "complete" and entry.has_weights]
+    return [entry for entry in whole if entry.is_own] if any(entry.is_own for entry in whole) else whole
+
+
+def ranked(entries: Iterable[Entry], objective: Objective) -> list[Entry]:
+    """Best first. NaN and no score do not rank, and of equals the earliest wins."""
+    scored = [entry for entry in entries if not math.isnan(entry.metrics.get(objective.metric, math.nan))]
+    return sorted(scored, key=lambda entry: entry.metrics[objective.metric], reverse=objective.mode == "max")
+
+
+def _squashed(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def named_best(entries: Iterable[Entry], metric: str | None) -> list[Entry]:
+    """The `best_model_<metric>` files of a metric, or all best files. The name loses a metric's slashes."""
+    best = [entry for entry in entries if entry.kind == "best" and entry.status == "complete"]
+    if metric is None:
+        return best
+    names = {_squashed(f"best{word}{metric}{ending}") for word in ("model", "") for ending in ("", "model")}
+    return [entry for entry in best if _squashed(stem_of(entry.name)) in names]
+
+
+def scored_metrics(runs: Sequence[Run]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for entry in contenders(run) for name in entry.metrics))
+
+
+def main_metrics(runs: Sequence[Run]) -> list[str]:
+    """The scored metrics, the most telling first: those watched, then held-out ones, then training ones."""
+    watched = [goal.metric for run in runs for goal in run.goals]
+
+    def rank(name: str) -> tuple[int, bool, bool, bool, bool]:
+        found = words(name)
+        place = watched.index(name) if name in watched else len(watched)
+        return (
+            place,
+            "best" in found,
+            not _HELD_OUT.intersection(found),
+            direction_of(name) is None,
+            "loss" not in found,
+        )
+
+    return sorted(scored_metrics(runs), key=rank)
+
+
+def choose_objective(path: Path, runs: Sequence[Run], metric: str | None, mode: Mode | None) -> Objective | None:
+    """None if no metric was asked for and no checkpoint has a score."""
+    notes = []
+    if metric is None:
+        metric = _default_metric(path, runs)
+        if metric is None:
+            return None
+        if all(goal.metric != metric for run in runs for goal in run.goals):
+            notes.append(f"the run records no metric to watch, so {metric} is used (--metric chooses another)")
+    else:
+        metric, suffix = split_metric(metric)
+        metric, mode = known_metric(path, runs, metric), suffix or mode
+    recorded = {goal.mode for run in runs for goal in run.goals if goal.metric == metric and goal.mode}
+    if mode is None and len(recorded) == 1:
+        mode = recorded.pop()
+    elif mode is None and not recorded and (mode := direction_of(metric)):
+        notes.append(f"{'lower' if mode == 'min' else 'higher'} {metric} is taken to be better, going by its name")
+    if mode is None:
+        detail = f"nothing says whether a low or a high {metric} is better"
+        raise RefusedError(path, "mode_needed", detail, "Give --mode min or --mode max")
+    return Objective(metric, mode, "; ".join(notes) or None)
+
+
+def _default_metric(path: Path, runs: Sequence[Run]) -> str | None:
+    firsts = (next((goal.metric for goal in run.goals if goal.metric), None) for run in runs)
+    watched, scored = {metric for metric in firsts if metric}, main_metrics(runs)
+    if len(watched) == 1:
+        return watched.pop()
+    # A running best, such as best_val_loss, is not the score of the checkpoint that holds it.
+    usable = [name for name in scored if "best" not in words(name)] or scored
+    held_out = [name for name in usable if _HELD_OUT.intersection(words(name))]
+    pool = held_out or usable
+    for choice in ([name for name in pool if "loss" in words(name)], pool):
+        if len(choice) == 1 and not watched:
+            return choice[0]
+    if not scored:
+        return None
+    remedy = f"Choose with --metric: {', '.join(scored[:8])}"
+    raise RefusedError(path, "metric_needed", "there is more than one metric to rank by", remedy)
+
+
+def known_metric(path: Path, runs: Sequence[Run], metric: str) -> str:
+    """The run's own spelling of a metric. It is given back unchanged if the run has no metrics at all."""
+    logged = (name for run in runs for log in run.logs for row in log.rows.values() for name in row)
+    known = list(dict.fromkeys([*scored_metrics(runs), *logged]))
+    alike = [name for name in known if _squashed(name) == _squashed(metric)]
+    if metric in known or not known or any(named_best(run.entries, metric) for run in runs if not alike):
+        return metric
+    if len(alike) == 1:
+        return alike[0]
+    import difflib
+
+    near = [*alike, *(n for n in known if _squashed(metric) in _squashed(n)), *difflib.get_close_matches(metric, known)]
+    remedy = f"Did you mean {', '.join(list(dict.fromkeys(near))[:5])}" if near else f"It has {', '.join(known[:12])}"
+    raise RefusedError(path, "unknown_metric", f"no checkpoint or log has a metric called {metric}", remedy)
+
+
+def newest(run: Run) -> Entry | None:
+    """The newest whole checkpoint that can be resumed from, else the newest whole one."""
+    entries = contenders(run)
+    if len(entries) > 1 and not entries[0].is_own:
+        finals = [entry for entry in entries if entry.kind == "final"]
+        entries = (
+            entries if all(entry.position is not None for entry in entries) else finals if len(finals) == 1 else []
+        )
+    # A best file with no step in it was written at some earlier point, whatever its place in the listing.
+    entries = [entry for entry in entries if entry.kind != "best" or entry.position is not None] or entries
+    entries = [entry for entry in entries if entry.resumable] or entries
+    return entries[-1] if entries else None

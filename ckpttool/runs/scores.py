@@ -1,0 +1,63 @@
+"""Joining a run's logs to its checkpoints. A score goes only to the checkpoint of exactly its step or epoch."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ckpttool.adapters.names import parse_name
+from ckpttool.model.history import Goal, Log
+from ckpttool.model.run import Entry
+
+
+def with_scores(entries: Sequence[Entry], logs: Sequence[Log], given: Sequence[Log] = ()) -> list[Entry]:
+    """A file that the user gave comes first, then the checkpoint's own scores, then the logs, then its name."""
+    saves_in_epoch = Counter((entry.series, entry.epoch) for entry in entries if entry.is_own)
+    by_step = {log.path for log in (*logs, *given) if log.axis == "step"}
+    # `checkpoint_7.pt` does not say what it counts. It is epochs if only they are logged, and all its numbers are.
+    bare = {entry.number for entry in entries if entry.epoch is None and _is_bare_count(entry)}
+
+    def row(entry: Entry, log: Log) -> Mapping[str, float]:
+        if log.axis == "step":
+            return {} if entry.step is None else log.rows.get(entry.step, {})
+        if entry.step is not None and log.path in by_step:
+            return {}
+        if entry.epoch is None:
+            return log.rows.get(entry.number or 0, {}) if _is_bare_count(entry) and bare <= log.rows.keys() else {}
+        return log.rows.get(entry.epoch, {}) if saves_in_epoch[entry.series, entry.epoch] <= 1 else {}
+
+    scored: dict[Path, Entry] = {}
+    for entry in sorted(entries, key=lambda each: each.copy_of is not None):
+        in_run = entry.kind not in ("final", "unnumbered")
+        original = scored.get(entry.copy_of) if entry.copy_of else None
+        sources = [
+            *(row(entry, log) for log in given if in_run),
+            entry.metrics,
+            *(row(entry, log) for log in logs if in_run),
+            original.metrics if original else {},
+            parse_name(entry.name).metrics,
+        ]
+        metrics: dict[str, float] = {}
+        for source in sources:
+            metrics |= {name: value for name, value in source.items() if name not in metrics}
+        scored[entry.path] = replace(entry, metrics=metrics)
+    return [scored[entry.path] for entry in entries]
+
+
+def _is_bare_count(entry: Entry) -> bool:
+    return entry.number is not None and entry.step in (None, entry.number) and parse_name(entry.name).count is not None
+
+
+def recorded_best(entries: Sequence[Entry], goals: Sequence[Goal]) -> dict[Path, str]:
+    """The recorded paths are those of the time of training, so only their ends are compared."""
+    found: dict[Path, str] = {}
+    for goal in goals:
+        if goal.best is not None:
+            path = "/" + re.sub(r"[/\\]+", "/", goal.best).rstrip("/")
+            for entry in entries:
+                if path.endswith(f"/{entry.name}"):
+                    found.setdefault(entry.path, goal.metric or "")
+    return found
