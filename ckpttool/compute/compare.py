@@ -42,7 +42,8 @@ def compare(
     `quick` stops at the first pair that differs, and gives None for those after it.
     """
     numbers: dict[Hashable, int] = {}
-    places, rows = [], []
+    places: list[int] = []
+    rows: list[Row] = []
     for a, b in pairs:
         places.append(numbers.setdefault((a.memory or a, b.memory or b), len(rows)))
         if places[-1] == len(rows):

@@ -6,10 +6,11 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpttool.model.folding import fold
+from ckpttool.model.tensor import ROLES
 from ckpttool.ops.diff import Diff, FieldDiff, TensorDiff
 from ckpttool.ops.diff.wording import percent
 from ckpttool.render import markdown, units
@@ -30,6 +31,7 @@ class _Table:
     rows: list[list[Cell]]
     right: Sequence[int] = ()
     hidden: int = 0  # Tensors in the rows that were cut.
+    spare: Sequence[int] = ()  # The columns that a narrow screen does without, first to last.
 
 
 def show_diff(screen: Screen, diff: Diff, top: int | None = None, everything: bool = False) -> None:
@@ -40,12 +42,28 @@ def show_diff(screen: Screen, diff: Diff, top: int | None = None, everything: bo
     tables = _tables(diff, top, everything, screen.bar)
     for table in tables:
         screen.line()
-        screen.table(table.header, table.rows, table.right)
+        fitted = table if everything else _fitted(table, screen.width)
+        screen.table(fitted.header, fitted.rows, fitted.right)
     footer = list(_footer(diff, tables, everything))
     if footer and tables:
         screen.line()
     for label, text in footer:
         screen.labelled(Styled(label, "dim"), text, _LABEL_WIDTH)
+
+
+def _text(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else cell.text
+
+
+def _fitted(table: _Table, width: int) -> _Table:
+    """Without as many of the spare columns as it takes for a row not to wrap."""
+    for column in table.spare:
+        widths = [max(len(_text(cell)) for cell in cells) for cells in zip(table.header, *table.rows, strict=True)]
+        if sum(each + 2 for each in widths if each) - 2 <= width:
+            break
+        header, *rows = ([*row[:column], "", *row[column + 1 :]] for row in (table.header, *table.rows))
+        table = replace(table, header=list(map(_text, header)), rows=rows)
+    return table
 
 
 def diff_markdown(diff: Diff, top: int | None = None, everything: bool = False) -> str:
@@ -55,7 +73,7 @@ def diff_markdown(diff: Diff, top: int | None = None, everything: bool = False) 
     tables = _tables(diff, top, everything, lambda share: "█" * max(round(10 * share), int(share > 0)))
     blocks = [f"### ckpttool diff: {diff.verdict}", markdown.escape(diff.summary), bullets(_header(diff))]
     for table in tables:
-        rows = [[cell if isinstance(cell, str) else cell.text for cell in row] for row in table.rows]
+        rows = [list(map(_text, row)) for row in table.rows]
         blocks.append(markdown.table(table.header, rows, table.right))
     blocks.append(bullets(_footer(diff, tables, everything)))
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -63,9 +81,16 @@ def diff_markdown(diff: Diff, top: int | None = None, everything: bool = False) 
 
 def _header(diff: Diff) -> Iterator[tuple[str, str]]:
     noun = "parameters" if all(entry.role in ("model", "ema") for entry in diff.tensors) else "elements"
-    for label, side, compared, total in zip("AB", (diff.a, diff.b), diff.compared, diff.elements, strict=True):
-        share = percent(compared / total) if total else "none"
-        yield label, f"{side.path} ({side.format}): {share} of {units.count(total)} {noun} compared"
+    yield "A", f"{diff.a.path} ({diff.a.format})"
+    yield "B", f"{diff.b.path} ({diff.b.format})"
+    shares = [
+        percent(part / total) if total else "none" for part, total in zip(diff.compared, diff.elements, strict=True)
+    ]
+    totals = [units.count(total) for total in diff.elements]
+    if shares[0] == shares[1] and totals[0] == totals[1]:
+        yield "compared", f"{shares[0]} of {totals[0]} {noun}"
+    else:
+        yield "compared", f"{shares[0]} of A's {totals[0]} {noun}, {shares[1]} of B's {totals[1]}"
     if diff.tensors:
         counts = Counter(entry.status for entry in diff.tensors)
         yield "tensors", ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
@@ -140,6 +165,12 @@ def _rank(entry: TensorDiff) -> tuple[int, float]:
     return (1, -entry.rel_l2) if math.isfinite(entry.rel_l2) else (2, -(entry.max_abs or 0))
 
 
+def _order(group: tuple[TensorDiff, str, list[TensorDiff]]) -> tuple[bool, int, int, float]:
+    """An optimizer's moments move far more than the weights, and would push them off the screen."""
+    kind, size = _rank(group[0])
+    return kind > 0, ROLES.index(group[0].role), kind, size
+
+
 def _changes(
     entries: Sequence[TensorDiff], most: int, unfolded: bool, roles: bool, bar: Callable[[float], str]
 ) -> _Table:
@@ -148,7 +179,7 @@ def _changes(
         groups = [(_label(entry, roles), [entry]) for entry in entries]
     else:
         groups = fold(entries, lambda entry: _label(entry, roles), lambda entry: _rank(entry)[0])
-    ranked = sorted(((min(members, key=_rank), name, members) for name, members in groups), key=lambda g: _rank(g[0]))
+    ranked = sorted(((min(members, key=_rank), name, members) for name, members in groups), key=_order)
     shown = ranked[:most]
     longest = max((worst.rel_l2 or 0 for worst, _, _ in shown if _rank(worst)[0] == 1), default=0)
     rows: list[list[Cell]] = []
@@ -165,7 +196,7 @@ def _changes(
             _remark(worst, members),
         ])  # fmt: skip
     header = ["largest changes", "rel L2", "", "max abs", "cosine", "changed", ""]
-    return _Table(header, rows, (1, 3, 4, 5), sum(len(members) for _, _, members in ranked[most:]))
+    return _Table(header, rows, (1, 3, 4, 5), sum(len(members) for _, _, members in ranked[most:]), spare=(5, 4, 3))
 
 
 def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> Cell:
@@ -175,7 +206,7 @@ def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> Cell:
     remarks = []
     if len(members) > 1:
         columns = zip(*(entry.name.replace("/", ".").split(".") for entry in (worst, *members)), strict=True)
-        remarks.append(f"in {'.'.join(parts[0] for parts in columns if len(set(parts)) > 1)}")
+        remarks.append(f"most in {'.'.join(parts[0] for parts in columns if len(set(parts)) > 1)}")
     if worst.a and worst.b and worst.a.dtype is not worst.b.dtype:
         remarks.append(f"{worst.a.dtype} -> {worst.b.dtype}")
     if worst.status == "close":

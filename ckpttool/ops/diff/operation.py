@@ -65,7 +65,9 @@ def diff(
     judged = [(_judge(pair, result, tolerance), result) for pair, result in zip(pairs, results, strict=True)]
     complete = not any(_skipped(pair, result) for pair, result in zip(pairs, results, strict=True))
     entries = [
-        (entry, result and result.distance) for entry, result in judged if complete or entry.status != "unchecked"
+        (entry, result.distance if result else None)
+        for entry, result in judged
+        if complete or entry.status != "unchecked"
     ]
     tensors = [entry for entry, _ in entries]
 
@@ -161,9 +163,10 @@ def _judge(pair: Pair, result: Comparison | None, tolerance: Tolerance | None) -
     if result is None or not result.complete:
         return TensorDiff(*known, status, a, b, pair.matched_by)
     found = result.distance or _EQUAL
-    measures = (None, None, None) if found.changed and a.dtype.category == "bits" else found.statistics()
     counts = min(a.numel, b.numel), found.changed
-    return TensorDiff(*known, status, a, b, pair.matched_by, *counts, *measures, found.new_nan, found.new_inf)
+    if found.changed and a.dtype.category == "bits":
+        return TensorDiff(*known, status, a, b, pair.matched_by, *counts)
+    return TensorDiff(*known, status, a, b, pair.matched_by, *counts, *found.statistics(), found.new_nan, found.new_inf)
 
 
 def _status(a: Tensor, b: Tensor, pair: Pair, result: Comparison | None, tolerance: Tolerance | None) -> Status:

@@ -8,7 +8,9 @@ from ckpttool.compute.renaming import Renaming, rename_tensors
 from ckpttool.compute.selection import Selection, matches, select_tensors
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.tensor import Role, Tensor
+
+_EMA: tuple[Role] = ("ema",)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def _side(label: str, checkpoint: Checkpoint, other: Checkpoint, selection: Sele
     # A training checkpoint is often compared with an export of its EMA weights, or of one of its models.
     notes = []
     if selection.ema and _has(other, ema=True) and not _has(checkpoint, ema=True):
-        checkpoint.require_whole(("ema",))
+        checkpoint.require_whole(_EMA)
         selection = replace(selection, ema=False)
         notes.append(f"{label} has no EMA weights, so its model is compared")
     prefix = f"{(selection.part or '').removesuffix('.')}."

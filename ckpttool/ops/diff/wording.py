@@ -35,12 +35,12 @@ def summary(entries: Sequence[Entry], fields: Sequence[FieldDiff], to_a: Collect
     """`fields` are those that count against the verdict. `to_a` are the casts that go from B's dtype to A's."""
     tensors = [entry for entry, _ in entries]
     kinds = [_kind(entry) for entry in tensors]
-    sections = " and ".join(dict.fromkeys(f.key if f.section == "progress" else f.section for f in fields))
+    sections = ", ".join(dict.fromkeys(f.key if f.section == "progress" else f.section for f in fields))
     if not complete:
         first = next((f"{t.name} is {k}" for t, k in zip(tensors, kinds, strict=True) if k not in _SAME_VALUES), None)
         return f"stopped at the first difference: {first or (f'changes in {sections}' if fields else 'the names')}"
     if all(kind in _SAME_VALUES for kind in kinds):
-        text = _sameness(tensors, to_a)
+        text = "; ".join((_sameness(tensors, to_a), *_alarms(tensors)))  # A cast can overflow.
         return f"{text}, but changes in {sections}" if fields else text
     clauses = list(_changes(entries, kinds))
     if prefixes := _prefixes(tensors):
