@@ -1,0 +1,111 @@
+"""The checks that every checkpoint gets: its files, its checksums and its values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ckpttool.adapters.registry import adapter_of
+from ckpttool.compute.scan import NonFinite, can_be_nonfinite, scan
+from ckpttool.compute.selection import matches
+from ckpttool.containers.zip_archive import Member
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.resources import Resources
+from ckpttool.model.tensor import Tensor
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, counted, some
+
+
+def check_structure(checkpoint: Checkpoint) -> Iterator[Check]:
+    outcomes = Outcomes(checkpoint.path, "structure")
+    faults = [outcomes.error(problem.error) for problem in checkpoint.problems]
+    if checkpoint.unfinished:
+        faults.append(outcomes.failed("incomplete", f"the save did not finish: {checkpoint.unfinished}"))
+    if hollow := [tensor.name for tensor in checkpoint.tensors if tensor.layout == "meta"]:
+        message = f"no data in {some(hollow)}: saved from the meta device. Load the weights before saving."
+        faults.append(outcomes.failed("no_data", message, hollow))
+    # One file may be a checkpoint's optimizer or random state by itself, but a folder has to hold a model.
+    needed = checkpoint.by_role("model") if checkpoint.path.is_dir() else checkpoint.tensors
+    if not needed and not checkpoint.problems:
+        faults.append(outcomes.failed("no_checkpoint", "it can be read, but holds no weights"))
+    summary = f"{counted(len(checkpoint.files), 'file')} whole, with {counted(len(checkpoint.tensors), 'tensor')}"
+    yield from faults or [outcomes.passed(f"{summary} ({checkpoint.format})")]
+
+
+def check_framework_rules(checkpoint: Checkpoint) -> Iterator[Check]:
+    try:
+        for finding in adapter_of(checkpoint).checks(checkpoint):
+            yield Check(checkpoint.path, finding.check, finding.status, finding.cause, finding.message)
+    except CheckpointError as error:
+        yield Outcomes(checkpoint.path, "structure").error(error)
+
+
+def check_values(
+    checkpoint: Checkpoint, tensors: Sequence[Tensor], allowed: Sequence[str], quick: bool, resources: Resources
+) -> Iterator[Check]:
+    """The CRCs of the whole checkpoint, and NaN and Inf in `tensors` but for those that an `allowed` glob matches."""
+    crcs, values = Outcomes(checkpoint.path, "crc"), Outcomes(checkpoint.path, "nonfinite")
+    # What each check comes to if the scan finds nothing.
+    clean = [_sound_crcs(crcs, checkpoint), _sound_values(values, checkpoint, tensors)]
+    if quick:
+        for outcomes, check in zip((crcs, values), clean, strict=True):
+            yield check if check.cause == NOT_APPLICABLE else outcomes.skipped("quick", "--quick reads no values")
+        return
+    try:
+        found = scan(checkpoint, tensors, resources)
+    except CheckpointError as error:
+        in_checksummed_data = isinstance(error, DamagedError) and checkpoint.checksummed
+        stopped, other = (crcs, values) if in_checksummed_data else (values, crcs)
+        yield stopped.error(error)
+        yield other.skipped("unreadable", "the data could not be read to its end")
+        return
+    if found.crc_errors:
+        first, *rest = found.crc_errors
+        failure = crcs.error(first)
+        also = f" {counted(len(rest), 'more record')} changed too." if rest else ""
+        details = tuple(f"{error.path}: {error.detail}" for error in found.crc_errors)
+        yield replace(failure, message=failure.message + also, details=details)
+    else:
+        yield clean[0]
+    bad = [each for each in found.nonfinite if not any(matches(each.tensor.name, glob) for glob in allowed)]
+    if bad:
+        kinds = " and ".join(kind for kind in ("NaN", "Inf") if any(getattr(each, kind.lower()) for each in bad))
+        message = f"{kinds} in {counted(len(bad), 'tensor')}: {some([each.tensor.name for each in bad])}"
+        yield values.failed("nonfinite", message, map(_counts, bad))
+    elif found.nonfinite:
+        message = f"{clean[1].message}, but for {len(found.nonfinite):,} that --allow-nonfinite names"
+        yield replace(clean[1], message=message, details=(*clean[1].details, *map(_counts, found.nonfinite)))
+    else:
+        yield clean[1]
+
+
+def _counts(found: NonFinite) -> str:
+    counts = " and ".join(f"{count:,} {kind}" for count, kind in ((found.nan, "NaN"), (found.inf, "Inf")) if count)
+    return f"{found.tensor.name} ({found.tensor.role}): {counts} of {counted(found.tensor.numel, 'value')}"
+
+
+def _sound_crcs(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
+    records = (blob.enclosing()[0] for t in checkpoint.tensors if t.source for blob in t.source.blobs())
+    bare = {record.path.name for record in records if record.crc is None and record.size and isinstance(record, Member)}
+    if bare:
+        return outcomes.skipped("no_checksums", f"tensors in {some(sorted(bare))} were saved without their checksums")
+    if not checkpoint.checksummed:
+        if any(problem.unreadable for problem in checkpoint.problems):
+            return outcomes.skipped("unreadable", "the files that can be read store no checksums")
+        return outcomes.skipped(NOT_APPLICABLE, "the format stores no checksums")
+    covered = {record.path for record in checkpoint.checksummed}
+    others = {blob.path for t in checkpoint.tensors if t.source for blob in t.source.blobs()} - covered
+    rest = f"; there are none in {some(sorted(path.name for path in others))}" if others else ""
+    return outcomes.passed(f"no mismatch in {counted(len(checkpoint.checksummed), 'checksum')}{rest}")
+
+
+def _sound_values(outcomes: Outcomes, checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> Check:
+    count = sum(map(can_be_nonfinite, tensors))
+    clean = f"no NaN or Inf in {counted(count, 'float tensor')}"
+    if unread := [tensor.name for tensor in tensors if not tensor.has_data]:
+        return outcomes.skipped("unreadable", f"the values of {some(unread)} cannot be read; {clean}", unread)
+    if any(problem.unreadable and {"model", "ema", "optimizer"} & {*problem.roles} for problem in checkpoint.problems):
+        return outcomes.skipped("unreadable", f"part of the checkpoint cannot be read; {clean}")
+    if not tensors:
+        return outcomes.skipped("nothing_selected", "no tensor is selected")
+    return outcomes.passed(clean) if count else outcomes.skipped(NOT_APPLICABLE, "no tensor holds floats")

@@ -1,0 +1,185 @@
+"""The weights against the config that was saved with them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.folding import ranges
+from ckpttool.model.tensor import Tensor
+from ckpttool.ops.validate.blocks import Sizes, Stack, embedding_rows, head_rows
+from ckpttool.ops.validate.irregular import is_irregular
+from ckpttool.ops.validate.pretrained import check_lora
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, Status, some
+from ckpttool.ops.validate.scopes import Scope, scopes_of, words_in
+from ckpttool.ops.validate.settings import Meaning, is_count
+
+_PADDED_VOCABULARY = ("padded_vocab_size", "embedding_size")
+_VOCABULARY_MULTIPLES = ("pad_vocab_size_multiple", "make_vocab_size_divisible_by", "padding_multiple")
+_EXPERT_WIDTH = re.compile(r"(moe|expert).*(intermediate_size|hidden_size|dim)$")
+_OTHER_WIDTH = re.compile(r"intermediate_size_|(dense|mlp|ff)_(intermediate_size|ffn_hidden_size)")
+
+
+class Reading(NamedTuple):
+    """What the weights say of one field. The text follows "FIELD is VALUE, "."""
+
+    status: Status
+    text: str = ""
+
+
+_AGREES = Reading("pass")
+_UNKNOWN = Reading("skipped", "which the names and shapes of this architecture do not show")
+
+
+def check_own_config(checkpoint: Checkpoint) -> Iterator[Check]:
+    outcomes = Outcomes(checkpoint.path, "own_config")
+    if any(each.unreadable and ("model" in each.roles or not checkpoint.config) for each in checkpoint.problems):
+        yield outcomes.skipped("unreadable", "the weights or the config cannot all be read")
+    elif not checkpoint.config:
+        yield outcomes.skipped(NOT_APPLICABLE, "no config was saved with the weights")
+    else:
+        weights = list(checkpoint.by_role("model").values())
+        checks = [*_check_sizes(checkpoint, checkpoint.config, weights), *check_lora(checkpoint, weights)]
+        if not checks and "model_type" in checkpoint.config:
+            checks = [outcomes.skipped("not_derivable", "the config sets no size that these weights are known to show")]
+        yield from checks or [outcomes.skipped(NOT_APPLICABLE, "the config sets no layer count, width or vocabulary")]
+
+
+def _check_sizes(checkpoint: Checkpoint, config: Mapping[str, Any], weights: Sequence[Tensor]) -> Iterator[Check]:
+    if "peft_type" in config:  # An adapter holds only some of the layers.
+        return
+    readings: dict[str, list[tuple[str, Reading]]] = {check: [] for check, _ in _READERS.values()}
+    for scope in scopes_of(config, weights):
+        for key, meaning in scope.fields.items():
+            if meaning.size in _READERS:
+                claim = f"{scope.label}{key} is {scope.config[key]}"
+                readings[_READERS[meaning.size][0]].append((claim, _read_field(scope, key, meaning)))
+        if isinstance(depths := scope.config.get("depths"), list) and depths and all(map(is_count, depths)):
+            reading = _UNKNOWN if is_irregular(scope.config, "depths") else _read_depths(scope, depths)
+            readings["layer_count"].append((f"{scope.label}depths is {depths}", reading))
+    for check, results in readings.items():
+        outcomes = Outcomes(checkpoint.path, check)
+        for claim, reading in results:
+            if reading.status == "fail":
+                yield outcomes.failed("config_mismatch", f"{claim}, {reading.text}")
+        if agreed := [claim for claim, reading in results if reading.status == "pass"]:
+            yield outcomes.passed(", ".join(agreed))
+        for skip in dict.fromkeys(reading for _, reading in results if reading.status == "skipped"):
+            claims = [claim for claim, reading in results if reading == skip]
+            yield outcomes.skipped("not_derivable", f"{some(claims)}, {skip.text}")
+
+
+def _read_field(scope: Scope, key: str, meaning: Meaning) -> Reading:
+    if is_irregular(scope.config, meaning.size):
+        return _UNKNOWN
+    _, read = _READERS[meaning.size]
+    reading = read(scope, meaning, scope.config[key])
+    if reading.status == "fail" and "layer" not in key:
+        # Beside an alias that fits, a second one is the size of something else, as `embed_dim` often is.
+        rivals = {scope.config[other] for other, each in scope.fields.items() if each == meaning and other != key}
+        if any(read(scope, meaning, value) == _AGREES for value in rivals):
+            return _UNKNOWN
+    return reading
+
+
+def _compare(value: int, sizes: Sizes, *, uniform: bool = False) -> Reading:
+    """`uniform` says that no sound model has two such sizes, so that one tensor which differs is a fault."""
+    others = [size for size in sizes if size != value]
+    if not sizes:
+        return _UNKNOWN
+    if not others:
+        return _AGREES
+    if value in sizes and not uniform:
+        return Reading("skipped", f"and the weights have several: {', '.join(map(str, sorted(sizes)))}")
+    return Reading("fail", f"the weights have {others[0]} ({sizes[others[0]]})")
+
+
+def _among(stacks: Sequence[Stack], read: Callable[[Stack], Reading]) -> Reading:
+    """The likeliest stack decides, unless the field may be about another one, which agrees with it."""
+    first, *rest = [read(stack) for stack in stacks] or [_UNKNOWN]
+    if first.status == "fail" and _AGREES in rest:
+        fitting = stacks[rest.index(_AGREES) + 1]
+        return Reading("skipped", f"which fits {fitting.prefix} and not {stacks[0].prefix}")
+    return first
+
+
+def _read_layers(scope: Scope, meaning: Meaning, value: int) -> Reading:
+    def read(stack: Stack) -> Reading:
+        numbers = stack.numbers - stack.draft_numbers or stack.numbers
+        if len(numbers) == value and max(numbers) == value - 1:
+            return _AGREES
+        return Reading("fail", f"the weights have {len(numbers)} ({stack.prefix}.{{{ranges(numbers)}}})")
+
+    return _among(scope.layers_for(meaning), read)
+
+
+def _read_depths(scope: Scope, depths: list[int]) -> Reading:
+    def read(stack: Stack) -> Reading:
+        found = stack.stage_depths
+        return _AGREES if found == depths else Reading("fail", f"the weights have {found} ({stack.prefix})")
+
+    return _among([stack for stack in scope.stacks if stack.stage_depths], read)
+
+
+def _read_width(scope: Scope, meaning: Meaning, value: int) -> Reading:
+    def read(stack: Stack) -> Reading:
+        if "model_type" not in scope.config and value not in stack.widths and value in stack.mlp_widths():
+            return _UNKNOWN  # A script of one's own may well call its MLP's width the hidden size.
+        return _compare(value, stack.widths, uniform=scope.config.keys() >= {"model_type", "vocab_size"})
+
+    return _among(scope.layers_for(meaning), read)
+
+
+def _read_mlp(scope: Scope, meaning: Meaning, value: int) -> Reading:
+    def read(stack: Stack) -> Reading:
+        if meaning.size == "moe_intermediate_size":
+            return _compare(value, stack.mlp_widths(experts=True))
+        experts_have_their_own = any(_EXPERT_WIDTH.search(str(key)) for key in scope.config)
+        widths = ({} if experts_have_their_own else stack.mlp_widths(experts=True)) | stack.mlp_widths()
+        # Some layers may take their width from another field, such as intermediate_size_mlp.
+        elsewhere = [each for key, each in scope.config.items() if _OTHER_WIDTH.search(str(key)) and each != value]
+        return _compare(value, {size: name for size, name in widths.items() if size not in elsewhere})
+
+    return _among(scope.layers_for(meaning), read)
+
+
+def _read_kv_heads(scope: Scope, meaning: Meaning, value: int) -> Reading:
+    heads, stated = scope.value_of("num_attention_heads", meaning.side), scope.value_of("head_dim", meaning.side)
+
+    def read(stack: Stack) -> Reading:
+        widths = list(stack.query_widths() or stack.widths)
+        if heads is None or (stated is None and (len(widths) != 1 or widths[0] % heads)):
+            return _UNKNOWN
+        head_size = stated or widths[0] // heads
+        keys = stack.key_widths(heads * head_size)
+        if any(width <= 0 or width % head_size for width in keys):
+            return Reading("skipped", f"and the keys are no whole number of heads of size {head_size}")
+        reading = _compare(value, {width // head_size: name for width, name in keys.items()})
+        return Reading("fail", f"{reading.text} at a head size of {head_size}") if reading.status == "fail" else reading
+
+    return _among(scope.layers_for(meaning), read)
+
+
+def _read_vocabulary(scope: Scope, meaning: Meaning, value: int) -> Reading:
+    tensors, config = scope.tensors, scope.config
+    if meaning.side is not None:
+        tensors = [tensor for tensor in tensors if meaning.side in words_in(tensor.name)]
+    elif ("vocab_size", "decoder") in scope.fields.values() and config.get("decoder_vocab_size") != value:
+        tensors = [tensor for tensor in tensors if "encoder" in words_in(tensor.name)]
+    padded = {config[key] for key in _PADDED_VOCABULARY if is_count(config.get(key)) and config[key] > value}
+    padded |= {-(-value // config[key]) * config[key] for key in _VOCABULARY_MULTIPLES if is_count(config.get(key))}
+    embeddings, heads = embedding_rows(tensors), head_rows(tensors)
+    rows = {value if size in padded else size: name for size, name in (heads | embeddings).items()}
+    return _compare(value, rows, uniform=len(embeddings) == 1 and len(heads) == 1 and "model_type" in config)
+
+
+_READERS: dict[str, tuple[str, Callable[[Scope, Meaning, int], Reading]]] = {
+    "num_hidden_layers": ("layer_count", _read_layers),
+    "hidden_size": ("hidden_size", _read_width),
+    "vocab_size": ("vocabulary", _read_vocabulary),
+    "intermediate_size": ("mlp_width", _read_mlp),
+    "moe_intermediate_size": ("mlp_width", _read_mlp),
+    "num_key_value_heads": ("kv_heads", _read_kv_heads),
+}

@@ -1,0 +1,111 @@
+"""The checks that were asked for, and making them on one checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpttool.compute.selection import Selection, select_tensors
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError
+from ckpttool.model.resources import Resources
+from ckpttool.model.tensor import ROLES, Role, Tensor
+from ckpttool.ops.validate.contents import check_framework_rules, check_structure, check_values
+from ckpttool.ops.validate.given_config import check_given_config
+from ckpttool.ops.validate.own_config import check_own_config
+from ckpttool.ops.validate.pretrained import check_wrappers
+from ckpttool.ops.validate.reference import check_against, check_fingerprint
+from ckpttool.ops.validate.results import Check, Outcomes, counted, some
+from ckpttool.ops.validate.resuming import check_resumable
+from ckpttool.ops.validate.user_model import check_model
+
+# A script's own state can hold Inf on purpose, as the best loss before the first evaluation.
+_MUST_BE_FINITE: tuple[Role, ...] = ("model", "ema", "optimizer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """An input that could not be read is here as its error, which fails the check that needs it."""
+
+    config: Mapping[str, Any] | CheckpointError | None
+    require: Sequence[str]
+    against: Checkpoint | CheckpointError | None
+    model: Any
+    resumable: bool
+    fingerprint: str | None
+    weights_only: bool
+    quick: bool
+    allow_nonfinite: Sequence[str]
+    selection: Selection
+    resources: Resources
+
+    def checks(self, checkpoint: Checkpoint) -> Iterator[Check]:
+        yield from check_structure(checkpoint)
+        yield from check_framework_rules(checkpoint)
+        yield from check_values(checkpoint, self._values(checkpoint), self.allow_nonfinite, self.quick, self.resources)
+        yield from check_own_config(checkpoint)
+        yield from check_wrappers(checkpoint)
+        asked: list[tuple[str, Any, Callable[[Outcomes, Checkpoint, Any], Check]]] = [
+            ("config", self.config, lambda _, saved, given: check_given_config(saved, given, self.require)),
+            ("against", self.against, self._against),
+            ("model", self.model, self._model),
+            ("resumable", self.resumable or None, lambda _, saved, __: check_resumable(saved)),
+            ("fingerprint", self.fingerprint, self._fingerprint),
+            ("weights_only", self.weights_only or None, lambda each, saved, _: _check_weights_only(each, saved)),
+        ]
+        for name, given, check in asked:
+            outcomes = Outcomes(checkpoint.path, name)
+            try:
+                if isinstance(given, CheckpointError):
+                    raise given
+                if given is not None:
+                    yield check(outcomes, checkpoint, given)
+            except CheckpointError as error:
+                yield outcomes.failed(error.cause, f"could not run: {error}")
+
+    def _values(self, checkpoint: Checkpoint) -> Sequence[Tensor]:
+        has_weights = any(tensor.role in _MUST_BE_FINITE for tensor in checkpoint.tensors)
+        try:
+            selected = select_tensors(checkpoint, self.selection, _MUST_BE_FINITE if has_weights else ROLES)
+            selected.require_matches(checkpoint)
+        except CheckpointError:
+            if not checkpoint.problems:
+                raise
+            return ()  # What was named may be in the damaged part, and the damage is the answer.
+        return selected.tensors
+
+    def _weights(self, checkpoint: Checkpoint, selection: Selection | None = None) -> Sequence[Tensor]:
+        selected = select_tensors(checkpoint, selection or self.selection)
+        checkpoint.require_whole(selected.roles)
+        return selected.tensors
+
+    def _against(self, outcomes: Outcomes, checkpoint: Checkpoint, reference: Checkpoint) -> Check:
+        # The reference may be a sibling of the checkpoint, or an export of just the weights that are selected.
+        ema = self.selection.ema and bool(reference.by_role("ema"))
+        prefix = f"{(self.selection.part or '').removesuffix('.')}."
+        has_part = any(name.startswith(prefix) for name in reference.by_role("ema" if ema else "model"))
+        wanted = self._weights(
+            reference, replace(self.selection, ema=ema, part=self.selection.part if has_part else None)
+        )
+        return check_against(outcomes, self._weights(checkpoint), wanted, str(reference.path))
+
+    def _model(self, outcomes: Outcomes, checkpoint: Checkpoint, model: Any) -> Check:
+        return check_model(outcomes, checkpoint, self._weights(checkpoint), model, self.selection)
+
+    def _fingerprint(self, outcomes: Outcomes, checkpoint: Checkpoint, expected: str) -> Check:
+        return check_fingerprint(outcomes, self._weights(checkpoint), expected, self.resources)
+
+
+def _check_weights_only(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
+    refused = [use for use in checkpoint.pickles if not use.loads_weights_only]
+    if refused:
+        reasons = [f"{use.path.name} ({some(use.refused) or use.obstacle})" for use in refused]
+        details = [f"{use.path}: {reason}" for use in refused for reason in (*use.refused, use.obstacle) if reason]
+        return outcomes.failed("not_weights_only", f"torch.load(weights_only=True) refuses {some(reasons)}", details)
+    for problem in checkpoint.problems:
+        if problem.unreadable:
+            raise problem.error
+    if not checkpoint.pickles:
+        return outcomes.passed("no pickle was read")
+    return outcomes.passed(f"torch.load(weights_only=True) allows all in {counted(len(checkpoint.pickles), 'pickle')}")

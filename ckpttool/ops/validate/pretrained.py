@@ -1,0 +1,70 @@
+"""What `from_pretrained` needs of the names and of an adapter's shapes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool.compute.renaming import wrappers_in
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.tensor import Tensor
+from ckpttool.ops.validate.results import Check, Outcomes, counted, some
+from ckpttool.ops.validate.settings import is_count
+
+_OUTER_MODULE = re.compile(r"([^.\d][^.]*\.)*module\.")
+_LORA = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?")
+
+
+def check_lora(checkpoint: Checkpoint, weights: Sequence[Tensor]) -> Iterator[Check]:
+    config, outcomes = checkpoint.config or {}, Outcomes(checkpoint.path, "lora_rank")
+    key = next((key for key in ("lora_r", "lora_rank", "r") if is_count(config.get(key))), None)
+    halves = [(match, t) for t in weights if len(t.shape) > 1 and (match := _LORA.fullmatch(t.name))]
+    if key is None or not (halves or "peft_type" in config):
+        return
+    claim = f"{key} is {config[key]}"
+    if config.get("peft_type", "LORA") != "LORA" or not halves:
+        yield outcomes.skipped("not_derivable", f"{claim}, and the weights are no plain LoRA matrices")
+        return
+    wrong = []
+    for match, tensor in halves:
+        field, expected = _rank_for(match[1], config.get("rank_pattern")) or (key, config[key])
+        rank = tensor.shape[match[2] == "B"]
+        # LoRA on a parameter that stacks several experts stacks their ranks too.
+        if rank != expected and not (config.get("target_parameters") and rank % expected == 0):
+            wrong.append(f"{field} is {expected}, the weights have {rank} ({tensor.name})")
+    if wrong:
+        yield outcomes.failed("config_mismatch", wrong[0], wrong if len(wrong) > 1 else ())
+    else:
+        yield outcomes.passed(f"{claim}, in {counted(len(halves), 'tensor')}")
+
+
+def _rank_for(module: str, patterns: Any) -> tuple[str, int] | None:
+    """The first entry of `rank_pattern` that matches the end of a module's name, as PEFT chooses it."""
+    module = module.removeprefix("base_model.model.")
+    for pattern, rank in patterns.items() if isinstance(patterns, Mapping) else ():
+        try:
+            if is_count(rank) and re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return f"rank_pattern.{pattern}", rank
+        except re.error:
+            continue
+    return None
+
+
+def check_wrappers(checkpoint: Checkpoint) -> Iterator[Check]:
+    """`from_pretrained` matches names as they are, and only warns when it is left with a random model."""
+    config = checkpoint.config or {}
+    has_config_file = any(file.name in ("config.json", "adapter_config.json") for file in checkpoint.files)
+    if not has_config_file or not config.keys() & {"model_type", "architectures", "peft_type", "_class_name"}:
+        return
+    outcomes, names = Outcomes(checkpoint.path, "wrappers"), checkpoint.by_role("model")
+    found = wrappers_in(names)
+    # Within a numbered block, `module` is the architecture's own name for a layer, as in LeViT.
+    if "module." in found and not any(_OUTER_MODULE.match(name) for name in names):
+        del found["module."]
+    if found:
+        amount = f"{max(found.values()):,} of {counted(len(names), 'name')}"
+        message = f"{some(list(found))} is in {amount}, so from_pretrained would leave those weights random"
+        yield outcomes.failed("key_mismatch", f"{message}. `ckpttool convert --unwrap` removes it.")
+    elif names:
+        yield outcomes.passed("no name has a wrapper prefix")

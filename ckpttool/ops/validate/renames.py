@@ -1,0 +1,87 @@
+"""Finding the renaming that turns the names a checkpoint has into the names that are wanted."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ckpttool.compute.renaming import Renaming
+
+Shapes = Mapping[str, tuple[int, ...] | None]
+_MAX_RULES = 3
+_SAMPLES = 8
+
+
+def suggest_renaming(have: Shapes, want: Shapes) -> str | None:
+    """A sentence with the flags that fix every stray name or every missing one, or most of them."""
+    best, start = Renaming(), _fitting(Renaming(), have, want)
+    score, fixable = start, min(len(have.keys() - want.keys()), len(want.keys() - have.keys()))
+    for _ in range(_MAX_RULES):
+        scored = [(_fitting(each, have, want), each) for each in dict.fromkeys(_next_steps(best, have, want))]
+        top, candidate = max(scored, key=lambda entry: entry[0], default=(0, best))
+        if top <= score:
+            break
+        score, best = top, candidate
+    if not best or 2 * (score - start) < fixable:
+        return None
+    extent = "every name" if score == len(have) == len(want) else f"{score - start:,} of the names"
+    return f"`ckpttool convert {_flags(best)}` would fix {extent}"
+
+
+def _fitting(renaming: Renaming, have: Shapes, want: Shapes) -> int:
+    renamed = {renaming.apply(name): shape for name, shape in have.items()}
+    if len(renamed) < len(have):
+        return 0
+    return sum(name in want and want[name] in (shape, None) for name, shape in renamed.items())
+
+
+def _next_steps(so_far: Renaming, have: Shapes, want: Shapes) -> Iterator[Renaming]:
+    """Rules read off a few stray names and the missing names that are most like them, the simplest first."""
+    renamed = {so_far.apply(name): shape for name, shape in have.items()}
+    stray = [name for name in renamed if name not in want]
+    missing = [name for name in want if name not in renamed]
+    edits = []
+    for name in stray[:: max(len(stray) // _SAMPLES, 1)]:
+        options = [_edit(name, other) for other in missing if want[other] in (renamed[name], None)]
+        edits += sorted(options, key=lambda edit: len(edit[1]) + len(edit[2]))[:3]
+    for before, old, new, _ in edits:
+        if not before and not new and not so_far.unwrap and not so_far.rename:
+            yield replace(so_far, strip_prefix=(*so_far.strip_prefix, ".".join(old) + "."))
+    if stray:
+        yield replace(so_far, unwrap=True)
+    for edit in edits:
+        if rule := _rule(*edit):
+            yield replace(so_far, rename=(*so_far.rename, rule))
+
+
+def _edit(name: str, other: str) -> tuple[list[str], list[str], list[str], list[str]]:
+    """The parts before the difference, those of each name within it, and those after it."""
+    old, new = name.split("."), other.split(".")
+    after = _shared_start(old[::-1], new[::-1])
+    old, new, end = old[: len(old) - after], new[: len(new) - after], old[len(old) - after :]
+    before = _shared_start(old, new)
+    return old[:before], old[before:], new[before:], end
+
+
+def _shared_start(a: list[str], b: list[str]) -> int:
+    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _rule(before: list[str], old: list[str], new: list[str], after: list[str]) -> tuple[str, str] | None:
+    if before and not (old and new):  # An insertion or a removal needs something to hold on to.
+        old, new, before = [before[-1], *old], [before[-1], *new], before[:-1]
+    source, target = re.escape(".".join(old)), ".".join(new)
+    if "=" in target or "\\" in target:
+        return None
+    start, lead = ("\\.", ".") if before else ("^", "")
+    if not after:
+        return f"{start}{source}$", lead + target
+    return start + (f"{source}\\." if old else ""), lead + (f"{target}." if new else "")
+
+
+def _flags(renaming: Renaming) -> str:
+    flags = [f"--strip-prefix {shlex.quote(prefix)}" for prefix in renaming.strip_prefix]
+    flags += ["--unwrap"] * renaming.unwrap
+    return " ".join([*flags, *(f"--rename {shlex.quote(f'{pattern}={text}')}" for pattern, text in renaming.rename)])

@@ -1,0 +1,138 @@
+"""Whether training can go on from a checkpoint: its optimizer state is there, and is that of its weights."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool.adapters.role_hints import is_optimizer
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tree import children, key_text, lookup, mapping_of
+from ckpttool.ops.validate.results import Check, Outcomes, counted
+
+Shape = tuple[int, ...]
+# The entries of a parameter's state that have the parameter's shape.
+_FULL_SLOTS = frozenset({
+    "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "acc_delta", "sum",
+    "exp_inf", "ax", "prev", "step_size", "variance", "state1", "state2",
+})  # fmt: skip
+_STATISTICS = ("running_mean", "running_var")
+_MAX_DEPTH = 4
+_FLAT_PADDING = 64
+
+
+def check_resumable(checkpoint: Checkpoint) -> Check:
+    outcomes = Outcomes(checkpoint.path, "resumable")
+    if obstacle := checkpoint.resume_obstacle:
+        return outcomes.failed("not_resumable", f"training cannot go on from it: {obstacle}")
+    model = checkpoint.by_role("model")
+    weights = untied(tensor for tensor in model.values() if not tensor.name.endswith(_STATISTICS))
+    weights = [tensor for tensor in weights if tensor.dtype.category in ("float", "complex")] or weights
+    # A loss can have parameters of its own, which are trained with the model's and saved beside them.
+    trainable = [*weights, *checkpoint.by_role("other").values()]
+    states = [tensor for tensor in checkpoint.by_role("optimizer").values() if tensor.numel > 1]
+    if not states:
+        return _check_stateless(outcomes, checkpoint, len(trainable))
+    optimizers: dict[tuple[Any, ...], dict[Any, list[Tensor]]] = {}
+    unnumbered = []
+    for tensor in states:
+        if tensor.where[-3:-2] == ("state",):  # As torch lays it out: state, the parameter, the slot.
+            optimizers.setdefault(tensor.where[:-3], {}).setdefault(tensor.where[-2], []).append(tensor)
+        else:
+            unnumbered.append(tensor)
+    misfits = [each for state in optimizers.values() for each in _misfits_by_position(state, model, trainable)]
+    misfits += _misfits_by_name(unnumbered, model, trainable)
+    if misfits and not _is_flattened(states, weights):
+        more = f", and {len(misfits) - 1:,} more" if len(misfits) > 1 else ""
+        message = f"the optimizer state is not that of these weights: {misfits[0]}{more}"
+        return outcomes.failed("optimizer_mismatch", message, misfits)
+    if optimizers:
+        covered = sum(map(len, optimizers.values()))
+        sized = sum(tensor.numel > 1 for tensor in weights)
+        return outcomes.passed(f"the optimizer state fits, and covers {covered:,} of {counted(sized, 'weight tensor')}")
+    return outcomes.passed(f"{counted(len(states), 'tensor')} of optimizer state fit the weights")
+
+
+def _check_stateless(outcomes: Outcomes, checkpoint: Checkpoint, weights: int) -> Check:
+    for optimizer in _optimizers_in(checkpoint.state, _MAX_DEPTH):
+        groups = [group for _, group in children(lookup(optimizer, "param_groups"))]
+        count = sum(1 for group in groups for _ in children(lookup(group, "params")))
+        if count > weights:
+            message = f"the optimizer has {counted(count, 'parameter')}, and there are {counted(weights, 'weight')}"
+            return outcomes.failed("optimizer_mismatch", message)
+        keeps_state = any(lookup(group, "betas") or lookup(group, "momentum") for group in groups)
+        if keeps_state and not mapping_of(lookup(optimizer, "state")) and (checkpoint.step or checkpoint.epoch):
+            return outcomes.failed("not_resumable", "training has begun, but the optimizer's state is empty")
+    return outcomes.passed("the optimizer is saved, and has no tensors of state")
+
+
+def _optimizers_in(node: Any, depth: int) -> Iterator[Any]:
+    if is_optimizer(node):
+        yield node
+    elif depth:
+        for child in {id(child): child for _, child in children(node)}.values():
+            yield from _optimizers_in(child, depth - 1)
+
+
+def _misfits_by_position(
+    state: Mapping[Any, list[Tensor]], model: Mapping[str, Tensor], trainable: Sequence[Tensor]
+) -> list[str]:
+    """Torch numbers the parameters and keeps no names, so each one's state needs a weight of its own of that shape."""
+    free = Counter(tensor.shape for tensor in trainable)
+    misfits, unplaced = [], []
+    for key, slots in state.items():
+        shapes = _parameter_shapes(slots)
+        fitting = [s for s in shapes if (model[key].shape == s if key in model else free[s] > 0)]
+        if len({slot.shape for slot in slots if slot.where[-1] in _FULL_SLOTS}) > 1:
+            misfits.append(f"the tensors of {slots[0].name.rpartition('/')[0]} differ in shape")
+        elif fitting:
+            free[fitting[0]] -= 1
+        else:
+            unplaced.append((slots[0].name.rpartition("/")[0], shapes[0]))
+    # transformers trains a layer's experts as one tensor, and stores them one by one.
+    experts = sum(tensor.numel for tensor in trainable if ".experts." in tensor.name)
+    if sum(math.prod(shape) for _, shape in unplaced if len(shape) == 3) == experts > 0:
+        unplaced = [(name, shape) for name, shape in unplaced if len(shape) != 3]
+    return misfits + [f"{name} is {list(shape)}, and no weight of that shape is left" for name, shape in unplaced]
+
+
+def _parameter_shapes(slots: Sequence[Tensor]) -> list[Shape]:
+    """What a parameter's shape can be, given its state."""
+    by_slot = {key_text(slot.where[-1]): slot.shape for slot in slots}
+    if full := [shape for slot, shape in by_slot.items() if slot in _FULL_SLOTS]:
+        return full[:1]
+    # Adafactor keeps the means of rows and of columns. One of a single number has been left out of `slots`.
+    if "row_var" in by_slot or "col_var" in by_slot:
+        rows, columns = by_slot.get("row_var", (1, 1)), by_slot.get("col_var", (1, 1))
+        return [(*rows[:-1], columns[-1])]
+    if "exp_avg_sq_row" in by_slot or "exp_avg_sq_col" in by_slot:
+        return [(*by_slot.get("exp_avg_sq_row", (1,)), by_slot.get("exp_avg_sq_col", (1,))[-1])]
+    return list(by_slot.values())
+
+
+def _misfits_by_name(states: Sequence[Tensor], model: Mapping[str, Tensor], trainable: Sequence[Tensor]) -> list[str]:
+    """State that is filed under its weight's name must have that weight's shape. Other state needs any weight's."""
+    shapes = {tensor.shape for tensor in trainable}
+    misfits = []
+    for tensor in states:
+        parts = tensor.name.split("/")[:-1]
+        owner = next((model[name] for start in range(len(parts)) if (name := "/".join(parts[start:])) in model), None)
+        if owner is not None and owner.shape != tensor.shape:
+            misfits.append(f"{tensor.name} is {list(tensor.shape)}, and {owner.name} is {list(owner.shape)}")
+        elif owner is None and tensor.shape not in shapes:
+            misfits.append(f"{tensor.name} is {list(tensor.shape)}, and no weight has that shape")
+    return misfits
+
+
+def _is_flattened(states: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+    """ZeRO and L-BFGS keep vectors that run through all the weights, perhaps in padded pieces."""
+    if any(len(tensor.shape) != 1 for tensor in states):
+        return False
+    total = sum(tensor.numel for tensor in weights)
+    slots: dict[str, list[int]] = {}
+    for tensor in states:
+        slots.setdefault(tensor.name.rpartition("/")[2], []).append(tensor.numel)
+    return any(total <= sum(sizes) <= total + _FLAT_PADDING * (len(sizes) - 1) + 1 for sizes in slots.values())
