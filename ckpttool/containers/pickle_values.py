@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.numbers import decode_one
@@ -18,6 +19,7 @@ from ckpttool.model.tree import Global, OrderedState, PickledObject, resolve
 from ckpttool.storage.blobs import MemoryBlob
 
 _NUMPY = {"numpy": True}
+_OLD_NUMPY = {"numpy": True, "module": "numpy.core.multiarray"}  # Most of numpy 1 cannot load the newer name.
 
 
 def python_builders(machine: PickleMachine) -> dict[str, Builder]:
@@ -78,6 +80,8 @@ def fill_value(machine: PickleMachine, record: PickledObject) -> None:
     package = callee.module.partition(".")[0]
     if package == "numpy" or str(callee) == "dill._dill._create_array":
         record.value = _numpy_value(machine, callee.name, record)
+        if isinstance(record.value, Tensor) and callee.module.startswith("numpy.core."):
+            record.value = replace(record.value, attributes=_OLD_NUMPY)
     elif package == "pathlib" and all(isinstance(part, str) for part in args):
         record.value = "/".join(args).replace("//", "/", 1)
     elif str(callee) == "collections.Counter" and args and isinstance(args[0], dict):

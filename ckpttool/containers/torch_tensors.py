@@ -221,4 +221,5 @@ class TensorBuilders:
             source = Compressed(self.path, shape, values, indices, name.endswith("r"), (height, width))
         if not fits or any(part.dtype.category != "int" for part in indices) or math.prod(shape) >= 1 << 63:
             raise ValueError("a sparse tensor's parts do not fit its shape")
-        return Tensor(values.dtype, shape, source, cast(Layout, name))
+        attributes = {"coalesced": True} if name == "sparse_coo" and data[3:] == (True,) else None
+        return Tensor(values.dtype, shape, source, cast(Layout, name), attributes=attributes)

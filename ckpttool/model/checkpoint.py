@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import CheckpointError
+from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.tensor import ROLES, Role, Tensor, untied
 
 
@@ -83,6 +83,20 @@ class Checkpoint:
     def by_role(self, role: Role = "model") -> dict[str, Tensor]:
         """One role's tensors by name, in stored order."""
         return {tensor.name: tensor for tensor in self.tensors if tensor.role == role}
+
+    def state_dict(self, role: Role = "model") -> dict[str, Any]:
+        """One role's tensors as torch tensors in memory, for `load_state_dict`, with the file's checksums checked.
+
+        It needs torch. Tied tensors stay tied, and sparse ones come back dense.
+        """
+        from ckpttool.model.arrays import to_torch
+
+        self.require_whole((role,))
+        tensors = self.by_role(role)
+        if not tensors:
+            remedy = "See its roles with `ckpttool inspect`"
+            raise RefusedError(self.path, "no_tensors", f"it has no {role} tensors", remedy)
+        return dict(zip(tensors, to_torch(list(tensors.values())), strict=True))
 
     @property
     def parameters(self) -> int:

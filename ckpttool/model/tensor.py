@@ -98,6 +98,15 @@ class Tensor:
         self.read_into(start, memoryview(out))
         return bytes(out)
 
+    def numpy(self) -> Any:
+        """All its values as a new numpy array, with the file's checksums checked.
+
+        bfloat16, the float8 types and complex32, which numpy lacks, are widened exactly to 32-bit floats.
+        """
+        from ckpttool.model.arrays import to_numpy
+
+        return to_numpy(self)
+
     def read_into(self, start: int, out: memoryview) -> None:
         """Fill `out`, a writable view of bytes, with the elements from number `start` on."""
         if self.source is None:

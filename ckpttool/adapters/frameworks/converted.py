@@ -1,0 +1,49 @@
+"""The safetensors and torch files in which `convert` has recorded the roles, the ties and the state tree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.facts import scores_in
+from ckpttool.adapters.logs import general_history
+from ckpttool.adapters.plain import number_in, to_plain
+from ckpttool.adapters.probe import Probe
+from ckpttool.containers import manifest
+from ckpttool.containers.document import parsing
+from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo
+from ckpttool.model.history import History
+
+
+class Converted(Adapter):
+    name = "converted"
+    priority = -50  # A torch file that is still Lightning's, say, is best read by Lightning's own rules.
+
+    def claims(self, probe: Probe) -> bool:
+        document = probe.document_or_none()
+        return document is not None and manifest.has_manifest(document)
+
+    def read(self, probe: Probe) -> Checkpoint:
+        draft = Draft.of_file(probe, probe.document().encoding)
+        restored = manifest.restore(probe.document())
+        if restored is None:
+            draft.notes.append("its ckpttool manifest lists other tensors than the file holds, and is ignored")
+            draft.place()
+            return draft.finish()
+        draft.tensors, draft.state, draft.metadata = restored.tensors, restored.state, restored.metadata
+        facts = restored.facts
+        with parsing(probe.path, "the ckpttool manifest"):
+            draft.step, draft.epoch = number_in(facts.get("step")), number_in(facts.get("epoch"))
+            draft.metrics = scores_in(facts.get("metrics"))
+            draft.config = dict(to_plain(facts["config"])) if facts.get("config") else None
+            draft.parts = tuple(map(str, facts.get("parts", ())))
+            for name, kind, rates in facts.get("optimizers", ()):
+                draft.optimizers.append(OptimizerInfo(str(name), kind and str(kind), tuple(map(float, rates))))
+        return draft.finish()
+
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        return general_history(folder, checkpoints)
+
+
+ADAPTER = Converted()

@@ -1,0 +1,66 @@
+"""The flags of every command that writes a checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any, get_args
+
+import click
+
+from ckpttool.cli.options import Command, Pair, Size, with_options
+from ckpttool.compute.cast import Overflow
+from ckpttool.compute.transforms import Transform
+from ckpttool.writers.bundle import Packaging, Target
+
+
+def transform_options(command: Command) -> Command:
+    """Passes `transform`."""
+
+    def wrapper(
+        dtype: Any, keep_dtype: Any, on_overflow: Any, densify: bool, tie: Any, transpose: Any, **rest: Any
+    ) -> Any:
+        transform = Transform(
+            densify=densify, transpose=transpose, tie=tie, dtype=dtype, keep_dtype=keep_dtype, on_overflow=on_overflow
+        )
+        return command(transform=transform, **rest)
+
+    overflow_help = "What to do with values too large for --dtype (default: refuse)."
+    tie_help = "Add the name NEW for the tensor EXISTING (repeatable)."
+    return with_options(
+        command,
+        wrapper,
+        click.option("--dtype", metavar="T", help="Cast floats to this type, such as bfloat16 or float16."),
+        click.option("--keep-dtype", multiple=True, metavar="GLOB", help="Do not cast what matches (repeatable)."),
+        click.option("--on-overflow", type=click.Choice(get_args(Overflow)), default="refuse", help=overflow_help),
+        click.option("--densify", is_flag=True, help="Turn sparse and quantized tensors into plain ones."),
+        click.option("--tie", multiple=True, type=Pair(), metavar="NEW=EXISTING", help=tie_help),
+        click.option("--transpose", multiple=True, metavar="GLOB", help="Transpose what matches (repeatable)."),
+    )
+
+
+def output_options(command: Command) -> Command:
+    """Passes `to`, `packaging`, `force`, `verify` and `dry_run`, the names that `convert` takes."""
+
+    def wrapper(config: Any, max_shard_size: Any, tied: Any, metadata: Any, keep_objects: bool, **rest: Any) -> Any:
+        packaging = Packaging(
+            config=config, max_shard_size=max_shard_size, tied=tied, metadata=dict(metadata), keep_objects=keep_objects
+        )
+        return command(packaging=packaging, **rest)
+
+    to_help = "The format to write (default: what the output's extension says)."
+    tied_help = "Store tied weights under every name, or once (default: all; for hf, once)."
+    metadata_help = "Add to the safetensors metadata (repeatable)."
+    return with_options(
+        command,
+        wrapper,
+        click.option("--to", type=click.Choice(get_args(Target)), help=to_help),
+        click.option(
+            "--config", metavar="FILE", help="hf: the config.json, or a model folder with it and a tokenizer."
+        ),
+        click.option("--max-shard-size", type=Size(), help="hf: the most in one file (default: 5GB)."),
+        click.option("--tied", type=click.Choice(["all", "once"]), help=tied_help),
+        click.option("--metadata", multiple=True, type=Pair(), metavar="KEY=VALUE", help=metadata_help),
+        click.option("--keep-objects", is_flag=True, help="Pickle objects as they were, not as plain data."),
+        click.option("--force", is_flag=True, help="Replace an output that exists."),
+        click.option("--verify", is_flag=True, help="Read the output back and compare every value."),
+        click.option("--dry-run", is_flag=True, help="Show the names and the size that would result."),
+    )

@@ -1,0 +1,63 @@
+"""The weighted mean of tensors, worked out in float64 as it is read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ckpttool.compute.cast import Cast, cast_tensor
+from ckpttool.containers.numbers import decode
+from ckpttool.model.blob import Blob
+from ckpttool.model.dtypes import DType
+from ckpttool.model.tensor import Source, Tensor
+from ckpttool.storage.scratch import scratch
+
+_HALVES = {DType.COMPLEX32: DType.FLOAT16, DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
+
+
+@dataclass(frozen=True, slots=True)
+class Mean(Source):
+    """Reads as `dtype`, which is float64 or complex. The mean of tensors that are tied in every input is tied."""
+
+    terms: tuple[tuple[Source, DType, float], ...]
+    dtype: DType
+
+    def blobs(self) -> tuple[Blob, ...]:
+        return tuple(blob for source, _, _ in self.terms for blob in source.blobs())
+
+    @property
+    def chunk_bytes(self) -> int:
+        return min(max(source.chunk_bytes for source, _, _ in self.terms), 2 << 20)
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        import numpy as np
+
+        count = len(out) // self.dtype.itemsize
+        result = np.frombuffer(out, _HALVES.get(self.dtype, self.dtype).numpy)
+        total, term = (np.frombuffer(scratch(f"mean {name}", 8 * len(result)), np.float64) for name in "ab")
+        with np.errstate(all="ignore"):
+            for index, (source, dtype, weight) in enumerate(self.terms):
+                raw = scratch("mean input", count * dtype.itemsize)
+                source.read_into(start, raw)
+                np.multiply(decode(raw, _HALVES.get(dtype, dtype)), weight, term if index else total, dtype=np.float64)
+                if index:
+                    total += term
+            result[:] = np.divide(total, math.fsum(weight for _, _, weight in self.terms), total)
+
+
+def mean_of(tensors: Sequence[Tensor], weights: Sequence[float], like: Tensor) -> Tensor:
+    """The mean of float or complex tensors of one shape, with the name and dtype of `like`."""
+    # A weight of zero leaves its tensor out, where multiplying would let a NaN or an Inf through.
+    terms = tuple((t.source, t.dtype, w) for t, w in zip(tensors, weights, strict=True) if t.source and w)
+    if like.dtype.category == "complex":
+        return replace(like, source=Mean(terms, like.dtype))
+    exact = replace(like, dtype=DType.FLOAT64, source=Mean(terms, DType.FLOAT64))
+    return cast_tensor(exact, like.dtype, on_overflow="refuse")
+
+
+def unrounded(tensor: Tensor) -> Tensor:
+    """A mean as float64, so that casting it does not round twice. Any other tensor as it is."""
+    if isinstance(tensor.source, Cast) and isinstance(tensor.source.stored, Mean):
+        return replace(tensor, dtype=DType.FLOAT64, source=tensor.source.stored)
+    return tensor

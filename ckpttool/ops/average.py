@@ -1,0 +1,152 @@
+"""`average`: the mean of several checkpoints' weights, written to any target."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckpttool.compute.averaging import mean_of
+from ckpttool.compute.renaming import NO_RENAMING, Renaming
+from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, select_tensors
+from ckpttool.compute.transforms import NO_TRANSFORM, Transform, densified
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.history import Mode
+from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
+from ckpttool.model.tensor import Tensor
+from ckpttool.ops import convert_paths, picking
+from ckpttool.ops.convert import Conversion, Job
+from ckpttool.ops.opening import load_checkpoint
+from ckpttool.storage.files import PathLike, as_path
+from ckpttool.writers.bundle import DEFAULT_PACKAGING, Packaging, Target
+
+_Weights = dict[tuple[str, str], Tensor]  # By role, and by name as it will be written.
+
+
+def average(
+    sources: PathLike | Sequence[PathLike | Checkpoint],
+    destination: PathLike,
+    *,
+    last: int | None = None,
+    best: int | None = None,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    weights: Sequence[float] | None = None,
+    to: Target | None = None,
+    selection: Selection = DEFAULT_SELECTION,
+    renaming: Renaming = NO_RENAMING,
+    transform: Transform = NO_TRANSFORM,
+    packaging: Packaging = DEFAULT_PACKAGING,
+    force: bool = False,
+    verify: bool = False,
+    dry_run: bool = False,
+    resources: Resources = DEFAULT_RESOURCES,
+) -> Conversion:
+    """Write the mean of the weights of several checkpoints, or of a run's `last` or `best` few.
+
+    Sums are taken in float64. `weights` go with the checkpoints in the order given, or a run's oldest first, and are
+    divided by their sum. Integer tensors, and any state that `selection` includes, are those of the newest
+    checkpoint. The other arguments are those of `convert`; a destination with no known extension is an hf folder.
+    """
+    path = as_path(destination)
+    target = convert_paths.choose_target(to, path, fallback="hf")
+    given = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
+    chosen = _choose(given, last, best, metric, mode, resources)
+    shares = _shares(weights, len(chosen))
+    notes = [] if dry_run else convert_paths.recover_around(path)
+    checkpoints = [each if isinstance(each, Checkpoint) else load_checkpoint(each, resources) for each in chosen]
+    newest = _newest(checkpoints) if last is None and best is None else checkpoints[-1]
+    models = [_weights_of(checkpoint, selection, renaming, transform) for checkpoint in checkpoints]
+    reference = models[next(index for index, each in enumerate(checkpoints) if each is newest)]
+    for checkpoint, model in zip(checkpoints, models, strict=True):
+        _require_alike(checkpoint, model, newest, reference)
+    means = {
+        (tensor.where, tensor.source): mean_of([model[key] for model in models], shares, tensor)
+        for key, tensor in reference.items()
+        if tensor.dtype.category in ("float", "complex")
+    }
+    # Under their stored roles and names, since the job selects and renames them again.
+    dense = [densified(t) if transform.densify and t.role in ("model", "ema") else t for t in newest.tensors]
+    tensors = tuple(means.get((t.where, t.source), t).placed(t.role, t.name, t.where) for t in dense)
+    job = Job(path, target, selection, renaming, transform, packaging, force, verify, dry_run, resources)
+    return job.run(replace(newest, tensors=tensors, metrics={}), made_from=checkpoints, notes=notes)
+
+
+def _choose(
+    given: Sequence[PathLike | Checkpoint],
+    last: int | None,
+    best: int | None,
+    metric: str | None,
+    mode: Mode | None,
+    resources: Resources,
+) -> Sequence[PathLike | Checkpoint]:
+    if best is None and (metric is not None or mode is not None):
+        raise usage("--metric and --mode say how to rank for --best", "Add --best N, or leave them out")
+    if last is None and best is None:
+        if len(given) < 2:
+            raise usage("an average needs several checkpoints", "Give two or more, or a run with --last N or --best N")
+        return given
+    count = last or best or 0
+    if (last is not None and best is not None) or count < 1 or len(given) > 1:
+        raise usage("--last and --best each pick from one run", "Give one run folder, and one of them with a count")
+    run = given[0] if given else "."
+    run = run.path if isinstance(run, Checkpoint) else run
+    if last is not None:
+        return picking.newest_paths(run, count, resources=resources)
+    return picking.best_paths(run, count, metric=metric, mode=mode, resources=resources)
+
+
+def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
+    if weights is None:
+        return [1.0] * count
+    if len(weights) != count:
+        raise usage(f"there are {len(weights):,} weights for {count:,} checkpoints", "Give one for each, in order")
+    if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not 0 < sum(weights) < math.inf:
+        raise usage("weights must be finite, not negative, and not all zero", "Give numbers such as 1,2,3")
+    return [float(weight) for weight in weights]
+
+
+def _newest(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    """By the counters that all of them have; failing that, and among equals, the last one given."""
+    counters = [name for name in ("step", "epoch") if all(getattr(each, name) is not None for each in checkpoints)]
+    return max(reversed(checkpoints), key=lambda each: [getattr(each, name) for name in counters])
+
+
+def _weights_of(checkpoint: Checkpoint, selection: Selection, renaming: Renaming, transform: Transform) -> _Weights:
+    selected = select_tensors(checkpoint, selection)
+    checkpoint.require_whole([role for role in selected.roles if role in ("model", "ema")])
+    found: _Weights = {}
+    for tensor in selected.tensors:
+        if tensor.role not in ("model", "ema"):
+            continue
+        tensor = densified(tensor) if transform.densify else tensor
+        if tensor.layout != "dense" or tensor.dtype.category == "bits":
+            can_densify = tensor.has_data and tensor.layout != "dense"
+            detail = f"{tensor.name} is {tensor.layout} {tensor.dtype}, and cannot be averaged"
+            remedy = "Add --densify" if can_densify else "Leave it out with --exclude"
+            raise RefusedError(checkpoint.path, "cannot_average", detail, remedy)
+        if found.setdefault((tensor.role, renaming.apply(tensor.name)), tensor) is not tensor:
+            detail = f"two tensors would both be named {renaming.apply(tensor.name)}"
+            raise RefusedError(checkpoint.path, "name_collision", detail, "Rename more narrowly")
+    if not found:
+        detail, remedy = "it has no weights to average", "See what it holds with `ckpttool inspect`"
+        raise RefusedError(checkpoint.path, "no_tensors", detail, remedy)
+    return found
+
+
+def _require_alike(checkpoint: Checkpoint, model: _Weights, newest: Checkpoint, reference: _Weights) -> None:
+    remedy = "Average checkpoints of one model, or leave it out with --exclude"
+    if odd := sorted(model.keys() ^ reference.keys()):
+        holder = checkpoint if odd[0] in model else newest
+        detail = f"{len(odd):,} of its names differ from those of {newest.path}: only {holder.path} has {odd[0][1]}"
+        raise RefusedError(checkpoint.path, "key_mismatch", detail, f"{remedy}; --unwrap removes wrapper prefixes")
+    for key, wanted in reference.items():
+        tensor = model[key]
+        if tensor.shape != wanted.shape:
+            detail = f"{tensor.name} has the shape {list(tensor.shape)}, and {list(wanted.shape)} in {newest.path}"
+            raise RefusedError(checkpoint.path, "shape_mismatch", detail, remedy)
+        if tensor.dtype.category != wanted.dtype.category:
+            detail = f"{tensor.name} is {tensor.dtype}, and {wanted.dtype} in {newest.path}"
+            raise RefusedError(checkpoint.path, "dtype_mismatch", detail, remedy)

@@ -1,0 +1,218 @@
+"""`convert`: one checkpoint, streamed into another format."""
+
+from __future__ import annotations
+
+import importlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+from ckpttool.compute.cast import Overflowed
+from ckpttool.compute.renaming import NO_RENAMING, Renaming, rename_tensors
+from ckpttool.compute.selection import DEFAULT_SELECTION, Selected, Selection, select_tensors
+from ckpttool.compute.transforms import NO_TRANSFORM, Transform, overflow_error, transform_tensors
+from ckpttool.containers.tree_json import unwritable
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.dtypes import BY_NAME
+from ckpttool.model.errors import RefusedError
+from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
+from ckpttool.model.tensor import Role, Tensor
+from ckpttool.ops import convert_paths
+from ckpttool.ops.convert_state import Shaper
+from ckpttool.ops.opening import load_checkpoint
+from ckpttool.storage.files import PathLike, as_path
+from ckpttool.writers.bundle import DEFAULT_PACKAGING, Bundle, ForeignObject, Omission, Packaging, Target
+from ckpttool.writers.emit import emit, require_room
+from ckpttool.writers.plan import Plan
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What was written, or with `dry_run` what would be."""
+
+    sources: tuple[Path, ...]  # Several for an average.
+    path: Path  # The file or folder to open.
+    target: Target
+    outputs: tuple[Path, ...]
+    bytes: int
+    tensors: tuple[Tensor, ...]  # Under their new names, with their new dtypes and shapes.
+    omitted: tuple[Omission, ...] = ()
+    objects: tuple[ForeignObject, ...] = ()
+    removed: tuple[Path, ...] = ()  # The old shards of the model that was replaced.
+    cast: int = 0  # How many tensors have another dtype.
+    notes: tuple[str, ...] = ()
+    verified: bool = False
+    dry_run: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "sources": self.sources,
+            "path": self.path,
+            "to": self.target,
+            "outputs": self.outputs,
+            "bytes": self.bytes,
+            "tensors": [{"role": t.role, "name": t.name, "dtype": t.dtype, "shape": t.shape} for t in self.tensors],
+            "omitted": [asdict(omission) for omission in self.omitted],
+            "objects": [{"where": o.where, "class": o.class_name, "outcome": o.outcome} for o in self.objects],
+            "removed": self.removed,
+            "cast": self.cast,
+            "notes": self.notes,
+            "verified": self.verified,
+            "dry_run": self.dry_run,
+        }
+
+
+def convert(
+    source: PathLike | Checkpoint = ".",
+    destination: PathLike | None = None,
+    *,
+    to: Target | None = None,
+    selection: Selection = DEFAULT_SELECTION,
+    renaming: Renaming = NO_RENAMING,
+    transform: Transform = NO_TRANSFORM,
+    packaging: Packaging = DEFAULT_PACKAGING,
+    force: bool = False,
+    verify: bool = False,
+    dry_run: bool = False,
+    resources: Resources = DEFAULT_RESOURCES,
+) -> Conversion:
+    """Write a checkpoint's model, or the roles that `selection` includes, as safetensors, torch, hf or nnabla.
+
+    `destination` defaults to a name beside the source, and `to` to what the destination's extension says. Nothing is
+    replaced without `force`. `verify` reads the output back and compares every value before it is put in place.
+    However the call ends, the destination is as it was or complete.
+    """
+    path = None if destination is None else as_path(destination)
+    target = convert_paths.choose_target(to, path)
+    # Before the source is opened: it may be the very folder whose resharding was cut short.
+    notes = convert_paths.recover_around(path) if path is not None and not dry_run else []
+    checkpoint = source if isinstance(source, Checkpoint) else load_checkpoint(source, resources)
+    if path is None:
+        path = convert_paths.default_destination(checkpoint.path, target, _is_whole(selection))
+        notes = [] if dry_run else convert_paths.recover_around(path)
+    job = Job(path, target, selection, renaming, transform, packaging, force, verify, dry_run, resources)
+    return job.run(checkpoint, notes=notes)
+
+
+def _is_whole(selection: Selection) -> bool:
+    """Whether more than the model is asked for, so that the source's own tree is written."""
+    return set(selection.roles(("model",))) != {"model"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """The arguments that `convert` and `average` share."""
+
+    destination: Path
+    target: Target
+    selection: Selection
+    renaming: Renaming
+    transform: Transform
+    packaging: Packaging
+    force: bool
+    verify: bool
+    dry_run: bool
+    resources: Resources
+
+    def run(self, checkpoint: Checkpoint, *, made_from: Sequence[Checkpoint] = (), notes: Sequence[str]) -> Conversion:
+        """`made_from` lists the sources of a checkpoint that was computed from several."""
+        convert_paths.require_applicable(self.packaging, self.target)
+        selected = select_tensors(checkpoint, self.selection)
+        checkpoint.require_whole(selected.roles)
+        selected.require_matches(checkpoint)
+        try:
+            bundle, omitted = self._bundle(checkpoint, selected)
+            writer = importlib.import_module(f"ckpttool.writers.{self.target}")
+            plan: Plan = writer.plan(bundle, self.destination, self.packaging)
+        except RecursionError as error:
+            raise unwritable("values that are nested too deeply to write") from error
+        omitted += plan.omitted
+        cast = sum(old.dtype is not new.dtype for old, new in zip(selected.tensors, bundle.tensors, strict=False))
+        sources = made_from or [checkpoint]
+        if loss := _loss(plan, omitted, cast, bool(made_from)):
+            convert_paths.protect_sources(plan, (file for each in sources for file in each.files), loss)
+        if self.dry_run:
+            require_room(plan, force=self.force)
+        else:
+            try:
+                emit(plan, self.resources, force=self.force, verify=self.verify)
+            except Overflowed as error:
+                raise overflow_error(bundle.tensors, checkpoint.path, self.resources) from error
+        unfinished = [f"{each.path} is an unfinished save: {each.unfinished}" for each in sources if each.unfinished]
+        return Conversion(
+            sources=tuple(each.path for each in sources),
+            path=plan.path,
+            target=self.target,
+            outputs=tuple(plan.folder / file.name for file in plan.files),
+            bytes=plan.size,
+            tensors=bundle.tensors,
+            omitted=tuple(omitted),
+            objects=tuple(plan.objects),
+            removed=tuple(plan.folder / name for name in plan.remove),
+            cast=cast,
+            notes=(*notes, *unfinished, *checkpoint.notes, *plan.notes),
+            verified=self.verify and not self.dry_run,
+            dry_run=self.dry_run,
+        )
+
+    def _bundle(self, checkpoint: Checkpoint, selected: Selected) -> tuple[Bundle, list[Omission]]:
+        path, whole = checkpoint.path, _is_whole(self.selection)
+        renamed = rename_tensors(selected.tensors, self.renaming, path)
+        former = [tensor.name for tensor in selected.tensors]
+        tensors = transform_tensors(renamed, former, self.transform, path, self.resources.max_memory)
+        shaper = Shaper(checkpoint, tensors, self.selection, self.renaming)
+        state = shaper.whole() if whole else shaper.flat(with_companions=self.target == "torch")
+        if not tensors and not (whole and state):
+            raise _no_tensors(checkpoint, selected)
+        kept = set(tensors)
+        omitted = [Omission(t.role, t.name, reason, t.nbytes) for t, reason in selected.omitted if t not in kept]
+        omitted += [each for each in shaper.dropped if (each.name, self.target) != ("config", "hf")]
+        bundle = Bundle(
+            path=path,
+            tensors=tuple(tensors),
+            state=state,
+            whole=whole,
+            facts=_facts(checkpoint, selected.roles, tensors),
+            metadata=checkpoint.metadata,
+            source_files=checkpoint.files,
+            part=self.selection.part,
+            cast_to=BY_NAME.get(self.transform.dtype or ""),
+        )
+        return bundle, omitted
+
+
+def _facts(checkpoint: Checkpoint, roles: Sequence[Role], tensors: Sequence[Tensor]) -> dict[str, Any]:
+    names = [tensor.name for tensor in tensors if tensor.role == "model"]
+    return {
+        "step": checkpoint.step,
+        "epoch": checkpoint.epoch,
+        "metrics": dict(checkpoint.metrics),
+        "config": None if checkpoint.config is None else dict(checkpoint.config),
+        "parts": [part for part in checkpoint.parts if any(name.startswith(f"{part}.") for name in names)],
+        "optimizers": [astuple(each) for each in checkpoint.optimizers if "optimizer" in roles],
+    }
+
+
+def _loss(plan: Plan, omitted: Sequence[Omission], cast: int, is_average: bool) -> str | None:
+    if is_average:
+        return "is an average"
+    if omitted:
+        return f"leaves out {omitted[0].name}{' and more' if len(omitted) > 1 else ''}"
+    if cast:
+        return "is cast"
+    return "has objects turned into plain data" if any(each.outcome == "plain" for each in plan.objects) else None
+
+
+def _no_tensors(checkpoint: Checkpoint, selected: Selected) -> RefusedError:
+    others = Counter(tensor.role for tensor, reason in selected.omitted if reason == "include")
+    if any(reason != "include" for _, reason in selected.omitted):
+        detail, remedy = "the selection leaves no tensor to write", "See the names with `ckpttool inspect --all`"
+    elif others:
+        held = ", ".join(f"{count:,} {role}" for role, count in others.items())
+        detail = f"it has no {' or '.join(selected.roles)} tensors to write, only {held}"
+        remedy = f"Take those with --include {','.join(others)}, or --include all"
+    else:
+        detail, remedy = "it has no tensors to write", "See what it holds with `ckpttool inspect --all`"
+    return RefusedError(checkpoint.path, "no_tensors", detail, remedy)

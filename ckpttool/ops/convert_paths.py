@@ -1,0 +1,67 @@
+"""Which target a conversion writes, where, and what it may not write over."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import get_args
+
+from ckpttool.adapters.names import stem_of
+from ckpttool.model.errors import RefusedError, usage
+from ckpttool.storage.staging import nearest_existing, recover
+from ckpttool.writers.bundle import Packaging, Target
+from ckpttool.writers.hf_sides import is_same_file
+from ckpttool.writers.plan import Plan
+
+TARGETS: tuple[Target, ...] = get_args(Target)
+_ENDINGS: dict[Target, str] = {"safetensors": ".safetensors", "torch": ".pt", "hf": "-hf", "nnabla": ".h5"}
+_BY_SUFFIX: dict[str, Target] = {
+    ".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch", ".h5": "nnabla",
+}  # fmt: skip
+
+
+def choose_target(to: Target | None, destination: Path | None, fallback: Target | None = None) -> Target:
+    if to is None and destination is not None:
+        to = _BY_SUFFIX.get(destination.suffix.lower(), fallback)
+    if to not in TARGETS:
+        detail = "the format to write is not given" if to is None else f"{to} is not a format that can be written"
+        raise usage(detail, f"Choose one with --to {'|'.join(TARGETS)}")
+    return to
+
+
+def require_applicable(packaging: Packaging, target: Target) -> None:
+    flags = {
+        "--config": (packaging.config is not None, ("hf",)),
+        "--max-shard-size": (packaging.max_shard_size, ("hf",)),
+        "--tied": (packaging.tied, ("safetensors", "hf")),
+        "--metadata": (packaging.metadata, ("safetensors", "hf")),
+    }
+    for flag, (is_given, targets) in flags.items():
+        if is_given and target not in targets:
+            raise usage(f"{flag} does not apply to {target}", f"Leave it out, or use --to {' or '.join(targets)}")
+
+
+def default_destination(source: Path, target: Target, whole: bool) -> Path:
+    """A name beside the source, and never the source's own."""
+    if source.name in ("", ".."):
+        source = Path(os.path.relpath(os.path.dirname(os.path.abspath(source)))) / Path(os.path.abspath(source)).name
+    stem = source.name if os.path.isdir(source) else stem_of(source.name) or source.name
+    ending = "-nnabla" if target == "nnabla" and whole else _ENDINGS[target]
+    return source.with_name(f"{stem}{'-converted' if stem + ending == source.name else ''}{ending}")
+
+
+def recover_around(destination: Path) -> list[str]:
+    """Clear what a killed conversion to this destination left, whether it was a file or a folder."""
+    folders = dict.fromkeys([nearest_existing(destination), nearest_existing(destination.parent)])
+    return [note for folder in folders for note in recover(folder)]
+
+
+def protect_sources(plan: Plan, sources: Iterable[Path], loss: str) -> None:
+    """Refuse to replace a source's file with an output from which it could not be made again."""
+    taken = [plan.folder / name for name in (*(file.name for file in plan.files), *plan.remove)]
+    sources = list(sources)
+    for path in filter(os.path.exists, taken):
+        if any(is_same_file(path, source) for source in sources):
+            detail = f"this is a file of the source, and the output {loss}, so even --force does not replace it"
+            raise RefusedError(path, "would_lose_source", detail, "Write somewhere else")

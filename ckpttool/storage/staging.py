@@ -1,0 +1,289 @@
+"""Writing files so that a crash at any moment leaves the destination as it was, or complete.
+
+Files are written into a hidden stage beside where they will be. One file or one new folder then appears by a single
+rename. Several files enter an existing folder under a journal, by which `recover` undoes a commit that was cut short.
+
+    .ckpttool-stage-XXXXXXXX/lock          held for as long as the writer lives
+                             new/          the files being written
+                             old/          the files that they have displaced
+                             journal.json  there only while files are being moved
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckpttool.model.errors import RefusedError
+from ckpttool.storage.files import O_BINARY, os_errors
+
+_PREFIX = ".ckpttool-stage-"
+_JOURNAL = "journal.json"
+_JOURNAL_VERSION = 1
+# Where files cannot be locked, only its age can tell that a stage was abandoned.
+_ABANDONED_SECONDS = 7 * 86400
+
+
+class Stage:
+    """Files on their way into a folder. Get one from `staging`."""
+
+    def __init__(self, folder: Path, root: Path) -> None:
+        self._folder, self._root, self._base = folder, root, root.parent
+        self._missing = folder.relative_to(self._base)  # The folders that the commit will create.
+
+    def path(self, name: str) -> Path:
+        """Where to write what will be `folder / name`. The writer must sync it."""
+        path = self._root / "new" / self._missing / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def commit(self, names: Sequence[str], *, remove: Sequence[str] = (), overwrite: bool = False) -> None:
+        """Move these files in and those in `remove` out. The last name is the one that marks the set as complete."""
+        new = self._root / "new"
+        _sync_tree(new)
+        if self._missing.parts:
+            top = self._missing.parts[0]
+            require_vacant(self._base / top, overwrite=False)
+            os.rename(new / top, self._base / top)
+        elif len(names) == 1 and not remove and (self._base / names[0]).parent == self._base:
+            _place_file(new / names[0], self._base / names[0], overwrite)
+        else:
+            self._commit_several(names, remove, overwrite)
+        sync_folder(self._base)
+
+    def _commit_several(self, names: Sequence[str], remove: Sequence[str], overwrite: bool) -> None:
+        base, root = self._base, self._root
+        # The old mark goes first and the new one comes last, so that a mix never passes for a whole.
+        displaced = [name for name in (names[-1], *remove, *names[-2::-1]) if os.path.lexists(base / name)]
+        for name in displaced:
+            require_vacant(base / name, overwrite)
+        journal = {
+            "version": _JOURNAL_VERSION,
+            "new": [[name, *_identity(root / "new" / name)] for name in names],
+            "old": displaced,
+        }
+        for name in displaced:
+            (root / "old" / name).parent.mkdir(parents=True, exist_ok=True)
+        write_file(root / "journal.part", json.dumps(journal).encode())
+        os.rename(root / "journal.part", root / _JOURNAL)
+        _sync_tree(root)
+        sync_folder(base)
+        for name in displaced:
+            os.rename(base / name, root / "old" / name)
+        for name in names[:-1]:
+            (base / name).parent.mkdir(parents=True, exist_ok=True)
+            os.rename(root / "new" / name, base / name)
+        _sync_tree(root)
+        for folder in {base, *((base / name).parent for name in (*displaced, *names[:-1]))}:
+            sync_folder(folder)
+        (base / names[-1]).parent.mkdir(parents=True, exist_ok=True)
+        os.rename(root / "new" / names[-1], base / names[-1])
+        sync_folder((base / names[-1]).parent)
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Stage]:
+    """A stage for files that belong in `folder`, which need not exist. What is not committed is thrown away."""
+    root, lock = _claim(nearest_existing(folder))
+    try:
+        yield Stage(folder, root)
+    finally:
+        try:
+            with suppress(OSError):  # The journal then stays, for the next run.
+                _dismantle(root)
+        finally:
+            os.close(lock)
+            _remove_if_empty(root)
+
+
+def recover(folder: Path) -> list[str]:
+    """Clear what killed writers left in a folder, undoing any commit that they had not finished. Says what it did."""
+    notes = []
+    try:
+        roots = sorted(folder / name for name in os.listdir(folder) if name.startswith(_PREFIX))
+    except OSError:
+        return []
+    for root in roots:
+        if any(os.path.islink(path) for path in (root, root / "new", root / "old", root / "lock")):
+            continue
+        try:
+            lock = os.open(root / "lock", os.O_RDWR)
+        except OSError:
+            with suppress(OSError):
+                root.rmdir()
+            continue
+        try:
+            locked = _lock(lock, wait=False)
+            if not locked and (locked is False or time.time() - os.fstat(lock).st_mtime < _ABANDONED_SECONDS):
+                continue
+            if _dismantle(root):
+                notes.append(f"an interrupted write into {folder} was undone")
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            notes.append(f"{root} is left from an interrupted write and cannot be cleared ({error}); look inside it")
+        finally:
+            os.close(lock)
+        _remove_if_empty(root)
+    return notes
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next((each for each in (folder, *folder.parents) if os.path.lexists(each)), folder)
+
+
+def require_vacant(path: Path, overwrite: bool) -> None:
+    if os.path.isdir(path):
+        raise RefusedError(path, "exists", "a folder of that name is in the way", "Write somewhere else")
+    if os.path.lexists(path) and not overwrite:
+        raise RefusedError(path, "exists", "it already exists", "Write somewhere else, or replace it with --force")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise RefusedError(path, "exists", "it is a device or a pipe, not a file", "Write to a regular file")
+
+
+def require_space(folder: Path, size: int) -> None:
+    with os_errors(folder):
+        usage = shutil.disk_usage(nearest_existing(folder))
+    if usage.total and usage.free < size:  # Some network file systems report no sizes at all.
+        detail = f"the output needs {size:,} bytes and the disk has {usage.free:,} free"
+        raise RefusedError(folder, "no_space", detail, "Free some space, or write somewhere else")
+
+
+def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
+    left = memoryview(data)
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    while left:
+        left = left[os.write(descriptor, left) :]
+
+
+@contextmanager
+def opened_to_write(path: Path) -> Iterator[int]:
+    """A descriptor of its own for each caller, so that threads can fill different parts of one file."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | O_BINARY, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with opened_to_write(path) as descriptor:
+        write_at(descriptor, 0, data)
+        os.fsync(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not every file system can sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _sync_tree(top: Path) -> None:
+    for folder, _, _ in os.walk(top):
+        sync_folder(Path(folder))
+
+
+def _place_file(staged: Path, final: Path, overwrite: bool) -> None:
+    require_vacant(final, overwrite)
+    if not overwrite:
+        try:
+            return os.link(staged, final)  # Unlike a rename, this fails if the name was taken a moment ago.
+        except OSError:
+            require_vacant(final, overwrite)
+    return os.replace(staged, final)
+
+
+def _identity(path: Path) -> list[int]:
+    status = path.lstat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _claim(base: Path) -> tuple[Path, int]:
+    while True:
+        root = base / f"{_PREFIX}{os.urandom(4).hex()}"
+        root.mkdir()
+        try:
+            lock = os.open(root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except FileNotFoundError:  # Another run took the stage for a stale one before it was locked.
+            continue
+        _lock(lock, wait=True)
+        if (root / "lock").exists():
+            return root, lock
+        os.close(lock)
+
+
+def _lock(descriptor: int, *, wait: bool) -> bool | None:
+    """Whether the lock was taken, or None where files cannot be locked."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+def _dismantle(root: Path) -> bool:
+    """Empty a stage, and say whether a commit had to be undone first."""
+    undone = False
+    if (root / _JOURNAL).exists():
+        undone = _undo_unfinished(root)
+        (root / _JOURNAL).unlink()
+        sync_folder(root)
+    for name in ("new", "old"):
+        if (root / name).exists():
+            shutil.rmtree(root / name)
+    (root / "journal.part").unlink(missing_ok=True)
+    with suppress(OSError):  # Windows keeps an open file.
+        (root / "lock").unlink()
+    return undone
+
+
+def _remove_if_empty(root: Path) -> None:
+    with suppress(OSError):
+        if os.listdir(root) == ["lock"] and sys.platform == "win32":
+            (root / "lock").unlink()
+        root.rmdir()
+
+
+def _undo_unfinished(root: Path) -> bool:
+    """Every step is a rename that the next call can see was made, so this too may be cut short at any point."""
+    base, journal = root.parent, json.loads((root / _JOURNAL).read_bytes())
+    if journal["version"] != _JOURNAL_VERSION:
+        raise ValueError("a newer ckpttool wrote its journal")
+    names = [name for name, *_ in journal["new"]]
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in (*names, *journal["old"])):
+        raise ValueError("its journal names files outside the folder")
+    if not os.path.lexists(root / "new" / names[-1]):
+        sync_folder(base)
+        return False
+    for name, *identity in reversed(journal["new"]):
+        if not os.path.lexists(root / "new" / name) and os.path.lexists(base / name):
+            if _identity(base / name) != identity:
+                raise OSError(f"{name} has changed since")
+            os.rename(base / name, root / "new" / name)
+    for name in reversed(journal["old"]):
+        if os.path.lexists(root / "old" / name):
+            if os.path.lexists(base / name):
+                raise OSError(f"{name} has been written again since")
+            os.rename(root / "old" / name, base / name)
+    for folder in {(base / name).parent for name in (*names, *journal["old"])}:
+        if folder.exists():
+            sync_folder(folder)
+    return True

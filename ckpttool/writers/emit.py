@@ -1,0 +1,99 @@
+"""Carrying out a plan: stage, write, sync, check, and only then commit."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckpttool.compute.spans import Row, Span, map_spans
+from ckpttool.containers.quantized import dequantized
+from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.resources import Resources
+from ckpttool.storage import crc
+from ckpttool.storage.files import os_errors
+from ckpttool.storage.staging import opened_to_write, require_space, require_vacant, staging, write_at
+from ckpttool.writers.plan import FilePlan, Plan
+
+
+def require_room(plan: Plan, *, force: bool) -> None:
+    """Refuse, before anything is written, a plan whose names are taken or that the disk cannot take."""
+    for name in (*(file.name for file in reversed(plan.files)), *plan.remove):
+        require_vacant(plan.folder / name, force)
+    require_space(plan.folder, plan.size)
+
+
+def emit(plan: Plan, resources: Resources, *, force: bool = False, verify: bool = False) -> None:
+    """Write a plan. However this ends, the destination is as it was or complete."""
+    require_room(plan, force=force)
+    with os_errors(plan.path), staging(plan.folder) as stage:
+        paths = [stage.path(file.name) for file in plan.files]
+        _write(plan.files, paths, resources)
+        for file, path in zip(plan.files, paths, strict=True):
+            if file.check is not None:
+                file.check(path)
+        if verify:
+            _verify(plan, paths, resources)
+        stage.commit([file.name for file in plan.files], remove=plan.remove, overwrite=force)
+
+
+def _write(files: Sequence[FilePlan], paths: Sequence[Path], resources: Resources) -> None:
+    rows = []
+    for file, path in zip(files, paths, strict=True):
+        with opened_to_write(path) as descriptor:
+            os.ftruncate(descriptor, file.size)
+            for offset, data in file.pieces:
+                write_at(descriptor, offset, data)
+        location = path.absolute()
+        rows += [Row((tensor,), (location, offset, file.closing is not None)) for offset, tensor in file.tensors]
+    crcs = [0] * len(rows)
+    for index, (value, size) in map_spans(_write_span, rows, resources, "writing"):
+        crcs[index] = crc.combine(crcs[index], value, size)
+    first = 0
+    for file, path in zip(files, paths, strict=True):
+        with opened_to_write(path) as descriptor:
+            for offset, data in file.closing(crcs[first : first + len(file.tensors)]) if file.closing else ():
+                write_at(descriptor, offset, data)
+            os.fsync(descriptor)
+        first += len(file.tensors)
+
+
+def _write_span(span: Span) -> tuple[int, int]:
+    """The CRC-32 of the bytes written, if it is wanted, and their number."""
+    path, offset, with_crc = span.row.context
+    itemsize, value = span.row.width, 0
+    with opened_to_write(path) as descriptor:
+        for start, (chunk,) in span.chunks():
+            write_at(descriptor, offset + start * itemsize, chunk)
+            value = crc.crc32(chunk, value) if with_crc else 0
+    return value, (span.stop - span.start) * itemsize
+
+
+def _verify(plan: Plan, paths: Sequence[Path], resources: Resources) -> None:
+    rows = []
+    for file, path in zip(plan.files, paths, strict=True):
+        if hasattr(os, "posix_fadvise"):  # So that it is the disk that is read, and not its cache.
+            with opened_to_write(path) as descriptor:
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        try:
+            pairs = file.read_back(path)
+        except CheckpointError as error:
+            raise not_as_written(plan.folder / file.name, error.detail) from error
+        pairs += [(dequantized(meant), dequantized(found)) for meant, found in pairs if meant.layout == "quantized"]
+        for meant, found in pairs:
+            if (meant.dtype, meant.shape, meant.layout) != (found.dtype, found.shape, found.layout):
+                raise not_as_written(plan.folder / file.name, f"{meant.name} has another dtype or shape")
+            if meant.has_data:
+                rows.append(Row((meant, found), plan.folder / file.name))
+    for index, is_same in map_spans(_same_bytes, rows, resources, "verifying"):
+        if not is_same:
+            raise not_as_written(rows[index].context, f"{rows[index].tensors[0].name} has other values")
+
+
+def _same_bytes(span: Span) -> bool:
+    return all(bytes(meant) == bytes(found) for _, (meant, found) in span.chunks())
+
+
+def not_as_written(path: Path, detail: str) -> DamagedError:
+    detail = f"the output did not read back as it was written ({detail}), so it was not kept"
+    return DamagedError(path, "verify_failed", detail, "Check the disk and the memory, and try again")

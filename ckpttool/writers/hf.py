@@ -1,0 +1,203 @@
+"""Writing a folder for `from_pretrained`: a transformers or diffusers model, a PEFT adapter or a whole pipeline."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ckpttool.compute.renaming import wrappers_in
+from ckpttool.containers.text import read_json_object
+from ckpttool.containers.tree_json import tensor_leaves
+from ckpttool.model.errors import CheckpointError, RefusedError, usage
+from ckpttool.model.tensor import Tensor, tied_groups, untied
+from ckpttool.model.tree import children, key_text
+from ckpttool.storage.files import as_path, files_under, list_folder
+from ckpttool.writers import hf_sides
+from ckpttool.writers.bundle import Bundle, ForeignObject, Omission, Packaging, cannot_hold
+from ckpttool.writers.hf_sides import PIPELINE_INDEX, Sides
+from ckpttool.writers.plan import FilePlan, Plan, copied_file
+from ckpttool.writers.safetensors import merged_metadata, safetensors_file
+from ckpttool.writers.torch import torch_file
+
+DEFAULT_SHARD_SIZE = 5_000_000_000
+# The names that transformers fills in from the embedding, and those that it fills them from. Any other tie is one
+# that the model's class may not know of, so each of its names is stored.
+_FILLED_ON_LOAD = re.compile(
+    r"(.*\.)?(\w*lm_head|proj_out|embed_out|vocab_projector|output_projection|(en|de)coder\.embed_tokens)\.weight"
+    r"|((.*\.)?(lm_head|predictions)\.)?decoder\.(weight|bias)"
+)
+_FILLED_FROM = re.compile(
+    r"(.*\.)?(shared|wte|embed_tokens|embed_in|\w*embeddings)\.weight|(.*\.)?(lm_head|predictions)\.bias"
+)
+_TRAINER_FILES = (
+    "optimizer.pt",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state.pth",
+    "training_args.bin",
+    "trainer_state.json",
+)
+
+
+@dataclass
+class _Folder:
+    bundle: Bundle
+    destination: Path
+    packaging: Packaging
+    files: list[FilePlan] = field(default_factory=list)
+    remove: list[str] = field(default_factory=list)
+    skipped: list[Path] = field(default_factory=list)
+    objects: list[ForeignObject] = field(default_factory=list)
+
+    def add_model(self, weights: Sequence[Tensor], sides: Sides, prefix: str = "") -> None:
+        self.files += hf_sides.side_plans(sides, prefix, self.destination, self.bundle.cast_to)
+        self.skipped += sides.skipped
+        stored = list(weights) if self.packaging.tied == "all" else _without_tied_heads(weights, sides.config)
+        shards = _shards(stored, self.packaging.max_shard_size or DEFAULT_SHARD_SIZE)
+        base = sides.weights_base
+        if base == "adapter_model" and len(shards) > 1:
+            if self.packaging.max_shard_size:
+                raise usage("PEFT cannot load an adapter in shards", "Leave out --max-shard-size")
+            shards = [stored]
+        numbers = [f"-{number:05d}-of-{len(shards):05d}" for number in range(1, len(shards) + 1)]
+        names = [f"{base}{number if len(shards) > 1 else ''}.safetensors" for number in numbers]
+        metadata = merged_metadata(self.bundle, self.packaging)
+        for name, shard in zip(names, shards, strict=True):
+            self.files.append(safetensors_file(prefix + name, {t.name: t for t in shard}, metadata, self.bundle.path))
+        if len(shards) > 1:
+            places = {tensor.name: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+            sizes = {
+                "total_parameters": sum(t.numel for t in untied(stored)),
+                "total_size": sum(t.nbytes for t in stored),
+            }
+            index = json.dumps({"metadata": sizes, "weight_map": places}, indent=2, sort_keys=True) + "\n"
+            names.append(f"{base}.safetensors.index.json")
+            self.files.append(copied_file(prefix + names[-1], index.encode()))
+        self.remove += [prefix + name for name in _old_weights(self.destination / prefix, base) if name not in names]
+
+    def add_pipeline(self, folder: Path) -> None:
+        weights, components = self.bundle.weights, read_json_object(folder / PIPELINE_INDEX)
+        for name in filter(components.__contains__, list_folder(folder).folders):
+            own = [replace(t, name=t.name[len(name) + 1 :]) for t in weights if t.name.startswith(f"{name}.")]
+            config = hf_sides.config_in(folder / name)
+            if config is None:  # A scheduler or a tokenizer.
+                copies = {path.relative_to(folder).as_posix(): path for path in files_under(folder / name)}
+                self.files += hf_sides.copy_plans(copies, self.destination)
+            elif own:
+                sides = Sides(read_json_object(config), config)
+                hf_sides.add_side_files(sides, folder / name)
+                self.add_model(own, sides, f"{name}/")
+                weights = [tensor for tensor in weights if not tensor.name.startswith(f"{name}.")]
+        if weights:
+            problem = "the pipeline has no component for"
+            raise cannot_hold(self.bundle.path, weights, problem, "Keep each component's name as its tensors' prefix")
+        top = Sides({}, None)
+        hf_sides.add_side_files(top, folder)
+        names = sorted((name for name in top.files if "/" not in name), key=lambda name: name == PIPELINE_INDEX)
+        self.files += hf_sides.copy_plans({name: top.files[name] for name in names}, self.destination)
+
+    def add_training_state(self) -> None:
+        """Each part goes back to a file of its old name, and what had none goes into training_state.pt."""
+        state, weights = self.bundle.state, set(self.bundle.weights)
+        names = {Path(name).stem: name for name in _TRAINER_FILES if "trainer_state" in dict(children(state))}
+        if os.path.isdir(self.bundle.path):
+            names |= {path.stem: path.name for path in self.bundle.source_files if path.suffix != ".safetensors"}
+        trees: dict[str, Any] = {}
+        rest: dict[Any, Any] = {}
+        for key, part in state.items() if isinstance(state, dict) else children(state):
+            leaves = {tensor for _, tensor in tensor_leaves(part)}
+            if (leaves and leaves <= weights) or (key == "config" and part == self.bundle.facts.get("config")):
+                continue
+            if key == "training_state" or (key in names and key not in ("model", "config")):
+                trees[names.get(key_text(key), "training_state.pt")] = part
+            else:
+                rest[key] = part
+        if rest:
+            earlier = {"training_state": trees["training_state.pt"]} if "training_state.pt" in trees else {}
+            trees["training_state.pt"] = {**earlier, **rest}
+        for name, tree in trees.items():
+            if name.endswith(".json"):
+                self.files.append(copied_file(name, (json.dumps(tree, indent=2, sort_keys=True) + "\n").encode()))
+            else:
+                file, objects = torch_file(name, tree, self.bundle.path, self.packaging.keep_objects)
+                self.files.append(file)
+                self.objects += [replace(each, where=f"{name}/{each.where}".rstrip("/")) for each in objects]
+
+
+def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
+    if os.path.lexists(destination) and not os.path.isdir(destination):
+        raise RefusedError(destination, "exists", "it is a file, and the hf target is a folder", "Name a folder")
+    if not bundle.weights:
+        raise RefusedError(bundle.path, "no_tensors", "there are no model weights to write", "Add model to --include")
+    output, notes = _Folder(bundle, destination, packaging), []
+    folder = hf_sides.source_folder(bundle) if packaging.config is None else as_path(packaging.config)
+    if folder is not None and os.path.exists(folder / PIPELINE_INDEX):
+        output.add_pipeline(folder)
+    else:
+        if bundle.whole:
+            output.add_training_state()
+        output.add_model(bundle.weights, hf_sides.find_sides(bundle, packaging))
+        if parts := bundle.facts.get("parts"):
+            notes.append(f"the source has several models ({', '.join(parts)}); pick one with --part")
+    if wrappers := wrappers_in(tensor.name for tensor in bundle.weights):
+        notes.append(
+            f"from_pretrained will not find the names that have {' and '.join(wrappers)} in them; add --unwrap"
+        )
+    unread = [path for path in output.skipped if path not in bundle.source_files and path != destination]
+    omitted = [Omission("other", path.name, "target", kind="file") for path in unread]
+    return Plan(
+        path=destination,
+        folder=destination,
+        files=output.files,
+        remove=output.remove,
+        omitted=[] if folder is not None and hf_sides.is_same_file(folder, destination) else omitted,
+        objects=output.objects,
+        notes=notes,
+    )
+
+
+def _without_tied_heads(weights: Sequence[Tensor], config: Mapping[str, Any]) -> list[Tensor]:
+    """Only the config tells transformers to tie them again. Version 4 left the key out of it when it was true."""
+    inner = config.get("text_config")
+    stated = [each.get("tie_word_embeddings") for each in (config, inner) if isinstance(each, dict)]
+    stated = [each for each in stated if each is not None]
+    if not (all(stated) if stated else "transformers_version" in config):
+        return list(weights)
+    dropped = set()
+    for group in tied_groups(weights):
+        origins = [tensor for tensor in group if _FILLED_FROM.fullmatch(tensor.name)]
+        if origins:
+            kept = min(origins, key=lambda tensor: bool(_FILLED_ON_LOAD.fullmatch(tensor.name)))
+            heads = {tensor for tensor in group if tensor is not kept and _FILLED_ON_LOAD.fullmatch(tensor.name)}
+            dropped |= heads if kept.name.endswith("shared.weight") else heads.difference(origins)
+    return [tensor for tensor in weights if tensor not in dropped]
+
+
+def _shards(tensors: Sequence[Tensor], limit: int) -> list[list[Tensor]]:
+    """In order. A tensor over the limit has a shard to itself."""
+    shards: list[list[Tensor]] = [[]]
+    size = 0
+    for tensor in tensors:
+        if shards[-1] and size + tensor.nbytes > limit:
+            shards.append([])
+            size = 0
+        shards[-1].append(tensor)
+        size += tensor.nbytes
+    return shards
+
+
+def _old_weights(folder: Path, base: str) -> list[str]:
+    """The files of the model now in a folder: its index first, and only the shards that the index names."""
+    index, shard = f"{base}.safetensors.index.json", re.compile(rf"{base}-\d+-of-\d+\.safetensors")
+    try:
+        listed = read_json_object(folder / index).get("weight_map")
+    except CheckpointError:
+        listed = None
+    shards = sorted({str(name) for name in listed.values()}) if isinstance(listed, dict) else []
+    names = [index, f"{base}.safetensors", *filter(shard.fullmatch, shards)]
+    return [name for name in names if os.path.lexists(folder / name)]

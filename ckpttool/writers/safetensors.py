@@ -1,0 +1,138 @@
+"""Writing one safetensors file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ckpttool.containers import manifest
+from ckpttool.containers.safetensors_file import DTYPES, METADATA_KEY, VALUES_PER_ELEMENT
+from ckpttool.containers.tree_json import Encoder
+from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.limits import MAX_HEADER_BYTES
+from ckpttool.model.tensor import Tensor, tied_groups
+from ckpttool.writers.bundle import Bundle, Packaging, cannot_hold, has_frozen, require_plain
+from ckpttool.writers.emit import not_as_written
+from ckpttool.writers.plain_data import foreign_objects
+from ckpttool.writers.plan import FilePlan, Plan, read_back_by_key
+
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
+    metadata = merged_metadata(bundle, packaging)
+    once = packaging.tied == "once"
+    if bundle.whole or has_frozen(bundle.tensors) or (once and tied_groups(bundle.tensors)):
+        stored, added = _with_manifest(bundle, once)
+        metadata |= added
+    else:
+        stored = {tensor.name: tensor for tensor in bundle.tensors}
+    file = safetensors_file(destination.name, stored, metadata, bundle.path)
+    objects = foreign_objects(bundle.state, "recorded") if bundle.whole else []
+    return Plan(path=destination, folder=destination.parent, files=[file], objects=objects)
+
+
+def merged_metadata(bundle: Bundle, packaging: Packaging) -> dict[str, str]:
+    carried = {key: value for key, value in bundle.metadata.items() if key != manifest.METADATA_KEY}
+    return {**carried, "format": "pt", **packaging.metadata}
+
+
+def _with_manifest(bundle: Bundle, once: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors by their keys in the file, and the metadata that says what each is."""
+    table = list(bundle.tensors)
+    numbers = {tensor: number for number, tensor in enumerate(table)}
+
+    def number_of(tensor: Tensor) -> int:
+        if numbers.setdefault(tensor, len(table)) == len(table):  # Such as a dict's key, which has no role or name.
+            table.append(tensor)
+        return numbers[tensor]
+
+    encoder = Encoder(number_of)
+    fields: dict[str, Any] = {"state": encoder.encode(bundle.state)} if bundle.whole else {}
+    stored: dict[str, Tensor] = {}
+    first_keys: dict[Hashable, str] = {}
+    entries, aliases, taken = [], {}, {tensor.name for tensor in bundle.weights}
+    for number, tensor in enumerate(table):
+        is_listed = number < len(bundle.tensors)
+        key = tensor.name if is_listed and tensor.role == "model" else _free_key(tensor, taken)
+        first = first_keys.setdefault(tensor.memory or tensor, key)
+        entry: dict[str, Any] = {"role": tensor.role, "name": tensor.name if is_listed else None, "key": key}
+        if first == key or not (once or not is_listed):
+            stored[key] = tensor
+            entry |= {"copy_of": first} if first != key else {}
+        else:
+            entry["key"] = first
+            if is_listed and tensor.role == "model":
+                aliases[key] = first  # As safetensors.torch.save_model notes them.
+        if tensor.attributes:
+            entry["attributes"] = encoder.encode(dict(tensor.attributes))
+        entries.append(entry)
+    if bundle.whole:
+        fields["facts"] = encoder.encode(dict(bundle.facts))
+    aliases.pop("format", None)
+    return stored, {**aliases, manifest.METADATA_KEY: manifest.dumps({"tensors": entries, **fields})}
+
+
+def _free_key(tensor: Tensor, taken: set[str]) -> str:
+    wanted = f"{tensor.role}/{tensor.name.removeprefix(f'{tensor.role}/')}".encode("utf-8", "replace").decode()
+    key = wanted
+    while key in taken:
+        key = f"{wanted}#{len(taken)}" if key == wanted else f"{key}#"
+    taken.add(key)
+    return key
+
+
+def safetensors_file(name: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], source: Path) -> FilePlan:
+    require_plain(source, tensors.values(), "safetensors", _CODES)
+    if unfit := [tensor for key, tensor in tensors.items() if key == METADATA_KEY or not _is_text(key)]:
+        raise cannot_hold(source, unfit, "safetensors cannot hold the name", "Change it with --rename")
+    if unfit := [tensor for tensor in tensors.values() if tensor.dtype in VALUES_PER_ELEMENT and not tensor.shape]:
+        raise cannot_hold(source, unfit, "safetensors cannot hold packed values with no shape", "Use --to torch")
+    if not all(_is_text(text) for pair in metadata.items() for text in pair):
+        raise usage("the metadata is not valid Unicode", "Give it as UTF-8")
+    entries = [f'"{METADATA_KEY}":{_compact(dict(sorted(metadata.items())))}']
+    placed, end = [], 0
+    # The widest first, so that every tensor is aligned for mmap.
+    for key, tensor in sorted(tensors.items(), key=lambda item: -(item[1].dtype.itemsize & -item[1].dtype.itemsize)):
+        shape = [*tensor.shape[:-1], *(size * VALUES_PER_ELEMENT.get(tensor.dtype, 1) for size in tensor.shape[-1:])]
+        entry = {"dtype": _CODES[tensor.dtype], "shape": shape, "data_offsets": [end, end + tensor.nbytes]}
+        entries.append(f"{_compact(key)}:{_compact(entry)}")
+        placed.append((end, tensor))
+        end += tensor.nbytes
+    header = f"{{{','.join(entries)}}}".encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > MAX_HEADER_BYTES:
+        detail = f"the header would be {len(header):,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}"
+        raise RefusedError(source, "cannot_hold", detail, "Use --to torch, or select less")
+    start = 8 + len(header)
+    return FilePlan(
+        name=name,
+        size=start + end,
+        pieces=[(0, len(header).to_bytes(8, "little") + header)],
+        tensors=[(start + offset, tensor) for offset, tensor in placed],
+        check=partial(_open_with_library, len(tensors)),
+        read_back=partial(read_back_by_key, tensors),
+    )
+
+
+_compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+
+
+def _is_text(text: str) -> bool:
+    """False for lone surrogates, which a pickle or a file name can hold and UTF-8 cannot."""
+    return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
+
+
+def _open_with_library(count: int, path: Path) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "np") as file:  # type: ignore[no-untyped-call, unused-ignore]
+            found = len(file.keys())
+    except SafetensorError as error:
+        raise not_as_written(path, f"the safetensors library says: {error}") from error
+    if found != count:
+        raise not_as_written(path, f"the safetensors library finds {found:,} tensors of {count:,}")
