@@ -17,9 +17,14 @@ if TYPE_CHECKING:
     from ckpttool.model.dtypes import DType
     from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError, UnreadableError
     from ckpttool.model.resources import Resources
+    from ckpttool.model.run import Entry, Run
     from ckpttool.model.tensor import Tensor
     from ckpttool.ops.inspect import Inspection, inspect
+    from ckpttool.ops.listing import RunListing, ls
     from ckpttool.ops.opening import open
+    from ckpttool.ops.picking import Picks, best, latest
+    from ckpttool.ops.prune import PrunePlan, prune
+    from ckpttool.ops.retention import Policy
 
 # Each name is imported on first use, so that a command pays only for what it needs.
 _HOMES = {
@@ -31,7 +36,12 @@ _HOMES = {
     "model.resources": ("Resources",),
     "model.tensor": ("Tensor",),
     "ops.inspect": ("Inspection", "inspect"),
+    "model.run": ("Entry", "Run"),
+    "ops.listing": ("RunListing", "ls"),
     "ops.opening": ("open",),
+    "ops.picking": ("Picks", "best", "latest"),
+    "ops.prune": ("PrunePlan", "prune"),
+    "ops.retention": ("Policy",),
 }
 
 __all__ = [
@@ -39,16 +49,26 @@ __all__ = [
     "CheckpointError",
     "DType",
     "DamagedError",
+    "Entry",
     "Inspection",
+    "Picks",
+    "Policy",
+    "PrunePlan",
     "RefusedError",
     "Renaming",
     "Resources",
+    "Run",
+    "RunListing",
     "Selection",
     "Tensor",
     "UnreadableError",
     "__version__",
+    "best",
     "inspect",
+    "latest",
+    "ls",
     "open",
+    "prune",
 ]
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

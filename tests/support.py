@@ -1,5 +1,6 @@
 """What tests of every area share."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -68,3 +69,11 @@ def real_model(name):
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except Exception as error:
         pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+
+
+def samples():
+    """The checkpoints that fixtures/*/samples.json describe, each with its `path` made whole."""
+    files = sorted(FIXTURES.glob("*/samples.json"))
+    return [
+        {**sample, "path": file.parent / sample["path"]} for file in files for sample in json.loads(file.read_text())
+    ]

@@ -91,7 +91,7 @@ def _csv_records(path: Path, text: str) -> list[Record]:
     found = {delimiter: index for delimiter, index in headers.items() if index is not None}
     if not found:
         raise _malformed(path, "no row of column names was found", "Start the table with names, such as step,val_loss")
-    delimiter = max(found, key=lambda each: sum(map(bool, tables[each][found[each]][1])))
+    delimiter = max(found, key=lambda each: _fit(tables[each][found[each] :]))
     (_, header), *rows = tables[delimiter][found[delimiter] :]
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise _malformed(path, f"two columns are named {twice[0]}", "Rename one of them")
@@ -109,6 +109,11 @@ def _csv_records(path: Path, text: str) -> list[Record]:
     ]
     _refuse_mixed_columns(path, [line for line, _ in rows], records)
     return records
+
+
+def _fit(rows: list[tuple[int, list[str]]]) -> tuple[bool, int]:
+    """How well a delimiter explains a table: whether the rows under the names start with numbers, and its width."""
+    return any(_is_number(cell) for _, cells in rows[1:5] for cell in cells[:2]), sum(map(bool, rows[0][1]))
 
 
 def _filled(cell: str) -> bool:
@@ -140,7 +145,7 @@ def _header_index(rows: list[tuple[int, list[str]]]) -> int | None:
     """The widest row of names before the numbers start. What is above it is a title."""
     best, widest = None, 1
     for index, (_, cells) in enumerate(rows[:50]):
-        if any(map(_is_number, cells)):
+        if any(map(_is_number, cells)) or next(filter(None, cells))[0].isdigit():
             if best is not None and len(cells) >= widest:
                 break
         elif (width := sum(map(bool, cells))) > widest or (width == widest and best is not None):
