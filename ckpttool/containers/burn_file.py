@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckpttool.containers.compressed import GZIP, unpacked
@@ -35,14 +36,18 @@ def encoding_of(head: bytes) -> str | None:
 
 def read(file: Blob, max_memory: int) -> Document:
     """The tree is the record's item. A parameter is a tensor whose attributes hold its `id`."""
-    from ckpttool.containers.burn_tensors import Assembler
-    from ckpttool.containers.cursor import Budget
-
-    path, budget = file.path, Budget(file.path, max_memory)
     blob = unpacked(file, max_memory)
     encoding = encoding_of(blob.read(0, HEAD_BYTES))
     if encoding is None:
         raise _not_a_record(file)
+    return replace(_decoded(blob, encoding, max_memory), checksummed=() if blob.crc is None else (blob,))
+
+
+def _decoded(blob: Blob, encoding: str, max_memory: int) -> Document:
+    from ckpttool.containers.burn_tensors import Assembler
+    from ckpttool.containers.cursor import Budget
+
+    path, budget = blob.path, Budget(blob.path, max_memory)
     if encoding == "burnpack":
         from ckpttool.containers import burn_pack
 
@@ -78,6 +83,8 @@ def _read_json(blob: Blob, budget: Budget, assembler: Assembler) -> Any:
     require_memory(blob.path, "JSON", needed, budget.max_memory)
     text = decode_text(data)
     del data
+    if not text[-HEAD_BYTES:].rstrip().endswith("}"):
+        raise truncated(blob.path, "the JSON stops unfinished")
 
     def assembled(node: Any, depth: int) -> Any:
         if depth > MAX_NESTING:

@@ -12,6 +12,7 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError, corrupt, truncated
 from ckpttool.model.limits import MIB, require_memory
 from ckpttool.storage.blobs import MemoryBlob, stream
+from ckpttool.storage.crc import crc32
 
 GZIP, _BZIP2, _XZ = b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0"
 _BLOCK_BYTES = 4 * MIB
@@ -52,19 +53,28 @@ def unpacked(file: Blob, max_memory: int) -> Blob:
 class Gunzipped(Blob):
     """Gzip has no ranged reads, so one pass notes the inflater's state at each block, from where it can go on."""
 
-    __slots__ = ("file", "marks", "path", "size")
+    __slots__ = ("_crc", "file", "marks", "path", "size")
 
     def __init__(self, file: Blob, max_size: int) -> None:
-        self.file, self.path, self.size = file, file.path, 0
+        self.file, self.path, self.size, self._crc = file, file.path, 0, 0
         self.marks: list[_Mark] = []
         mark: _Mark | None = _start()
         while mark is not None:
             self.marks.append(mark)
             block, mark = _inflate(file, mark, _BLOCK_BYTES)
-            self.size += len(block)
+            self.size, self._crc = self.size + len(block), crc32(memoryview(block), self._crc)
             if self.size > max_size:
                 detail = f"it inflates to more than the cap of {max_size:,} bytes"
                 raise UnreadableError(self.path, "memory_limit", detail, "Raise --max-memory, or unpack it with gunzip")
+
+    @property
+    def crc(self) -> int:
+        """Of all of the file's members joined. The inflater has compared each with its own."""
+        return self._crc
+
+    @property
+    def label(self) -> str:
+        return "the gzip data"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopened, (self.file, self.size)  # An inflater cannot be pickled.

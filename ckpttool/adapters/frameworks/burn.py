@@ -76,7 +76,8 @@ class Burn(Adapter):
         match, epoch = _MEMBER.fullmatch(probe.name), _Epoch.of(probe.name)
         kind = match["kind"] if match else "model"
         document = _add(draft, contents, probe, kind, _COMPANIONS[_LEADERS[kind]].get(kind, "model"))
-        draft.metadata = {**document.metadata, "encoding": document.encoding}
+        about = {**document.metadata, "encoding": document.encoding}
+        draft.metadata = {f"burn.{key}": value for key, value in about.items()}
         if epoch is not None and kind == epoch.leader:
             _add_companions(draft, contents, epoch)
         elif epoch is not None:
@@ -93,7 +94,7 @@ class Burn(Adapter):
         return replace(checkpoint, epoch=epoch.number, named_counters=frozenset({"epoch"}))
 
     def checks(self, checkpoint: Checkpoint) -> Iterable[Finding]:
-        if checkpoint.metadata["encoding"] == "bincode":
+        if checkpoint.metadata["burn.encoding"] == "bincode":
             yield Finding("record_end", "skipped", "a .bin record does not say how many tensors it has")
         if state_ids(checkpoint.state.get("optim")) and parameter_names(checkpoint.tensors):
             if mismatch := _id_mismatch(checkpoint):
@@ -143,6 +144,7 @@ def _is_record(file: Probe) -> bool:
 def _add(draft: Draft, contents: Contents, file: Probe, kind: str, role: Role) -> Document:
     draft.files.append(file.path)
     document = burn_file.read(file.blob, file.max_memory)
+    draft.documents.append(document)
     draft.state[kind] = document.tree
     contents.add(kind, document.tree, role)
     return document

@@ -47,7 +47,8 @@ class Luz(Adapter):
         documents = [r_torch.read(file.blob, probe.max_memory) for file in files]
         draft = Draft(probe, "r-torch", files=[file.path for file in files], documents=documents)
         if len(documents) == 1:
-            draft.state, draft.metadata = documents[0].tree, dict(documents[0].metadata)
+            draft.state = documents[0].tree
+            draft.metadata = {f"r_torch.{key}": value for key, value in documents[0].metadata.items()}
             place = _model_place(documents[0])
             draft.place(None if place is None else {place: ""})
         else:
@@ -77,9 +78,12 @@ class Luz(Adapter):
                 if tables:
                     break
         reader.add_general([folder, *above])
-        for checkpoint in checkpoints:
-            if (match := _DEFAULT_NAME.fullmatch(checkpoint.path.name)) and Goal(match["monitor"]) not in reader.goals:
-                reader.goals.append(Goal(match["monitor"]))
+        rounded: dict[float, dict[str, float]] = {}
+        for match in filter(None, (_DEFAULT_NAME.fullmatch(each.path.name) for each in checkpoints)):
+            value = float(match["value"].replace("NA", "NaN"))
+            rounded.setdefault(int(match["epoch"]), {})[match["monitor"]] = value
+        reader.logs += [Log(folder.path, "epoch", rounded)] if rounded else []
+        reader.goals += dict.fromkeys(Goal(monitor) for row in rounded.values() for monitor in row)
         return reader.finish()
 
 
