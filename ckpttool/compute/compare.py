@@ -41,6 +41,8 @@ def compare(
 
     `quick` stops at the first pair that differs, and gives None for those after it.
     """
+    if not pairs:
+        return []
     numbers: dict[Hashable, int] = {}
     places: list[int] = []
     rows: list[Row] = []
@@ -141,6 +143,8 @@ def _measure_equal_ranges(rows: Sequence[Row], found: Sequence[Comparison | None
                 Row((Tensor(a.dtype, (stop - i,), _From(a.source, i), name=a.name),)) for i, stop in each.unmeasured
             ]
             totals += [each.distance] * len(each.unmeasured)
+    if not ranges:
+        return
     # The first pass has checked the CRCs, so this ledger is thrown away.
     for index, part in map_spans(_measure, ranges, resources, "measuring", ledger=Ledger()):
         totals[index].add(part)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -55,14 +56,28 @@ def _text(cell: Cell) -> str:
     return cell if isinstance(cell, str) else cell.text
 
 
+def _width(table: _Table) -> int:
+    widths = [max(len(_text(cell)) for cell in cells) for cells in zip(table.header, *table.rows, strict=True)]
+    return sum(each + 2 for each in widths if each) - 2
+
+
 def _fitted(table: _Table, width: int) -> _Table:
-    """Without as many of the spare columns as it takes for a row not to wrap."""
+    """So that no row wraps: without the start that all names share, then without the spare columns."""
+    if table.spare and _width(table) > width:
+        paths = [_text(row[0]).split(".") for row in table.rows]
+        # The name of the layers and their numbers always stay.
+        limit = min(next((i for i, part in enumerate(path) if re.search(r"\d", part)), len(path) - 1) for path in paths)
+        shared = 0
+        while shared < limit - 1 and len({path[shared] for path in paths}) == 1:
+            shared += 1
+        start = "".join(f"{part}." for part in paths[0][:shared])
+        if start:
+            rows: list[list[Cell]] = [[_text(row[0]).removeprefix(start), *row[1:]] for row in table.rows]
+            table = replace(table, header=[f"{table.header[0]} in {start[:-1]}", *table.header[1:]], rows=rows)
     for column in table.spare:
-        widths = [max(len(_text(cell)) for cell in cells) for cells in zip(table.header, *table.rows, strict=True)]
-        if sum(each + 2 for each in widths if each) - 2 <= width:
-            break
-        header, *rows = ([*row[:column], "", *row[column + 1 :]] for row in (table.header, *table.rows))
-        table = replace(table, header=list(map(_text, header)), rows=rows)
+        if _width(table) > width:
+            header, *rows = ([*row[:column], "", *row[column + 1 :]] for row in (table.header, *table.rows))
+            table = replace(table, header=list(map(_text, header)), rows=rows)
     return table
 
 
@@ -188,6 +203,7 @@ def _changes(
         share = 0 if not rel_l2 else min(rel_l2 / longest, 1) if longest and math.isfinite(rel_l2) else 1
         rows.append([
             name,
+            Styled(_which(worst, members), "dim"),
             "-" if rel_l2 is None else percent(rel_l2),
             Styled(bar(share), "bad" if _rank(worst)[0] == 0 else "accent"),
             units.number(worst.max_abs, 3),
@@ -195,22 +211,32 @@ def _changes(
             percent((worst.changed or 0) / max(worst.compared, 1)),
             _remark(worst, members),
         ])  # fmt: skip
-    header = ["largest changes", "rel L2", "", "max abs", "cosine", "changed", ""]
-    return _Table(header, rows, (1, 3, 4, 5), sum(len(members) for _, _, members in ranked[most:]), spare=(5, 4, 3))
+    header = [
+        "largest changes",
+        "worst" if any(_text(row[1]) for row in rows) else "",
+        "rel L2",
+        "",
+        "max abs",
+        "cosine",
+        "changed",
+        "",
+    ]
+    return _Table(header, rows, (1, 2, 4, 5, 6), sum(len(members) for _, _, members in ranked[most:]), spare=(6, 5, 4))
+
+
+def _which(worst: TensorDiff, members: Sequence[TensorDiff]) -> str:
+    """The numbers that tell one member of a folded row from the rest."""
+    columns = zip(*(re.findall(r"\d+", entry.name) for entry in (worst, *members)), strict=True)
+    return ",".join(numbers[0] for numbers in columns if len(set(numbers)) > 1)
 
 
 def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> Cell:
     counts = (sum(e.new_nan for e in members), "NaN"), (sum(e.new_inf for e in members), "Inf")
     if alarms := [f"{count:,} new {kind}" for count, kind in counts if count]:
         return Styled(", ".join(alarms), "bad")
-    remarks = []
-    if len(members) > 1:
-        columns = zip(*(entry.name.replace("/", ".").split(".") for entry in (worst, *members)), strict=True)
-        remarks.append(f"most in {'.'.join(parts[0] for parts in columns if len(set(parts)) > 1)}")
+    remarks = ["close"] if worst.status == "close" else []
     if worst.a and worst.b and worst.a.dtype is not worst.b.dtype:
         remarks.append(f"{worst.a.dtype} -> {worst.b.dtype}")
-    if worst.status == "close":
-        remarks.append("close")
     return Styled(", ".join(remarks), "dim")
 
 

@@ -60,7 +60,7 @@ def diff(
     if everything and first.format != second.format:
         notes.append("the formats differ, so of the state besides tensors only step, metrics and config are compared")
 
-    settled = quick and (bool(deciding) or any(_plainly_differs(pair, allowed) for pair in pairs))
+    settled = quick and (bool(deciding) or any(_judge(pair, None, None).status in _DIFFERENT for pair in pairs))
     results = [None] * len(pairs) if settled else _compare(pairs, tolerance, quick, resources)
     judged = [(_judge(pair, result, tolerance), result) for pair, result in zip(pairs, results, strict=True)]
     complete = not any(_skipped(pair, result) for pair, result in zip(pairs, results, strict=True))
@@ -71,7 +71,7 @@ def diff(
     ]
     tensors = [entry for entry, _ in entries]
 
-    differs = bool(deciding) or any(entry.status in _DIFFERENT for entry in tensors)
+    differs = not complete or bool(deciding) or any(entry.status in _DIFFERENT for entry in tensors)
     needs = () if differs else _needs(tensors)
     verdict: Verdict = "close" if any(entry.status == "close" for entry in tensors) else "identical"
     if differs or ("rename" not in allowed and any(entry.matched_by == "value" for entry in tensors)):
@@ -80,15 +80,15 @@ def diff(
         verdict = "equivalent"
     if verdict != "different":
         _require_checked(tensors, first, second)
-    elif not complete:
-        needs = ()
     casts_to_a = {entry for entry, result in judged if result and result.cast_to_a and not result.cast_to_b}
     return Diff(
         first,
         second,
         verdict,
         verdict != "different" and allowed.issuperset(needs),
-        wording.summary(entries, deciding, casts_to_a, complete),
+        wording.summary(
+            entries, deciding, casts_to_a, complete=complete, whole=not (selection.select or selection.exclude)
+        ),
         tuple(tensors),
         tuple(fields),
         needs,
@@ -124,10 +124,6 @@ def _readable(pair: Pair) -> tuple[Tensor, Tensor] | None:
 
 def _skipped(pair: Pair, result: Comparison | None) -> bool:
     return _readable(pair) is not None and (result is None or not result.complete)
-
-
-def _plainly_differs(pair: Pair, allowed: frozenset[str]) -> bool:
-    return _judge(pair, None, None).status in _DIFFERENT or (pair.matched_by == "value" and "rename" not in allowed)
 
 
 def _compare(

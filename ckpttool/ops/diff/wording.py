@@ -31,16 +31,21 @@ def percent(share: float) -> str:
     return f"{value:.0f}%" if 10 <= value < 1e6 else f"{value:.2g}%"
 
 
-def summary(entries: Sequence[Entry], fields: Sequence[FieldDiff], to_a: Collection[TensorDiff], complete: bool) -> str:
-    """`fields` are those that count against the verdict. `to_a` are the casts that go from B's dtype to A's."""
+def summary(
+    entries: Sequence[Entry], fields: Sequence[FieldDiff], to_a: Collection[TensorDiff], *, complete: bool, whole: bool
+) -> str:
+    """`fields` are those that count against the verdict. `to_a` are the casts that go from B's dtype to A's.
+
+    `complete` is false after a quick stop, and `whole` where globs leave tensors out.
+    """
     tensors = [entry for entry, _ in entries]
     kinds = [_kind(entry) for entry in tensors]
     sections = ", ".join(dict.fromkeys(f.key if f.section == "progress" else f.section for f in fields))
     if not complete:
         first = next((f"{t.name} is {k}" for t, k in zip(tensors, kinds, strict=True) if k not in _SAME_VALUES), None)
-        return f"stopped at the first difference: {first or (f'changes in {sections}' if fields else 'the names')}"
+        return f"stopped at the first difference: {first or f'changes in {sections}'}"
     if all(kind in _SAME_VALUES for kind in kinds):
-        text = "; ".join((_sameness(tensors, to_a), *_alarms(tensors)))  # A cast can overflow.
+        text = "; ".join((_sameness(tensors, to_a, whole), *_alarms(tensors)))  # A cast can overflow.
         return f"{text}, but changes in {sections}" if fields else text
     clauses = list(_changes(entries, kinds))
     if prefixes := _prefixes(tensors):
@@ -65,7 +70,7 @@ def _tensors(count: int) -> str:
     return f"{count:,} tensor{'' if count == 1 else 's'}"
 
 
-def _sameness(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff]) -> str:
+def _sameness(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff], whole: bool) -> str:
     steps = []
     if prefixes := _prefixes(tensors):
         steps.append(f"removing {prefixes}")
@@ -75,6 +80,8 @@ def _sameness(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff]) -> st
     if casts:
         steps.append(f"casting to {' and '.join(sorted({str(tensor.dtype) for tensor in casts if tensor}))}")
     text = "same weights" if all(entry.role == "model" for entry in tensors) else "same tensors"
+    if not whole:
+        text = f"same values in the {_tensors(len(tensors))} selected"
     if steps:
         text += f" after {' and '.join(steps)}"
     if close := [entry for entry in tensors if entry.status == "close"]:
