@@ -21,6 +21,8 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _DOT_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
 _SPACE_GROUPED = re.compile(r"(?<=\d)[ '\u00a0\u202f\u2019](?=\d{3}(?!\d))")
 _WRAPPED = re.compile(r"(?:tensor|np\.\w+)\(([^,()]+)(?:,.*)?\)")
+_REMARK = re.compile(r"^[ \t]*(#|//|```).*$", re.MULTILINE)
+_JSON_START = re.compile(r'\s*(\{|\[\s*[]{["\d])')
 _EMPTY = {"", "na", "n/a", "#n/a", "none", "null", "-", "--"}
 
 
@@ -31,8 +33,9 @@ def _malformed(path: Path, detail: str, remedy: str) -> UnreadableError:
 def read_records(path: Path) -> list[Record]:
     """The rows of a CSV, JSON or JSON Lines file. Numbers are floats, and empty cells are left out."""
     text = read_text(path)
-    if text.lstrip().startswith(("{", "[")):
-        return [_flat(record) for record in _json_records(path, text)]
+    bare = _REMARK.sub("", text)
+    if _JSON_START.match(bare):
+        return [_flat(record) for record in _json_records(path, bare)]
     return _csv_records(path, text)
 
 
@@ -148,7 +151,9 @@ def _header_index(rows: list[tuple[int, list[str]]]) -> int | None:
         if any(map(_is_number, cells)) or next(filter(None, cells))[0].isdigit():
             if best is not None and len(cells) >= widest:
                 break
-        elif (width := sum(map(bool, cells))) > widest or (width == widest and best is not None):
+            continue
+        width = sum(_filled(cell) and cell[0] not in "([" for cell in cells)  # A row of units has no names.
+        if width > widest or (width == widest and best is not None):
             best, widest = index, width
     return best
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.containers.detect import HEAD_BYTES, stand_in
-from ckpttool.model.errors import corrupt, truncated
+from ckpttool.model.errors import DamagedError, corrupt, truncated
 from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_NESTING, over_limit
 from ckpttool.storage.files import open_file
 
@@ -40,7 +40,8 @@ def parse_json(path: Path, text: str) -> Any:
     except json.JSONDecodeError as error:
         if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
             raise truncated(path, "the JSON stops unfinished") from error
-        raise corrupt(path, f"line {error.lineno}, column {error.colno} is not JSON ({error.msg})") from error
+        detail = f"line {error.lineno}, column {error.colno} is not JSON ({error.msg})"
+        raise DamagedError(path, "corrupt", detail, "Mend it there, or restore it from another copy") from error
     except RecursionError as error:
         raise over_limit(path, "the nesting of the JSON", MAX_NESTING) from error
     except ValueError as error:

@@ -30,6 +30,8 @@ def best(folder, **options):
         "iter\tval_loss\tloss\n100\t\t9\n100\t0.5\t\niter\tval_loss\tloss\n200\t0.25\t\n30",
         '{"step": 100, "val_loss": 0.5}\n\n{"step": 200, "metrics": {"val_loss": 0.25}}\n{"step": 3',
         '[{"step": 100, "val_loss": 0.5}, {"step": "200", "val_loss": "0.25"}]',
+        '# scores\n{"step": 100, "val_loss": 0.5}\n{"step": 200, "val_loss": 0.25}\n',
+        "step,val_loss\n-,[nats]\n100,0.5\n200,0.25\n",
         '{"step": [100, 200], "val_loss": [0.5, 0.25]}',
         '{"100": {"val_loss": 0.5}, "200": {"val_loss": 0.25}}',
         '{"log_history": [{"step": 100, "val_loss": 0.5}, {"step": 200, "val_loss": 0.25}]}',
