@@ -13,18 +13,26 @@ from ckpttool._version import __version__
 if TYPE_CHECKING:
     from ckpttool.compute.renaming import Renaming
     from ckpttool.compute.selection import Selection
+    from ckpttool.compute.transforms import Transform
     from ckpttool.model.checkpoint import Checkpoint
     from ckpttool.model.dtypes import DType
     from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError, UnreadableError
     from ckpttool.model.resources import Resources
     from ckpttool.model.run import Entry, Run
     from ckpttool.model.tensor import Tensor
+    from ckpttool.ops.average import average
+    from ckpttool.ops.convert import Conversion, convert
+    from ckpttool.ops.diff import diff
+    from ckpttool.ops.extract import extract
     from ckpttool.ops.inspect import Inspection, inspect
     from ckpttool.ops.listing import RunListing, ls
     from ckpttool.ops.opening import open
     from ckpttool.ops.picking import Picks, best, latest
     from ckpttool.ops.prune import PrunePlan, prune
     from ckpttool.ops.retention import Policy
+    from ckpttool.ops.validate import validate
+    from ckpttool.training.checkpointer import Checkpointer
+    from ckpttool.writers.bundle import Packaging
 
 # Each name is imported on first use, so that a command pays only for what it needs.
 _HOMES = {
@@ -38,7 +46,15 @@ _HOMES = {
     "ops.inspect": ("Inspection", "inspect"),
     "model.run": ("Entry", "Run"),
     "ops.listing": ("RunListing", "ls"),
+    "compute.transforms": ("Transform",),
+    "ops.average": ("average",),
+    "ops.convert": ("Conversion", "convert"),
+    "ops.diff": ("diff",),
+    "ops.extract": ("extract",),
     "ops.opening": ("open",),
+    "ops.validate": ("validate",),
+    "training.checkpointer": ("Checkpointer",),
+    "writers.bundle": ("Packaging",),
     "ops.picking": ("Picks", "best", "latest"),
     "ops.prune": ("PrunePlan", "prune"),
     "ops.retention": ("Policy",),
@@ -47,10 +63,13 @@ _HOMES = {
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "Checkpointer",
+    "Conversion",
     "DType",
     "DamagedError",
     "Entry",
     "Inspection",
+    "Packaging",
     "Picks",
     "Policy",
     "PrunePlan",
@@ -61,14 +80,20 @@ __all__ = [
     "RunListing",
     "Selection",
     "Tensor",
+    "Transform",
     "UnreadableError",
     "__version__",
+    "average",
     "best",
+    "convert",
+    "diff",
+    "extract",
     "inspect",
     "latest",
     "ls",
     "open",
     "prune",
+    "validate",
 ]
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

@@ -40,6 +40,7 @@ class Picks:
     checkpoints: tuple[Pick, ...]
     notes: tuple[str, ...] = ()
     found: bool = True  # False if there is no answer, or none for one of several metrics.
+    metrics_asked: int = 1
 
     @property
     def path(self) -> Path | None:
@@ -109,7 +110,7 @@ def best(
         picks += winners[:top]
         notes += remarks
         all_found = all_found and bool(winners)
-    return Picks(tuple(picks), tuple(notes), all_found)
+    return Picks(tuple(picks), tuple(notes), all_found, len(metrics) or 1)
 
 
 def _winners(

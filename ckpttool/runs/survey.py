@@ -27,7 +27,7 @@ from ckpttool.runs.series import classify
 from ckpttool.storage import removal
 from ckpttool.storage.files import Listing
 
-_NEVER_RUNS = {"__pycache__", "node_modules", "site-packages", "wandb", "lost+found"}
+_NEVER_RUNS = {"__pycache__", "node_modules", "site-packages", "wandb", "lost+found", "superseded"}
 _NOT_ENTERED_IF_IT_HAS = {"pyvenv.cfg", removal.TRASH_MARK}
 _STATES_FOR_HISTORY = 3
 _MAX_LINK_HOPS = 40

@@ -1,9 +1,12 @@
 """Where scores come from, and which checkpoint `best` picks by them."""
 
+import json
 import math
 
 import pytest
+import torch
 from run_folders import loop, save
+from safetensors.torch import load_file
 from support import FIXTURES
 
 import ckpttool
@@ -152,3 +155,28 @@ def test_the_best_of_a_sweep(tmp_path, cli):
         "path": str(tmp_path / "b/step_100.pt"), "run": str(tmp_path / "b"), "step": 100, "epoch": None,
         "metric": "val_loss", "mode": "min", "value": 0.3,
     }  # fmt: skip
+
+
+def test_out_extracts_the_winner_with_its_config(tmp_path, cli):
+    run = FIXTURES / "lightning/version_0"
+    done = cli("best", run, "--out", tmp_path / "m.safetensors", "--strip-prefix", "net.", "--json")
+    assert done.json["outputs"] == [str(tmp_path / "m.safetensors"), str(tmp_path / "m.config.json")]
+    expected = torch.load(run / "checkpoints/epoch=8-step=36-val_loss=0.45.ckpt")
+    assert torch.equal(load_file(tmp_path / "m.safetensors")["0.weight"], expected["state_dict"]["net.0.weight"])
+    assert json.loads((tmp_path / "m.config.json").read_text()) == expected["hyper_parameters"]
+    assert cli("best", run, "--dtype", "float16").code == 2
+
+
+def test_out_of_a_trainer_run_is_a_model_folder(tmp_path, cli):
+    assert cli("best", FIXTURES / "hf/trainer", "-o", tmp_path / "release").code == 0
+    assert ckpttool.open(tmp_path / "release").config["model_type"] == "bert"
+
+
+def test_out_with_several_metrics_is_a_folder_and_is_refused_whole(tmp_path, cli):
+    arguments = ["best", FIXTURES / "torch/epochs", "--metric", "val_loss", "--metric", "val_acc:max", "-o", tmp_path]
+    (tmp_path / "best_model_val_acc.safetensors").touch()
+    assert (cli(*arguments).code, len(list(tmp_path.iterdir()))) == (2, 1)
+    assert cli(*arguments, "--force").code == 0
+    for metric, epoch in (("val_loss", 7), ("val_acc", 10)):
+        expected = torch.load(FIXTURES / f"torch/epochs/epoch_{epoch}.pt")["model"]["0.weight"]
+        assert torch.equal(load_file(tmp_path / f"best_model_{metric}.safetensors")["0.weight"], expected)
