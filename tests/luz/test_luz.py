@@ -106,6 +106,13 @@ def test_modules_saved_by_old_luz_take_epochs_from_names_and_scores_from_the_log
     assert len(cli("prune", tmp_path, "--keep", 1, "--dry-run", "--json").json["delete"]) == 2
 
 
+def test_a_log_row_of_an_unknown_set_is_reported(tmp_path, cli):
+    run = copy_of(LUZ / "run", tmp_path / "run")
+    (run / "logs.csv").write_text('"epoch","set","loss"\n1,"Train",0.5\n1,"vlaid",0.7\n')
+    listed = cli("ls", run)
+    assert listed.code == 0 and "'vlaid'" in listed.out + listed.err
+
+
 def test_a_folder_for_each_epoch(tmp_path, cli):
     for number, file in enumerate(sorted((LUZ / "run/checkpoints").iterdir()), start=1):
         (tmp_path / f"epoch-{number:02}").mkdir()

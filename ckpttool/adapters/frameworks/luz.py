@@ -20,7 +20,7 @@ from ckpttool.containers.safetensors_file import is_safetensors
 from ckpttool.containers.tables import read_records
 from ckpttool.containers.text import decode_text
 from ckpttool.model.checkpoint import Checkpoint
-from ckpttool.model.errors import CheckpointError
+from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.tree import lookup
 
@@ -184,9 +184,13 @@ def _csv_log(path: Path) -> Log:
     for record in read_records(path):
         columns = {name.lower(): name for name in record}
         epoch, split = (record.pop(columns.get(name, name), None) for name in ("epoch", "set"))
-        if isinstance(epoch, float) and split in _SETS:
-            scores = {f"{split}_{name}": value for name, value in record.items() if isinstance(value, float)}
-            rows.setdefault(epoch, {}).update(scores)
+        if not isinstance(epoch, float):
+            continue
+        if (split := str(split).lower()) not in _SETS:
+            detail = f"a row of epoch {epoch:g} has {split!r} for its set, which is neither train nor valid"
+            raise UnreadableError(path, "malformed_text", detail, "Mend or remove that row")
+        scores = {f"{split}_{name}": value for name, value in record.items() if isinstance(value, float)}
+        rows.setdefault(epoch, {}).update(scores)
     return Log(path, "epoch", rows)
 
 
