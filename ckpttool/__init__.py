@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ckpttool.model.tensor import Tensor
     from ckpttool.ops.average import average
     from ckpttool.ops.convert import Conversion, convert
-    from ckpttool.ops.diff import diff
+    from ckpttool.ops.diff import Diff, diff
     from ckpttool.ops.extract import extract
     from ckpttool.ops.inspect import Inspection, inspect
     from ckpttool.ops.listing import RunListing, ls
@@ -49,7 +49,7 @@ _HOMES = {
     "compute.transforms": ("Transform",),
     "ops.average": ("average",),
     "ops.convert": ("Conversion", "convert"),
-    "ops.diff": ("diff",),
+    "ops.diff": ("Diff", "diff"),
     "ops.extract": ("extract",),
     "ops.opening": ("open",),
     "ops.validate": ("validate",),
@@ -67,6 +67,7 @@ __all__ = [
     "Conversion",
     "DType",
     "DamagedError",
+    "Diff",
     "Entry",
     "Inspection",
     "Packaging",

@@ -163,7 +163,7 @@ def test_out_extracts_the_winner_with_its_config(tmp_path, cli):
     assert done.json["outputs"] == [str(tmp_path / "m.safetensors"), str(tmp_path / "m.config.json")]
     expected = torch.load(run / "checkpoints/epoch=8-step=36-val_loss=0.45.ckpt")
     assert torch.equal(load_file(tmp_path / "m.safetensors")["0.weight"], expected["state_dict"]["net.0.weight"])
-    assert json.loads((tmp_path / "m.config.json").read_text()) == expected["hyper_parameters"]
+    assert json.loads((tmp_path / "m.config.json").read_text()) == json.loads(json.dumps(expected["hyper_parameters"]))
     assert cli("best", run, "--dtype", "float16").code == 2
 
 
