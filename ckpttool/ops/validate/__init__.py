@@ -18,14 +18,15 @@ from ckpttool.model.run import Entry, Run
 from ckpttool.ops.opening import load_checkpoint, load_target
 from ckpttool.ops.validate.given_config import read_given_config
 from ckpttool.ops.validate.plan import Plan
-from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Outcomes, Validation
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Outcomes, Validation, some
 from ckpttool.ops.validate.user_model import build_model
-from ckpttool.storage.files import PathLike, as_path
+from ckpttool.storage.files import PathLike, as_path, list_folder
 
 __all__ = ["Check", "ConfigField", "Validation", "validate"]
 
 Input = TypeVar("Input")
 Target = PathLike | Checkpoint
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
 def validate(
@@ -118,8 +119,12 @@ def _validate_target(target: Target, plan: Plan) -> Iterator[Check | str]:
         return
     if isinstance(found, Checkpoint):
         yield from _validate_checkpoint(found, plan)
+        if outcomes.path in found.path.parents:
+            yield from _validate_strays([outcomes.path], {*found.files}, plan)
         return
     results = [outcome for run in found for outcome in _validate_run(run, plan)]
+    claimed = {file for run in found for entry in run.entries for file in (entry.path, *entry.files)}
+    results += _validate_strays([outcomes.path, *(run.path for run in found)], claimed, plan)
     yield from results
     if not any(isinstance(outcome, Check) for outcome in results):
         what = "finished checkpoint" if any(run.entries for run in found) else "checkpoint"
@@ -137,7 +142,7 @@ def _validate_run(run: Run, plan: Plan) -> Iterator[Check | str]:
         outcomes = Outcomes(entry.path, "structure")
         if entry.status == "incomplete":
             if later := _overtaken_by(entry, run.entries[index + 1 :]):
-                message = f"the save never finished ({entry.why}), and {later.path.name} was saved after it"
+                message = f"the save never finished ({entry.why}), and the run went on to {later.path.name}"
                 yield outcomes.failed(entry.error.cause if entry.error else "incomplete", message)
             else:
                 yield f"{entry.path} was not checked, as it may still be being saved: {entry.why}"
@@ -157,7 +162,23 @@ def _validate_run(run: Run, plan: Plan) -> Iterator[Check | str]:
             yield Outcomes(entry.path, "resumable").skipped(NOT_APPLICABLE, "a run's final model is not for resuming")
 
 
+def _validate_strays(folders: Iterable[Path], claimed: set[Path], plan: Plan) -> Iterator[Check | str]:
+    """Files that are named like checkpoints and are none. Some hold other data; others are damaged past telling."""
+    for folder in dict.fromkeys(folders):
+        others = []
+        for path in (folder / name for name in list_folder(folder).files if not name.startswith(".")):
+            if path.suffix in _CHECKPOINT_SUFFIXES and path not in claimed:
+                try:
+                    read_checkpoint(Probe(path, plan.resources.max_memory))
+                    others.append(path.name)
+                except CheckpointError as error:
+                    if os.path.lexists(path):  # A live job may have rotated it away.
+                        yield Outcomes(path, "structure").error(error)
+        if others:
+            yield f"{folder}: not taken for checkpoints, and checked only if given by name: {some(others)}"
+
+
 def _overtaken_by(entry: Entry, later: Sequence[Entry]) -> Entry | None:
     """A later save of the same series that has finished, which shows that this one is no longer in progress."""
-    is_numbered = entry.kind == "numbered"
-    return next((e for e in later if is_numbered and e.series == entry.series and e.status == "complete"), None)
+    finished = (each for each in later if each.status == "complete" and each.series == entry.series)
+    return next((each for each in finished if each.kind == entry.kind == "numbered"), None)

@@ -14,11 +14,13 @@ from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, counted, some
+from ckpttool.ops.validate.side_files import side_file_errors
 
 
 def check_structure(checkpoint: Checkpoint) -> Iterator[Check]:
     outcomes = Outcomes(checkpoint.path, "structure")
     faults = [outcomes.error(problem.error) for problem in checkpoint.problems]
+    faults += map(outcomes.error, side_file_errors(checkpoint))
     if checkpoint.unfinished:
         faults.append(outcomes.failed("incomplete", f"the save did not finish: {checkpoint.unfinished}"))
     if hollow := [tensor.name for tensor in checkpoint.tensors if tensor.layout == "meta"]:

@@ -38,6 +38,10 @@ class _Setting(NamedTuple):
     side: Side
     value: Any
 
+    @property
+    def leaf(self) -> str:
+        return spelled(self.key.rpartition(".")[2])
+
 
 _Pair = tuple[_Setting | None, _Setting | None]
 
@@ -155,14 +159,17 @@ def _by_name(settings: list[_Setting]) -> dict[str, list[_Setting]]:
 
 def _partner(given: _Setting, candidates: list[_Setting], siblings: list[_Setting]) -> _Setting | None:
     """The same key; else an alias in the same part; else the one reading that is left when the layouts differ."""
-    leaf = spelled(given.key.rpartition(".")[2])
+    taken = {each.leaf for each in siblings if each.part == given.part}
 
     def best(among: list[_Setting]) -> _Setting | None:
-        spelt_alike = [each for each in among if spelled(each.key.rpartition(".")[2]) == leaf]
-        if spelt_alike:
+        if spelt_alike := [each for each in among if each.leaf == given.leaf]:
             return min(spelt_alike, key=lambda each: each.key != given.key)
+        # A bare word in a section of its own, such as `data.width`, is seldom a size of the model.
+        aliases = [
+            e for e in among if e.leaf not in taken and (e.part == given.part or ("_" in e.leaf and "_" in given.leaf))
+        ]
         # transformers takes a size that names no side for the encoder's.
-        return next((each for each in among if (each.side or "encoder") == (given.side or "encoder")), None)
+        return next((each for each in aliases if (each.side or "encoder") == (given.side or "encoder")), None)
 
     if found := best([each for each in candidates if each.part == given.part]):
         return found

@@ -18,12 +18,16 @@ def suggest_renaming(have: Shapes, want: Shapes) -> str | None:
     """A sentence with the flags that fix every stray name or every missing one, or most of them."""
     best, start = Renaming(), _fitting(Renaming(), have, want)
     score, fixable = start, min(len(have.keys() - want.keys()), len(want.keys() - have.keys()))
+    steps = []
     for _ in range(_MAX_RULES):
         scored = [(_fitting(each, have, want), each) for each in dict.fromkeys(_next_steps(best, have, want))]
         top, candidate = max(scored, key=lambda entry: entry[0], default=(0, best))
         if top <= score:
             break
         score, best = top, candidate
+        steps.append((score, best))
+    if steps and score - start < fixable:  # Rules that leave a remainder may only be pairing up unrelated layers.
+        score, best = steps[0]
     if not best or 2 * (score - start) < fixable:
         return None
     extent = "every name" if score == len(have) == len(want) else f"{score - start:,} of the names"
@@ -51,9 +55,11 @@ def _next_steps(so_far: Renaming, have: Shapes, want: Shapes) -> Iterator[Renami
             yield replace(so_far, strip_prefix=(*so_far.strip_prefix, ".".join(old) + "."))
     if stray:
         yield replace(so_far, unwrap=True)
-    for edit in edits:
-        if rule := _rule(*edit):
-            yield replace(so_far, rename=(*so_far.rename, rule))
+    rules = [rule for edit in edits if (rule := _rule(*edit))]
+    # A prefix is often missing from a model's body, and not from its head.
+    sound = "|".join(sorted({re.escape(name.partition(".")[0]) for name in renamed if name in want}))
+    rules += [(rf"^(?!({sound})\b)", text) for pattern, text in rules if pattern == "^" and 0 < len(sound) < 80]
+    yield from (replace(so_far, rename=(*so_far.rename, rule)) for rule in rules)
 
 
 def _edit(name: str, other: str) -> tuple[list[str], list[str], list[str], list[str]]:

@@ -21,7 +21,6 @@ _FULL_SLOTS = frozenset({
 })  # fmt: skip
 _STATISTICS = ("running_mean", "running_var")
 _MAX_DEPTH = 4
-_FLAT_PADDING = 64
 
 
 def check_resumable(checkpoint: Checkpoint) -> Check:
@@ -36,6 +35,8 @@ def check_resumable(checkpoint: Checkpoint) -> Check:
     states = [tensor for tensor in checkpoint.by_role("optimizer").values() if tensor.numel > 1]
     if not states:
         return _check_stateless(outcomes, checkpoint, len(trainable))
+    if _is_flattened(states, weights):
+        return outcomes.passed("the optimizer state is flattened, and as long as all the weights together")
     optimizers: dict[tuple[Any, ...], dict[Any, list[Tensor]]] = {}
     unnumbered = []
     for tensor in states:
@@ -45,7 +46,7 @@ def check_resumable(checkpoint: Checkpoint) -> Check:
             unnumbered.append(tensor)
     misfits = [each for state in optimizers.values() for each in _misfits_by_position(state, model, trainable)]
     misfits += _misfits_by_name(unnumbered, model, trainable)
-    if misfits and not _is_flattened(states, weights):
+    if misfits:
         more = f", and {len(misfits) - 1:,} more" if len(misfits) > 1 else ""
         message = f"the optimizer state is not that of these weights: {misfits[0]}{more}"
         return outcomes.failed("optimizer_mismatch", message, misfits)
@@ -129,10 +130,10 @@ def _misfits_by_name(states: Sequence[Tensor], model: Mapping[str, Tensor], trai
 
 def _is_flattened(states: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     """ZeRO and L-BFGS keep vectors that run through all the weights, perhaps in padded pieces."""
-    if any(len(tensor.shape) != 1 for tensor in states):
+    if any(len(tensor.shape) != 1 for tensor in states) or all(len(tensor.shape) < 2 for tensor in weights):
         return False
     total = sum(tensor.numel for tensor in weights)
     slots: dict[str, list[int]] = {}
     for tensor in states:
         slots.setdefault(tensor.name.rpartition("/")[2], []).append(tensor.numel)
-    return any(total <= sum(sizes) <= total + _FLAT_PADDING * (len(sizes) - 1) + 1 for sizes in slots.values())
+    return any(total <= sum(sizes) <= total + max(2 * len(sizes), total // 1000) for sizes in slots.values())
