@@ -59,9 +59,13 @@ def with_options(command: Command, wrapper: Command, *options: Callable[[Command
 def common_options(command: Command) -> Command:
     """Passes `output` and `resources`."""
 
-    def wrapper(as_json: bool, debug: bool, jobs: int | None, max_memory: int | None, **rest: Any) -> Any:
+    def wrapper(
+        as_json: bool, debug: bool, jobs: int | None, max_memory: int | None, cluster: str | None, **rest: Any
+    ) -> Any:
+        if cluster is not None:
+            _require_cluster(cluster, debug)
         bar = ProgressBar() if sys.stderr.isatty() else None
-        resources = Resources(jobs=jobs, max_memory=max_memory or DEFAULT_MAX_MEMORY, progress=bar)
+        resources = Resources(jobs=jobs, max_memory=max_memory or DEFAULT_MAX_MEMORY, progress=bar, cluster=cluster)
         try:
             return command(output=Output(as_json), resources=resources, **rest)
         finally:
@@ -74,8 +78,16 @@ def common_options(command: Command) -> Command:
         click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
         click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads (default: the usable cores)."),
         click.option("--max-memory", type=Size(), help="Cap on data that cannot be streamed (default: 4GiB)."),
+        click.option("--cluster", metavar="ADDRESS", help="Read and write values on this Dask scheduler's workers."),
         click.option("--debug", is_flag=True, help="Show the traceback of an error."),
     )
+
+
+def _require_cluster(address: str, debug: bool) -> None:
+    """A wrong address is said once and at the start, not for each checkpoint of a run."""
+    from ckpttool.compute.cluster import require_ready
+
+    require_ready(address, silence_dask=not debug)
 
 
 def selection_options(command: Command) -> Command:

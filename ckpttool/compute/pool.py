@@ -42,6 +42,15 @@ def advance(size: int) -> None:
             meter.done += size
 
 
+def run_counted(work: Callable[[Unit], Result], unit: Unit) -> tuple[Result, int]:
+    """Run one unit on this thread, outside any pool. Gives its result and the bytes that it counted."""
+    meter = _local.meter = _Meter()
+    try:
+        return work(unit), meter.done
+    finally:
+        _local.meter = None
+
+
 def run_units(
     work: Callable[[Unit], Result],
     units: Iterable[Unit],
@@ -51,14 +60,23 @@ def run_units(
     total_bytes: int,
     memory_per_thread: int,
 ) -> Generator[Result, None, None]:
-    """Each unit's result, in order. No unit is still running once this ends, however it ends."""
+    """Each unit's result, in order. No unit is still running once this ends, however it ends.
+
+    On a cluster that last promise cannot be kept, and a unit may run twice: `compute.cluster` says what follows.
+    """
+    progress = resources.progress if total_bytes else None
+    if resources.cluster is not None:
+        from ckpttool.compute.cluster import run_on_cluster
+
+        yield from run_on_cluster(work, units, resources.cluster, progress, label=label, total_bytes=total_bytes)
+        return
     threads = max(1, min(resources.jobs or usable_cores(), _BUFFER_BUDGET // memory_per_thread))
     meter = _Meter()
     pending: deque[Future[Result]] = deque()
 
     def oldest() -> Result:
-        while resources.progress is not None:
-            resources.progress(label, min(meter.done, total_bytes), total_bytes)
+        while progress is not None:
+            progress(label, min(meter.done, total_bytes), total_bytes)
             if wait([pending[0]], _REPORT_SECONDS).done:
                 break
         return pending.popleft().result()
@@ -71,8 +89,8 @@ def run_units(
                 yield oldest()
         while pending:
             yield oldest()
-        if resources.progress is not None:
-            resources.progress(label, total_bytes, total_bytes)
+        if progress is not None:
+            progress(label, total_bytes, total_bytes)
     finally:
         meter.stopped = True
         executor.shutdown(cancel_futures=True)

@@ -17,6 +17,7 @@ class Resources:
     jobs: int | None = None  # Default: the cores that this process may use.
     max_memory: int = DEFAULT_MAX_MEMORY  # Caps the encodings that cannot be streamed.
     progress: Progress | None = None  # Called with what is being done, the bytes done and the bytes in all.
+    cluster: str | None = None  # The address of a Dask scheduler, whose workers then take the place of the threads.
 
 
 DEFAULT_RESOURCES = Resources()
