@@ -95,6 +95,10 @@ def read_archive(archive: Blob, name: str, max_memory: int) -> Document:
         raise corrupt(archive.path, f"what the metadata gives as {name} is not a whole archive") from error
 
 
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class Chunk(Source):
     """One chunk of a tensor. Its archive is opened on first use, as a checkpoint can have a million of them."""
@@ -111,7 +115,7 @@ class Chunk(Source):
             path, held = self.archive.path, resolve(read_archive(self.archive, self.name, self.max_memory).tree)
             if not isinstance(held, Tensor) or held.source is None or held.layout == "quantized":
                 raise unsupported(path, f"a chunk of {self.name} is not a plain tensor")
-            if (held.dtype, held.shape) != (self.dtype, self.shape):
+            if held.dtype != self.dtype or _squeezed(held.shape) != _squeezed(self.shape):
                 detail = (
                     f"a chunk of {self.name} is {held.dtype} {list(held.shape)}, "
                     f"and the metadata says {self.dtype} {list(self.shape)}"
@@ -124,7 +128,10 @@ class Chunk(Source):
         self.open().read_into(start, out)
 
     def blobs(self) -> tuple[Blob, ...]:
-        return self.open().blobs()
+        try:
+            return self.open().blobs()
+        except CheckpointError:  # Reading it will say what is wrong.
+            return (self.archive,)
 
     @property
     def stored_bytes(self) -> int:

@@ -107,11 +107,14 @@ def _with_role_of(name: str, part: Checkpoint) -> Checkpoint:
 def _combine(outer: Checkpoint, parts: Mapping[str, Checkpoint], failures: list[Problem]) -> Checkpoint:
     own, notes = outer.by_role("model"), list(outer.notes)
     # Saved under ZeRO-3 without gathering, the folder's own file holds empty placeholders.
-    has_own = bool(own) and not any(tensor.shape == (0,) for tensor in own.values())
+    only_dcp = not failures and all(part.format == dcp.ADAPTER.name for part in parts.values())
+    has_own = bool(own) and (only_dcp or not any(tensor.shape == (0,) for tensor in own.values()))
     models = [name for name, part in parts.items() if part.by_role("model")]
     tensors = [tensor for tensor in outer.tensors if has_own or tensor.role != "model"]
     problems = [*failures, *(problem for part in parts.values() for problem in part.problems)]
-    if has_own:
+    if has_own:  # Such a folder is a whole model even where its training state is in a layout that is refused.
+        notes += [f"not read: {p.error}" for p in problems if p.error.cause == "unsupported"]
+        problems = [p for p in problems if p.error.cause != "unsupported"]
         problems = [replace(p, roles=tuple(r for r in p.roles if r != "model") or ("other",)) for p in problems]
         notes += [f"the model is the folder's own weights; give {outer.path / n} for the sharded ones" for n in models]
     elif own:
