@@ -131,7 +131,7 @@ class Job:
         omitted += plan.omitted
         cast = sum(old.dtype is not new.dtype for old, new in zip(selected.tensors, bundle.tensors, strict=False))
         sources = made_from or [checkpoint]
-        if loss := _loss(plan, omitted, cast, bool(made_from)):
+        if loss := "is an average" if made_from else _loss(checkpoint, plan, omitted, cast):
             convert_paths.protect_sources(plan, (file for each in sources for file in each.files), loss)
         if self.dry_run:
             require_room(plan, force=self.force)
@@ -195,9 +195,9 @@ def _facts(checkpoint: Checkpoint, roles: Sequence[Role], tensors: Sequence[Tens
     }
 
 
-def _loss(plan: Plan, omitted: Sequence[Omission], cast: int, is_average: bool) -> str | None:
-    if is_average:
-        return "is an average"
+def _loss(checkpoint: Checkpoint, plan: Plan, omitted: Sequence[Omission], cast: int) -> str | None:
+    if checkpoint.notes and len(checkpoint.files) == 1:  # A reader notes what it has passed over.
+        return f"may not hold all of it ({checkpoint.notes[0]})"
     if omitted:
         return f"leaves out {omitted[0].name}{' and more' if len(omitted) > 1 else ''}"
     if cast:

@@ -251,7 +251,11 @@ class Shaper:
 
     def _note_rest(self, node: Any, where: Where, taken: set[Where]) -> None:
         """What lies beside the weights. A part that has tensors is accounted for by those."""
-        for key, child in () if is_module(resolve(node)) else children(node):
+        if is_module(node):
+            name = f"{_path(where) or 'module'} (the pickled {node.class_name} around the weights)"
+            self.dropped.append(Omission("other", name, "include", kind="value"))
+            return
+        for key, child in children(node):
             place = (*where, key)
             if place in self._above_kept:
                 self._note_rest(child, place, taken)

@@ -22,8 +22,8 @@ _CONFIGS = ("config.json", "adapter_config.json")
 _OWN_WEIGHTS = re.compile(r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)[.-].*")
 # Weights in any encoding, and training state: a copy would be stale, or is not the model's.
 _NOT_A_SIDE_FILE = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|pkl|h5|msgpack|onnx|onnx_data|gguf|ot|tflite|distcp)|.*\.index(\.[\w-]+)?\.json"
-    r"|trainer_state\.json|events\.out\.tfevents.*"
+    r".*\.(safetensors|bin|pt|pth|ckpt|pkl|h5|msgpack|onnx|onnx_data|gguf|ot|tflite|distcp|metadata)|.*\.index(\.[\w-]+)?\.json"
+    r"|trainer_state\.json|latest|zero_to_fp32\.py|events\.out\.tfevents.*"
 )
 _CONFIG_DTYPES = (DType.FLOAT64, DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)  # What a model can be built in.
 
@@ -66,7 +66,8 @@ def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
         detail = "there is no config.json for it, and from_pretrained needs one"
         raise RefusedError(folder or bundle.path, "no_config", detail, "Give the model's with --config FILE")
     sides = Sides(read_json_object(file) if file else dict(carried), file)
-    if folder is not None:
+    # What lies in a folder of another kind is its framework's bookkeeping.
+    if folder is not None and (config_in(folder) or any(map(_OWN_WEIGHTS.fullmatch, list_folder(folder).files))):
         add_side_files(sides, folder)
     return sides
 

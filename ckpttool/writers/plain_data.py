@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from ckpttool.containers.tree_json import Where, in_stable_order
+from ckpttool.containers.tree_json import Where, in_stable_order, tensor_leaves
 from ckpttool.containers.weights_only import ALLOWED_NAMES
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import CONTAINERS, Global, OrderedState, PickledObject, children, key_text
@@ -111,11 +111,12 @@ class _Flattener:
             if key in attributes:
                 return self.plain(attributes[key], where)
         if record.state is None and record.items is None and not record.kwargs:
-            if record.elements is not None and not any(isinstance(each, (Tensor, *CONTAINERS)) for each in record.args):
+            if record.elements is not None and not any(tensor_leaves(record.args)):  # A deque's are only settings.
                 return self.plain(record.elements, where)
             if record.elements is None and record.args:  # An enum, a named tuple, or a subclass of a plain type.
                 return self.plain(record.args[0] if len(record.args) == 1 else record.args, where)
-        return self._fill(self._remember(record, {}), children(record), where)
+        is_attributes = attributes and not (record.args or record.kwargs or record.items or record.elements)
+        return self._fill(self._remember(record, {}), attributes.items() if is_attributes else children(record), where)
 
 
 def has_own_class(tensor: Tensor) -> bool:

@@ -11,17 +11,20 @@ from ckpttool.adapters.logs import general_history
 from ckpttool.adapters.plain import number_in, to_plain
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import manifest
+from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.containers.document import parsing
+from ckpttool.containers.safetensors_file import is_safetensors
 from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo
 from ckpttool.model.history import History
 
 
 class Converted(Adapter):
     name = "converted"
-    priority = -50  # A torch file that is still Lightning's, say, is best read by Lightning's own rules.
+    priority = 20  # The tree may still look like its framework's, whose rules lean on file names that have changed.
 
     def claims(self, probe: Probe) -> bool:
-        document = probe.document_or_none()
+        is_candidate = probe.head.startswith(ZIP_MAGIC) or is_safetensors(probe.head)
+        document = probe.document_or_none() if is_candidate else None
         return document is not None and manifest.has_manifest(document)
 
     def read(self, probe: Probe) -> Checkpoint:
