@@ -6,6 +6,7 @@ must give the same result and write the same bytes each time, and must never cre
 
 from __future__ import annotations
 
+import importlib
 import logging
 import pickle
 import time
@@ -66,7 +67,7 @@ class _Job(Generic[Unit, Result]):
 
     def start(self, unit: Unit) -> None:
         request = request_for(self._work, unit)
-        self.pending.append((unit, request and (request, self._connection.submit(request.message))))
+        self.pending.append((unit, None if request is None else (request, self._connection.submit(request.message))))
 
     def oldest(self) -> Result:
         unit, sent = self.pending.popleft()
@@ -113,19 +114,17 @@ class _Connection:
         if not isinstance(address, str) or not address.strip():  # Given nothing, Dask would start a cluster itself.
             raise usage("the cluster's address is empty or not text", "Give a scheduler's, such as tcp://HOST:8786")
         try:
-            from distributed import Client
+            distributed, dask = importlib.import_module("distributed"), importlib.import_module("dask")
         except ImportError as error:
             remedy = "Install it with: pip install 'ckpttool[cluster]'"
             raise RefusedError(None, "missing_dependency", "--cluster needs Dask's distributed", remedy) from error
-        import dask.config
-        from dask.utils import parse_timedelta
-
-        if silence_dask:
-            logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
+        if silence_dask:  # It logs a traceback for each unit of a lost connection, which is then reported once.
+            for name in ("distributed", "distributed.client", "tornado", "tornado.application"):
+                logging.getLogger(name).setLevel(logging.CRITICAL + 1)
         self._address = address
-        self._patience: float = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        self._patience: float = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         try:
-            self._client: Any = Client(address, timeout=self._patience, set_as_default=False, name="ckpttool")
+            self._client = distributed.Client(address, timeout=self._patience, set_as_default=False, name="ckpttool")
         except Exception as error:
             detail = f"no Dask scheduler answers at {address} ({error})"
             remedy = "Give the address that the scheduler printed, such as tcp://HOST:8786"
