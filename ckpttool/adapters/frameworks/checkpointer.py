@@ -1,0 +1,160 @@
+"""The `step_N/` folders of our own `Checkpointer`."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ckpttool.adapters import checkpointer_layout as layout
+from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.draft import Draft, missing_file
+from ckpttool.adapters.folders import numbered_folders, side_files
+from ckpttool.adapters.logs import general_history
+from ckpttool.adapters.probe import Probe
+from ckpttool.containers import manifest
+from ckpttool.containers.document import Document, parsing
+from ckpttool.containers.sources import Contiguous
+from ckpttool.containers.text import read_json_object
+from ckpttool.model.blob import Blob
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError, UnreadableError, corrupt
+from ckpttool.model.history import Goal, History, Log
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.tree import lookup
+from ckpttool.storage import crc
+
+_MARK_WITHIN = 512  # Both files have the mark at their start, so nothing need be parsed to claim a folder.
+
+
+@dataclass(frozen=True, slots=True)
+class _Checksummed(Blob):
+    """One tensor of the weights file, with the CRC-32 that the state file has for it: safetensors stores none."""
+
+    path: Path
+    size: int
+    parent: Blob
+    start: int
+    checksum: int
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.parent.read_into(self.start + offset, out)
+
+    @property
+    def crc(self) -> int:
+        return self.checksum
+
+
+class CheckpointerFolders(Adapter):
+    name = layout.FORMAT
+    priority = 4  # Graphcore's folders have the same names.
+
+    def claims(self, probe: Probe) -> bool:
+        if layout.STATE_FILE not in probe.files:
+            return False
+        state = probe / layout.STATE_FILE
+        return _is_marked(state) or (_is_marked(probe / layout.WEIGHTS_FILE) and state.document_or_none() is None)
+
+    def read(self, probe: Probe) -> Checkpoint:
+        draft = Draft(probe, self.name)
+        checksums = None
+        draft.state["model"] = {}
+        with draft.part("ema", "optimizer", "scheduler", "rng", "other"):
+            checksums = _read_state(draft)
+        with draft.part("model"):
+            draft.state["model"] = _read_weights(draft, checksums)
+        with draft.part("other"):
+            config = _needed(probe, layout.CONFIG_FILE).path
+            draft.files.append(config)
+            draft.state["config"] = read_json_object(config)
+            draft.config = draft.state["config"] or None
+        draft.files += side_files(probe)
+        parts = draft.parts
+        draft.place({("model",): ""})
+        draft.parts = parts
+        return draft.finish()
+
+    def saves(self, folder: Probe) -> Iterable[Save]:
+        return numbered_folders(folder, layout.FOLDER, layout.STATE_FILE, "step_N")
+
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        others = general_history(folder, checkpoints)
+        newest = next((each for each in reversed(checkpoints) if lookup(each.state, "training_state")), None)
+        if newest is None:
+            return others
+        path, state = newest.path / layout.STATE_FILE, newest.state["training_state"]
+        try:
+            with parsing(path, "the metric history"):
+                goals = tuple(Goal(str(name), mode) for name, mode in state["best"].items() if mode in ("min", "max"))
+                rows: dict[float, dict[str, float]] = {}
+                for name, series in state["history"].items():
+                    for step, value in zip(
+                        _numbers(series["steps"], "q"), _numbers(series["values"], "d"), strict=True
+                    ):
+                        rows.setdefault(step, {})[str(name)] = value
+        except CheckpointError as error:
+            return replace(others, notes=(*others.notes, str(error)))
+        return History((Log(path, "step", rows), *others.logs), (*goals, *others.goals), others.notes)
+
+
+def _is_marked(file: Probe) -> bool:
+    try:
+        return layout.MARK.encode() in file.blob.read(0, _MARK_WITHIN)
+    except CheckpointError:
+        return False
+
+
+def _needed(folder: Probe, name: str) -> Probe:
+    if name not in folder.files:
+        raise missing_file(folder.path / name, "the checkpoint")
+    return folder / name
+
+
+def _read_state(draft: Draft) -> Mapping[str, int]:
+    """Returns the checksums of the weights."""
+    file = draft.probe / layout.STATE_FILE
+    state = draft.read(file).tree
+    with parsing(file.path, "the training state"):
+        if state[layout.MARK] != layout.VERSION:
+            detail = f"it is of version {state[layout.MARK]}, and only {layout.VERSION} can be read"
+            raise UnreadableError(file.path, "unsupported", detail, "Upgrade ckpttool")
+        draft.step = int(state["step"])
+        draft.metrics = {str(name): float(value) for name, value in state["metrics"].items()}
+        draft.parts = tuple(map(str, state["models"])) if len(state["models"]) > 1 else ()
+        checksums = {name: int(value) for name, value in state["checksums"].items()}
+    # The checksums are the weights' own from here on, and no part of the state to show or compare.
+    draft.state["training_state"] = {key: value for key, value in state.items() if key != "checksums"}
+    return checksums
+
+
+def _read_weights(draft: Draft, checksums: Mapping[str, int] | None) -> Any:
+    document = draft.read(_needed(draft.probe, layout.WEIGHTS_FILE))
+    if document.encoding != "safetensors":
+        raise corrupt(document.path, "it is not the safetensors file that was saved")
+    if checksums is not None:
+        document = draft.documents[-1] = _with_checksums(document, checksums)
+    draft.metadata = {k: v for k, v in document.metadata.items() if k not in (layout.MARK, manifest.METADATA_KEY)}
+    restored = manifest.restore(document) if manifest.has_manifest(document) else None  # It says what is tied.
+    return document.tree if restored is None else restored.state
+
+
+def _with_checksums(document: Document, checksums: Mapping[str, int]) -> Document:
+    if odd := sorted(map(str, document.tree.keys() ^ checksums.keys())):
+        raise corrupt(document.path, f"it and {layout.STATE_FILE} list different tensors, such as {odd[0]}")
+    tree, records = {}, []
+    for name, tensor in document.tree.items():
+        blob, offset = tensor.source.verbatim()
+        records.append(_Checksummed(document.path, tensor.nbytes, blob, offset, checksums[name]))
+        tree[name] = replace(tensor, source=Contiguous(records[-1], 0, tensor.dtype.itemsize))
+    return replace(document, tree=tree, checksummed=tuple(records))
+
+
+def _numbers(tensor: Tensor, code: str) -> tuple[Any, ...]:
+    for blob in tensor.source.blobs() if tensor.source else ():
+        crc.verify(blob.enclosing()[0])
+    return struct.unpack(f"<{tensor.numel}{code}", tensor.read())
+
+
+ADAPTER = CheckpointerFolders()

@@ -1,0 +1,62 @@
+"""Which checkpoint `resume` loads."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpttool.model.errors import RefusedError
+from ckpttool.model.resources import Resources
+from ckpttool.ops import picking
+from ckpttool.ops.opening import load_checkpoint
+from ckpttool.runs.survey import survey
+from ckpttool.storage.files import PathLike
+from ckpttool.training.folder import RunFolder
+from ckpttool.training.rules import Rules, whole_number
+
+
+@dataclass(frozen=True)
+class Choice:
+    path: Path | None  # None for a run that has not begun.
+    is_own: bool = False
+    later: Sequence[Path] = ()  # The run's checkpoints that going on from here leaves behind, oldest first.
+    notes: Sequence[str] = ()
+
+
+def choose(folder: RunFolder, source: PathLike | int | None, rules: Rules, resources: Resources) -> Choice:
+    steps = folder.steps()
+    notes: Sequence[str] = ()
+    if source is None or source == "latest":
+        if not steps:
+            return Choice(None, notes=_others_in(folder, resources))
+        path, notes = folder.first_whole([path for _, path in reversed(steps)])
+    elif isinstance(source, str) and source.partition(":")[0] == "best":
+        path, notes = folder.first_whole(_best_first(folder, source.partition(":")[2], rules, resources))
+    else:
+        is_path = isinstance(source, (str, os.PathLike))
+        named = str(source) if is_path else f"{folder.path}@{whole_number('source', source, 0)}"
+        path = load_checkpoint(named, resources).path.absolute()
+    step = folder.step_of(path)
+    later = [each for number, each in steps if step is not None and number > step]
+    return Choice(path, step is not None, later, notes)
+
+
+def _best_first(folder: RunFolder, metric: str, rules: Rules, resources: Resources) -> list[Path]:
+    """The default is the first metric of `best`, or else what the run recorded."""
+    name = metric or next(iter(rules.best), None)
+    picks = picking.best(
+        folder.path, metric=name, mode=rules.best.get(name or ""), top=sys.maxsize, resources=resources
+    )
+    if not picks.checkpoints:
+        detail = f"there is no best checkpoint: {picks.notes[-1]}"
+        raise RefusedError(folder.path, "no_checkpoint", detail, "Leave out source= to take the newest, or to begin")
+    return [pick.path for pick in picks.checkpoints]
+
+
+def _others_in(folder: RunFolder, resources: Resources) -> list[str]:
+    runs = survey(folder.path, resources.max_memory).runs
+    others = [entry for run in runs if run.path == folder.path for entry in run.entries if entry.is_own]
+    return [f"starting afresh, though there is {entry.path}; source= starts from it" for entry in others[-1:]]

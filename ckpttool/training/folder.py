@@ -1,0 +1,121 @@
+"""The `step_N` folders of a run: choosing one to resume from, setting some aside, and rotating them."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ckpttool.adapters import checkpointer_layout as layout
+from ckpttool.adapters.draft import missing_file
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.registry import read_checkpoint
+from ckpttool.compute.checksums import Ledger
+from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.resources import Resources
+from ckpttool.model.run import Run
+from ckpttool.ops.prune import Deletion, Kept, PrunePlan
+from ckpttool.ops.retention import Policy
+from ckpttool.ops.soundness import Soundness
+from ckpttool.runs.ranking import Objective
+from ckpttool.runs.survey import survey
+from ckpttool.storage import removal, staging
+from ckpttool.storage.files import list_folder, os_errors
+from ckpttool.storage.locking import locked
+
+# A data loader's worker that was forked while the folder is locked would hold that lock for as long as it lives.
+_NO_FORK = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_NO_FORK.acquire, after_in_parent=_NO_FORK.release, after_in_child=_NO_FORK.release)
+
+
+class RunFolder:
+    def __init__(self, path: Path, resources: Resources) -> None:
+        self.path, self._resources = path, resources
+        with os_errors(path):
+            path.mkdir(parents=True, exist_ok=True)
+            self._real = path.resolve()
+
+    def steps(self) -> list[tuple[int, Path]]:
+        """Every `step_N`, whole or not, oldest first. Only the names are read."""
+        matches = map(layout.FOLDER.fullmatch, list_folder(self.path).folders)
+        return sorted((int(match[1]), self.path / match[0]) for match in matches if match)
+
+    def step_of(self, checkpoint: Path) -> int | None:
+        """None for a checkpoint that is not one of this run's."""
+        real = checkpoint.resolve()
+        return next((step for step, path in self.steps() if real in (self._real / path.name, path.resolve())), None)
+
+    def run(self) -> Run:
+        """As `ls` sees it, with only what a Checkpointer wrote: nothing else is ours to delete."""
+        runs = survey(self.path, self._resources.max_memory).runs
+        run = next((each for each in runs if each.path == self.path), Run(self.path, ()))
+        ours = (each for each in run.entries if each.format == layout.FORMAT and layout.FOLDER.fullmatch(each.name))
+        return replace(run, entries=tuple(ours))
+
+    def first_whole(self, candidates: Sequence[Path]) -> tuple[Path, list[str]]:
+        """The first that is good in every byte, and a note on each one before it."""
+        notes, errors = [], []
+        for path in candidates:
+            try:
+                self._require_whole(path)
+                return path, notes
+            except CheckpointError as error:
+                # One that merely cannot be read here may be the best there is, and must not be left behind.
+                if not isinstance(error, DamagedError) and error.cause not in ("not_a_checkpoint", "not_found"):
+                    raise
+                errors.append(error)
+                notes.append(f"passed over {path}, which is not whole: {_brief(error, path)}")
+        detail = f"none of its checkpoints is whole ({candidates[0].name}: {_brief(errors[0], candidates[0])})"
+        remedy = "Restore one, or move them away to start afresh; `ckpttool validate` says what is wrong with each"
+        raise DamagedError(self.path, "no_checkpoint", detail, remedy) from errors[0]
+
+    def _require_whole(self, path: Path) -> None:
+        folder = Probe(path, self._resources.max_memory)
+        if layout.FOLDER.fullmatch(path.name) and layout.STATE_FILE not in folder.files:
+            raise missing_file(path / layout.STATE_FILE, "resuming")
+        checkpoint = read_checkpoint(folder)
+        checkpoint.require_whole()
+        for error in Ledger().mismatches(checkpoint.tensors, self._resources, checkpoint.checksummed):
+            raise error
+
+    def clear_leftovers(self) -> list[str]:
+        """What a killed save or rotation left. Done before writing, as it takes room."""
+        if any(map(removal.is_leftover, list_folder(self.path).folders + list_folder(self.path).files)):
+            with self._locked():
+                removal.finish_removals(self.path)
+        return staging.recover(self.path)
+
+    def supersede(self, paths: Sequence[Path]) -> None:
+        """Give them oldest first: a kill part of the way then leaves the newest checkpoint as it was."""
+        if paths:
+            with self._locked():
+                for path in paths:
+                    removal.remove(self.path, [path], self.path / layout.SUPERSEDED)
+
+    def rotate(self, policy: Policy, objectives: Sequence[Objective]) -> list[str]:
+        """Delete as `prune` does, reading what stays until one is found good. Returns its warnings."""
+        soundness = Soundness(self.run(), policy, objectives, time.time(), self._resources)
+        decision = soundness.decide(read=True)
+        steps = tuple(
+            Kept(each, tuple(decision.reasons[each.path]))
+            if each.path in decision.reasons
+            else Deletion(each, each.files, each.bytes)
+            for each in soundness.run.entries
+        )
+        with _NO_FORK:
+            PrunePlan(self.path, steps, relied_on=tuple(soundness.relied_on)).apply()
+        return [*decision.warnings, *soundness.warnings]
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with _NO_FORK, locked(self.path):
+            yield
+
+
+def _brief(error: CheckpointError, checkpoint: Path) -> str:
+    return error.detail if error.path in (None, checkpoint) else f"{Path(error.path or '').name}: {error.detail}"

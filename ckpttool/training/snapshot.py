@@ -1,0 +1,125 @@
+"""Torch tensors as the lazy tensors that the writers take: copied aside, or read where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckpttool.containers.sources import Contiguous
+from ckpttool.model.blob import Blob
+from ckpttool.model.dtypes import BY_NAME
+from ckpttool.model.errors import RefusedError
+from ckpttool.model.tensor import Source, Tensor
+from ckpttool.storage.blobs import MemoryBlob
+
+Buffers = dict[int, list[Any]]  # numpy arrays of bytes, by their size.
+
+
+class Snapshot:
+    """The tensors of one save. With `copy` they are safe from what training does next.
+
+    It takes over the buffers of the `previous` one, which must be done with: filling memory that is already mapped is
+    several times faster than filling new memory.
+    """
+
+    def __init__(self, *, copy: bool, previous: Snapshot | None = None) -> None:
+        self._copy = copy
+        self._spare: Buffers = previous._used if previous else {}
+        self._used: Buffers = {}
+        self._taken: dict[Hashable, tuple[Any, Source]] = {}  # The value is kept, so that its address is not reused.
+
+    def take(self, value: Any, where: str) -> Tensor:
+        """Tied tensors get one source."""
+        require_storable(value, where)
+        value = value.detach()
+        key = value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+        if key not in self._taken:
+            self._taken[key] = value, self._copied(value) if self._copy else _in_place(value)
+        return Tensor(BY_NAME[dtype_name(value.dtype)], tuple(value.shape), self._taken[key][1], name=where)
+
+    def seal(self) -> None:
+        """Let go of the live tensors, and of the buffers that were not needed again."""
+        self._spare, self._taken = {}, {}
+
+    def _copied(self, value: Any) -> Source:
+        import torch
+
+        size = value.numel() * value.element_size()
+        buffer = self._spare[size].pop() if self._spare.get(size) else _new_buffer(size, pinned=value.is_cuda)
+        self._used.setdefault(size, []).append(buffer)
+        if size:
+            torch.from_numpy(buffer).view(value.dtype).view(value.shape).copy_(value)
+        return Contiguous(MemoryBlob(Path("snapshot"), buffer), 0, value.element_size())
+
+
+def _new_buffer(size: int, *, pinned: bool) -> Any:
+    import numpy as np
+    import torch
+
+    if pinned:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+    return np.empty(size, np.uint8)  # Unlike torch, numpy asks for huge pages, which are far quicker to fill.
+
+
+def _in_place(value: Any) -> Source:
+    import torch
+
+    if value.is_cuda:  # It is read on other threads, which do not wait for this one's stream.
+        torch.cuda.current_stream(value.device).synchronize()
+    return _Live(value)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Live(Source):
+    value: Any
+
+    def blobs(self) -> tuple[Blob, ...]:
+        return ()
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        import torch
+
+        _copy_range(self.value, start, torch.frombuffer(out, dtype=torch.uint8).view(self.value.dtype))
+
+
+def _copy_range(value: Any, start: int, out: Any) -> None:
+    """Elements in C order from any strides, with no copy of the whole."""
+    if value.dim() < 2 or value.is_contiguous():
+        out.copy_((value if value.dim() == 1 else value.view(-1))[start : start + len(out)])
+        return
+    width = value[0].numel()
+    while len(out):
+        row, skipped = divmod(start, width)
+        if skipped or len(out) < width:
+            count = min(width - skipped, len(out))
+            _copy_range(value[row], skipped, out[:count])
+        else:
+            count = len(out) // width * width
+            out[:count].view(-1, *value.shape[1:]).copy_(value[row : row + count // width])
+        start, out = start + count, out[count:]
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def require_unsharded(value: Any, where: str) -> None:
+    if any(kind.__name__ in ("DTensor", "ShardedTensor") for kind in type(value).__mro__):
+        detail = f"{where} is sharded across ranks ({type(value).__name__}), and Checkpointer takes whole tensors"
+        remedy = "Use torch.distributed.checkpoint; ckpttool's commands list, validate and prune its folders"
+        raise RefusedError(None, "sharded_state", detail, remedy)
+
+
+def require_storable(value: Any, where: str) -> None:
+    import torch
+
+    require_unsharded(value, where)
+    if torch.nn.parameter.is_lazy(value) or value.is_meta:
+        raise RefusedError(None, "no_data", f"{where} has no values yet", "Initialize the model before saving it")
+    is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_dense = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+    if is_wrapper or not is_dense or dtype_name(value.dtype) not in BY_NAME:
+        detail = f"{where} is a {type(value).__name__} of {value.dtype} ({value.layout}), which cannot be stored"
+        raise RefusedError(None, "cannot_hold", detail, "Have state_dict() give plain dense tensors")
