@@ -13,9 +13,11 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.role_hints import hint_of
 from ckpttool.adapters.weight_files import read_weights, weight_sets
 from ckpttool.containers.text import read_json_object
-from ckpttool.model.errors import CheckpointError
+from ckpttool.model.checkpoint import Problem
+from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.tensor import Role
 
+PLACEHOLDERS = "placeholder_weights"
 CONFIG_FILES = ("config.json", "adapter_config.json")
 _STATE_FILE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint|dl_state_dict|training_args"
@@ -44,6 +46,18 @@ def read_pretrained(draft: Draft) -> None:
     read_state_files(draft, filter(_STATE_FILE.fullmatch, folder.listing.files))
     draft.files += side_files(folder)
     draft.place({(key,): f"{key}." if len(keys) > 1 else "" for key in keys})
+    _report_placeholders(draft)
+
+
+def _report_placeholders(draft: Draft) -> None:
+    """Saved under ZeRO-3 or FSDP without being gathered, a model has its names but nothing in them."""
+    weights = [tensor for tensor in draft.tensors if tensor.role == "model" and tensor.name.endswith("weight")]
+    if len(empty := [tensor.name for tensor in weights if tensor.shape == (0,)]) * 2 > len(weights):
+        detail = f"{len(empty):,} of its weights, such as {empty[0]}, are empty placeholders for sharded ones"
+        error = DamagedError(
+            draft.probe.path, PLACEHOLDERS, detail, "Give the sharded checkpoint that was saved with it"
+        )
+        draft.problems.append(Problem(error, ("model",), unreadable=False))
 
 
 def side_files(folder: Probe) -> list[Path]:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from ckpttool.adapters.words import is_score_name, is_setting_name, words
 
 # Only known endings are cut, since a name such as checkpoint_0.5.pth has dots of its own.
-_ENDINGS = re.compile(r"(\.(pt|pth|bin|ckpt|tar|pkl|pickle|safetensors|h5|hdf5|json|nnp|protobuf|keras|gz))+$", re.I)
+_ENDINGS = re.compile(
+    r"(\.(pt|pth|bin|ckpt|tar|pkl|pickle|safetensors|h5|hdf5|json|nnp|protobuf|keras|mpk|bpk|rds|gz))+$", re.I
+)
 _START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
 _JOIN = r"[-_=. ]?"
 _STEP_WORD = r"(?i:(?:global[-_]?)?steps?|iterations?|iters?|itr|it|updates?)"

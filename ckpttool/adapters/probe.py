@@ -9,6 +9,7 @@ from pathlib import Path
 from ckpttool.containers.detect import HEAD_BYTES, read_document
 from ckpttool.containers.document import Document
 from ckpttool.model.blob import Blob
+from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.storage.files import Listing, is_folder, list_folder, open_file
 
@@ -16,6 +17,7 @@ from ckpttool.storage.files import Listing, is_folder, list_folder, open_file
 class Probe:
     def __init__(self, path: Path, max_memory: int) -> None:
         self.path, self.max_memory = path, max_memory
+        self.checkpoint: Checkpoint | None = None  # Once an adapter has read it.
         self._outcome: Document | CheckpointError | None = None
 
     def __truediv__(self, name: str) -> Probe:

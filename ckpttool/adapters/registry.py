@@ -45,10 +45,12 @@ def adapter_for(probe: Probe) -> Adapter | None:
 
 def read_checkpoint(probe: Probe) -> Checkpoint:
     """Read all that can be read. Damage to only a part is left in `Checkpoint.problems`."""
-    adapter = adapter_for(probe)
-    if adapter is None:
-        raise not_a_checkpoint(probe.path, "the folder has no layout that is known")
-    return replace(adapter.read(probe), adapter=adapter.name)
+    if probe.checkpoint is None:
+        adapter = adapter_for(probe)
+        if adapter is None:
+            raise not_a_checkpoint(probe.path, "the folder has no layout that is known")
+        probe.checkpoint = replace(adapter.read(probe), adapter=adapter.name)
+    return probe.checkpoint
 
 
 def adapter_of(checkpoint: Checkpoint) -> Adapter:

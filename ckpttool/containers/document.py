@@ -11,7 +11,7 @@ from typing import Any
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import PickleUse
-from ckpttool.model.errors import corrupt
+from ckpttool.model.errors import MalformedError
 
 
 @dataclass(frozen=True)
@@ -33,4 +33,5 @@ def parsing(path: Path, what: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
-        raise corrupt(path, f"{what} is malformed ({str(error)[:200] or type(error).__name__})") from error
+        detail = f"the file is corrupt: {what} is malformed ({str(error)[:200] or type(error).__name__})"
+        raise MalformedError(path, "corrupt", detail, "Restore it from another copy") from error

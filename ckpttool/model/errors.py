@@ -21,6 +21,10 @@ class DamagedError(CheckpointError):
     """The bytes are known to be wrong or missing: cut short, corrupt, or a stand-in for the real file."""
 
 
+class MalformedError(DamagedError):
+    """The file holds something that its format should not. A reader's blind spot would look the same."""
+
+
 class UnreadableError(CheckpointError):
     """The data may well be fine, but it cannot be read here: no permission, an unknown format, over a limit."""
 

@@ -12,7 +12,7 @@ from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.runs import ranking
-from ckpttool.runs.survey import Survey, survey
+from ckpttool.runs.survey import Survey, main_runs, survey
 from ckpttool.storage.files import PathLike, as_path
 
 
@@ -73,7 +73,7 @@ def ls(
 def listing_of(path: Path, runs: Sequence[Run], notes: Sequence[str] = ()) -> RunListing:
     latest = set()
     best: dict[Path, str] = {}
-    for run in runs:
+    for run in main_runs(runs):
         if (entry := ranking.newest(run)) is not None:
             latest.add(entry.path)
         with suppress(RefusedError):  # Which metric, or which way, is not plain: nothing is marked.

@@ -49,7 +49,8 @@ def load_target(path: PathLike, resources: Resources) -> Checkpoint | tuple[Run,
         runs = _runs(probe)
         if (alone := _alone(probe, runs)) is None:
             return runs
-        probe = Probe(alone.path, resources.max_memory)
+        if alone.path != probe.path:
+            probe = Probe(alone.path, resources.max_memory)
     return read_checkpoint(probe)
 
 
@@ -66,9 +67,9 @@ def is_a_run(path: Path, runs: tuple[Run, ...]) -> CheckpointError:
 
 
 def _runs(folder: Probe) -> tuple[Run, ...]:
-    from ckpttool.runs.survey import survey
+    from ckpttool.runs.survey import survey_of
 
-    return survey(folder.path, folder.max_memory).runs
+    return survey_of(folder).runs
 
 
 def _alone(folder: Probe, runs: tuple[Run, ...]) -> Entry | None:

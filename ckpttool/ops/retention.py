@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from ckpttool.compute.selection import matches
-from ckpttool.model.errors import DamagedError, usage
+from ckpttool.model.errors import DamagedError, MalformedError, usage
 from ckpttool.model.history import Mode
 from ckpttool.model.run import Entry, Run
 from ckpttool.runs.ordering import written_later
@@ -188,6 +188,8 @@ def _spares_broken(entry: Entry, policy: Policy, now: float) -> str | None:
         return "but changed within the grace period"
     if entry.has_weights and not policy.delete_all:
         return "but its weights are whole"
+    if isinstance(entry.error, MalformedError):
+        return "but its contents may only be of a kind that is not understood"
     is_empty_or_unstarted = not entry.files or (entry.error is not None and entry.error.cause == "not_found")
     if entry.error is not None and not isinstance(entry.error, DamagedError):
         is_known_unfinished = entry.status == "incomplete" and is_empty_or_unstarted

@@ -77,7 +77,7 @@ def examine(probe: Probe, run: Path, save: Save | None = None) -> Candidate:
         modified=modified,
         is_folder=is_folder,
         resumable=checkpoint is not None and checkpoint.resume_obstacle is None and not unfinished,
-        has_weights=bool(weights) and sound,
+        has_weights=bool(weights) and sound if checkpoint else _any_whole_weights(files, probe),
         why=unfinished or (_brief(error, probe.path) if error else None),
         error=error,
         stamps=tuple(each for each in map(stamp, files) if each is not None),
@@ -87,6 +87,15 @@ def examine(probe: Probe, run: Path, save: Save | None = None) -> Candidate:
     structure = hash(frozenset((tensor.name, tensor.shape) for tensor in weights))
     summary = replace(checkpoint, tensors=(), state=None, checksummed=(), config=None, metadata={})
     return Candidate(entry, save, summary, structure, bool(checkpoint.tensors))
+
+
+def _any_whole_weights(files: tuple[Path, ...], unread: Probe) -> bool:
+    """A save that cannot be read as one, as when its index was never written, may still have a whole weights file."""
+    for file in files:
+        with suppress(CheckpointError):
+            if file != unread.path and read_checkpoint(Probe(file, unread.max_memory)).parameters:
+                return True
+    return False
 
 
 def _first(*values: Any) -> int | float | None:

@@ -54,6 +54,10 @@ def names_data(name: str) -> bool:
     return bool(subject) and subject[-1] in _DATA
 
 
+def names_length(name: str) -> bool:
+    return not {"epochs", "steps", "iters", "iterations", "updates"}.isdisjoint(words(name))
+
+
 def names_only_a_checkpoint(name: str) -> bool:
     return set(_subject(name)) <= {*_ROLLING, *_MODEL, "best", "last", "latest", "final"}
 

@@ -88,6 +88,10 @@ def _number_by_words(candidates: Sequence[Candidate]) -> None:
     """Names that say step, epoch or checkpoint."""
     parsed = [(each, parse_name(each.name)) for each in candidates]
     counted = [(each, facts) for each, facts in parsed if naming.counted_by(facts) is not None]
+    # A folder called `bert_3epochs` is an experiment of that length, and no third save of one.
+    counted = [
+        (each, facts) for each, facts in counted if not (each.entry.is_folder and naming.names_length(each.name))
+    ]
     wide = [naming.series_name(each.name, facts.spans, unnamed_scores=True) for each, facts in counted]
     # If two files then have one number, the decimal in their names is a setting and no score: keep them apart.
     uses = Counter(

@@ -33,6 +33,17 @@ _STATES_FOR_HISTORY = 3
 _MAX_LINK_HOPS = 40
 
 
+def main_runs(runs: Sequence[Run]) -> tuple[Run, ...]:
+    """Without the folders that only hold an export, or a copy of a surrounding run's best."""
+    numbered = {run.path for run in runs if any(entry.kind == "numbered" for entry in run.entries)}
+    main = tuple(
+        run
+        for run in runs
+        if run.path in numbered or (any(e.is_own for e in run.entries) and numbered.isdisjoint(run.path.parents))
+    )
+    return main or tuple(runs)
+
+
 @dataclass(frozen=True)
 class Survey:
     path: Path
@@ -42,14 +53,7 @@ class Survey:
 
     @property
     def main_runs(self) -> tuple[Run, ...]:
-        """Without the folders that only hold an export, or a copy of a surrounding run's best."""
-        numbered = {run.path for run in self.runs if any(entry.kind == "numbered" for entry in run.entries)}
-        main = tuple(
-            run
-            for run in self.runs
-            if run.path in numbered or (any(e.is_own for e in run.entries) and numbered.isdisjoint(run.path.parents))
-        )
-        return main or self.runs
+        return main_runs(self.runs)
 
     def only_run(self, remedy: str) -> Run | None:
         runs = self.main_runs
@@ -171,12 +175,17 @@ def _holds_a_run(folder: Candidate, inside: Sequence[_Folder]) -> bool:
     entries = [member.entry for each in inside for member in each.members if member.entry.is_own]
     if not parse_name(folder.entry.path.name).spans:
         return any(entry.kind == "numbered" for entry in entries)
-    return any(entry.kind == "numbered" and entry.position != folder.entry.position for entry in entries)
+    # An experiment's folder may well be called `resnet_ep90`. One save has no best or last file of its own.
+    return any(entry.kind != "numbered" or entry.position != folder.entry.position for entry in entries)
 
 
 def survey(path: Path, max_memory: int, patterns: Sequence[str] = (), metrics_file: Path | None = None) -> Survey:
+    return survey_of(Probe(path, max_memory), patterns, metrics_file)
+
+
+def survey_of(root: Probe, patterns: Sequence[str] = (), metrics_file: Path | None = None) -> Survey:
     """Find the runs in a folder. A folder that is one checkpoint is a run with only a final model."""
-    root = Probe(path, max_memory)
+    path = root.path
     if not root.is_folder:
         remedy = "Give the folder that holds the checkpoints; `ckpttool inspect` shows one file"
         raise RefusedError(path, "not_a_folder", "this is a file, not a run folder", remedy)

@@ -107,3 +107,9 @@ def test_another_package_adds_an_adapter(tmp_path, monkeypatch, request):
     registry.all_adapters.cache_clear()
     checkpoint = ckpttool.open(tmp_path / "saved")
     assert (checkpoint.format, checkpoint.step) == ("toy", 12)
+
+
+def test_ungathered_placeholders_are_not_passed_off_as_weights(tmp_path):
+    torch.save({"fc.weight": torch.zeros(0), "fc.bias": torch.zeros(0)}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ckpttool.DamagedError, match="placeholders"):
+        ckpttool.open(tmp_path)

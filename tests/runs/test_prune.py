@@ -307,3 +307,24 @@ def test_killed_at_every_rename_and_unlink(tmp_path, monkeypatch, fixture, trash
         if trash:
             assert set(contents(folder).values()) >= set(original.values())
     assert 1 < calls < 199
+
+
+def test_delete_broken_spares_whole_parameters_whose_index_was_never_written(tmp_path):
+    run = copy_of(FIXTURES / "nnabla/adam", tmp_path / "run")
+    for name in ("checkpoint_100.json", "checkpoint_10.json", "params_10.h5"):
+        (run / name).unlink()
+    ckpttool.prune(aged(run), Policy(delete_broken=True), apply=True)
+    assert sorted(path.name for path in run.glob("*.h5")) == [
+        "params_100.h5",
+        "params_5.h5",
+        "states_100.h5",
+        "states_5.h5",
+    ]
+
+
+def test_experiments_whose_names_hold_a_number_of_epochs_are_not_saves_of_one_run(tmp_path):
+    for name in ("bert_3epochs", "bert_5epochs", "resnet_ep90", "resnet_ep120"):
+        save(tmp_path / name / "model.pt")
+    for name in ("resnet_ep90", "resnet_ep120"):
+        save(tmp_path / name / "best.pt", 3)
+    assert ckpttool.prune(tmp_path, Policy(keep=1), recursive=True).delete == []

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import read_pretrained
+from ckpttool.adapters.folders import PLACEHOLDERS, read_pretrained
 from ckpttool.adapters.frameworks import accelerate, dcp, deepspeed, trainer
 from ckpttool.adapters.hosts import host_history, with_lightning_facts
 from ckpttool.adapters.probe import Probe
@@ -148,7 +148,7 @@ def _combine(outer: Checkpoint, parts: Mapping[str, Checkpoint], failures: list[
         pickles=tuple(use for each in every for use in each.pickles),
         checksummed=tuple(blob for each in every for blob in each.checksummed),
         notes=tuple(dict.fromkeys(notes)),
-        problems=(*outer.problems, *problems),
+        problems=(*(each for each in outer.problems if each.error.cause != PLACEHOLDERS), *problems),
         unfinished=outer.unfinished or next((f"{n}: {p.unfinished}" for n, p in parts.items() if p.unfinished), None),
         loose=False,
     )
