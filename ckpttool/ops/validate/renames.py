@@ -12,6 +12,7 @@ from ckpttool.compute.renaming import Renaming
 Shapes = Mapping[str, tuple[int, ...] | None]
 _MAX_RULES = 3
 _SAMPLES = 8
+_MAX_COMPARED = 5000
 
 
 def suggest_renaming(have: Shapes, want: Shapes) -> str | None:
@@ -20,11 +21,12 @@ def suggest_renaming(have: Shapes, want: Shapes) -> str | None:
     score, fixable = start, min(len(have.keys() - want.keys()), len(want.keys() - have.keys()))
     steps = []
     for _ in range(_MAX_RULES):
-        scored = [(_fitting(each, have, want), each) for each in dict.fromkeys(_next_steps(best, have, want))]
-        top, candidate = max(scored, key=lambda entry: entry[0], default=(0, best))
-        if top <= score:
+        previous = best
+        for candidate in dict.fromkeys(_next_steps(best, have, want)):
+            if score - start < fixable and (fitting := _fitting(candidate, have, want)) > score:
+                score, best = fitting, candidate
+        if best is previous:
             break
-        score, best = top, candidate
         steps.append((score, best))
     if steps and score - start < fixable:  # Rules that leave a remainder may only be pairing up unrelated layers.
         score, best = steps[0]
@@ -44,10 +46,10 @@ def _fitting(renaming: Renaming, have: Shapes, want: Shapes) -> int:
 def _next_steps(so_far: Renaming, have: Shapes, want: Shapes) -> Iterator[Renaming]:
     """Rules read off a few stray names and the missing names that are most like them, the simplest first."""
     renamed = {so_far.apply(name): shape for name, shape in have.items()}
-    stray = [name for name in renamed if name not in want]
-    missing = [name for name in want if name not in renamed]
+    stray = sorted((name for name in renamed if name not in want), key=_backwards)
+    missing = sorted((name for name in want if name not in renamed), key=_backwards)[:_MAX_COMPARED]
     edits = []
-    for name in stray[:: max(len(stray) // _SAMPLES, 1)]:
+    for name in stray[: _MAX_COMPARED : max(min(len(stray), _MAX_COMPARED) // _SAMPLES, 1)]:
         options = [_edit(name, other) for other in missing if want[other] in (renamed[name], None)]
         edits += sorted(options, key=lambda edit: len(edit[1]) + len(edit[2]))[:3]
     for before, old, new, _ in edits:
@@ -60,6 +62,11 @@ def _next_steps(so_far: Renaming, have: Shapes, want: Shapes) -> Iterator[Renami
     sound = "|".join(sorted({re.escape(name.partition(".")[0]) for name in renamed if name in want}))
     rules += [(rf"^(?!({sound})\b)", text) for pattern, text in rules if pattern == "^" and 0 < len(sound) < 80]
     yield from (replace(so_far, rename=(*so_far.rename, rule)) for rule in rules)
+
+
+def _backwards(name: str) -> str:
+    """Sorted by their ends, two lists of names stay in step whatever their prefixes are."""
+    return name[::-1]
 
 
 def _edit(name: str, other: str) -> tuple[list[str], list[str], list[str], list[str]]:

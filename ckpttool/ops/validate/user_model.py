@@ -97,7 +97,7 @@ def check_model(
             if not misshapen:
                 raise
             result = _load(model, {name: shape for name, shape in have.items() if name not in misshapen}, versions)
-    stored = [id(own[name]) for name in have if name in own]
+    stored = {id(own[name]) for name in have if name in own}
     accounted_for = {*misshapen, *extras}
     faults = {
         "missing": [
