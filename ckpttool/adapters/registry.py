@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
 import pkgutil
+import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -24,7 +27,23 @@ def all_adapters() -> tuple[Adapter, ...]:
     return tuple(sorted([*_plugins(), *ours], key=lambda adapter: -adapter.priority))
 
 
+def _may_have_plugins() -> bool:
+    """A glance at the installed packages, since importing importlib.metadata would be a quarter of `inspect`."""
+    for place in sys.path:
+        if os.path.isfile(place):  # A zip, which only importlib.metadata can look into.
+            return True
+        with suppress(OSError):
+            for name in os.listdir(place or "."):
+                if name.lower().endswith((".dist-info", "egg-info")):
+                    with suppress(OSError), open(os.path.join(place, name, "entry_points.txt"), "rb") as file:
+                        if ENTRY_POINT_GROUP.encode() in file.read():
+                            return True
+    return False
+
+
 def _plugins() -> list[Adapter]:
+    if not _may_have_plugins():
+        return []
     from importlib.metadata import entry_points
 
     found = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import pkgutil
@@ -103,4 +104,8 @@ def main() -> NoReturn:
     # The pool is the only source of threads: a BLAS pool beside it would take its cores and add to start-up.
     for variable in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
         os.environ.setdefault(variable, "1")
-    sys.exit(run(sys.argv[1:]))
+    # Reading makes millions of small records and next to no cycles, so frequent collections would only rescan them.
+    gc.set_threshold(200_000, 50, 100)
+    code = run(sys.argv[1:])
+    gc.freeze()  # Spares the exit a last walk over everything.
+    sys.exit(code)
