@@ -11,9 +11,10 @@ import logging
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic
 
@@ -22,7 +23,8 @@ from ckpttool.compute.pool import Result, Unit, run_counted
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
 from ckpttool.model.resources import Progress
 
-_UNITS_PER_THREAD = 4
+_TASKS_PER_THREAD = 4
+_MAX_UNITS_PER_TASK = 16
 _REPORT_SECONDS = 0.1
 _CENSUS_SECONDS = 1.0
 _CLOSING_SECONDS = 2.0
@@ -50,14 +52,28 @@ def run_on_cluster(
             progress(label, min(done, total_bytes), total_bytes)
 
     with closing(_Connection(address)) as connection:
-        job = _Job(work, connection, report)
-        for unit in units:
-            job.start(unit)
-            while len(job.pending) > _UNITS_PER_THREAD * max(connection.threads, 1):
-                yield job.oldest()
+        job = _Job(partial(_run_each, work), connection, report)
+        for task in _tasks(list(units), connection):
+            job.start(task)
+            while len(job.pending) > _TASKS_PER_THREAD * max(connection.threads, 1):
+                yield from job.oldest()
         while job.pending:
-            yield job.oldest()
+            yield from job.oldest()
     report(total_bytes)
+
+
+def _tasks(units: list[Unit], connection: _Connection) -> Iterator[list[Unit]]:
+    """A scheduler takes milliseconds for each task, so the more threads it must feed, the more units go in one."""
+    start = 0
+    while start < len(units):
+        threads = max(connection.threads, 1)
+        count = max(1, min(len(units) // (_TASKS_PER_THREAD * threads), threads, _MAX_UNITS_PER_TASK))
+        yield units[start : start + count]
+        start += count
+
+
+def _run_each(work: Callable[[Unit], Result], units: list[Unit]) -> list[Result]:
+    return [work(unit) for unit in units]
 
 
 class _Job(Generic[Unit, Result]):

@@ -11,6 +11,7 @@ import ckpttool
 from ckpttool import Resources
 from ckpttool.compute import cluster, cluster_wire
 from ckpttool.compute.hashing import hash_tensors
+from ckpttool.compute.pool import run_units
 from ckpttool.compute.scan import scan
 from ckpttool.containers.sources import Contiguous
 from ckpttool.storage.blobs import MemoryBlob
@@ -122,6 +123,14 @@ def test_data_decoded_in_memory_is_not_sent(address, traffic):
     tensors = [ckpttool.Tensor(ckpttool.DType.UINT8, (blob.size,), Contiguous(blob, 0, 1))]
     assert hash_tensors(tensors, Resources(cluster=address)) == hash_tensors(tensors, Resources())
     assert traffic == []
+
+
+def test_many_units_share_tasks_and_keep_their_order(address, traffic):
+    results = run_units(
+        abs, range(0, -41, -1), Resources(cluster=address), label="", total_bytes=0, memory_per_thread=1
+    )
+    assert list(results) == list(range(41))
+    assert 1 < len(traffic) < 41
 
 
 def test_progress_rises_to_the_total(address, pair):
