@@ -122,11 +122,15 @@ class Cast(Source):
 def _encode(values: NDArray[Any], target: DType, out: memoryview) -> None:
     import numpy as np
 
+    from ckpttool.compute import simd_casts
+
     with np.errstate(all="ignore"):
         if target is not DType.FLOAT64:  # torch narrows a float64 by way of float32, and so rounds it twice.
             values = values.astype(np.float32, copy=False)
         if target.numpy is not None:
-            np.frombuffer(out, target.numpy)[:] = values
+            narrowed = np.frombuffer(out, target.numpy)
+            if target is not DType.FLOAT16 or not simd_casts.cast(values.data, DType.FLOAT32, narrowed):
+                narrowed[:] = values
             return
         bits = values.view(np.uint32)
         upper = bits >> 16

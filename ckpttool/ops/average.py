@@ -52,6 +52,7 @@ def average(
     """
     path = as_path(destination)
     target = convert_paths.choose_target(to, path, fallback="hf")
+    convert_paths.require_file_name(destination, target)
     given = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
     chosen = _choose(given, last, best, metric, mode, resources)
     shares = _shares(weights, len(chosen))

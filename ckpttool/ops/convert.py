@@ -86,6 +86,7 @@ def convert(
     """
     path = None if destination is None else as_path(destination)
     target = convert_paths.choose_target(to, path)
+    convert_paths.require_file_name(destination or "", target)
     # Before the source is opened: it may be the very folder whose resharding was cut short.
     notes = convert_paths.recover_around(path) if path is not None and not dry_run else []
     checkpoint = source if isinstance(source, Checkpoint) else load_checkpoint(source, resources)

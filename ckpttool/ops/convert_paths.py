@@ -9,6 +9,7 @@ from typing import get_args
 
 from ckpttool.adapters.names import stem_of
 from ckpttool.model.errors import RefusedError, usage
+from ckpttool.storage.files import PathLike
 from ckpttool.storage.staging import nearest_existing, recover
 from ckpttool.writers.bundle import Packaging, Target
 from ckpttool.writers.hf_sides import is_same_file
@@ -28,6 +29,13 @@ def choose_target(to: Target | None, destination: Path | None, fallback: Target 
         detail = "the format to write is not given" if to is None else f"{to} is not a format that can be written"
         raise usage(detail, f"Choose one with --to {'|'.join(TARGETS)}")
     return to
+
+
+def require_file_name(destination: PathLike, target: Target) -> None:
+    """`Path` drops a trailing slash, which would turn `out/` into a file called `out`."""
+    if target in ("safetensors", "torch") and os.fspath(destination).endswith(("/", os.sep)):
+        path = Path(destination)
+        raise usage(f"the {target} target is one file", f"Name it, such as {path / 'model'}{_ENDINGS[target]}", path)
 
 
 def require_applicable(packaging: Packaging, target: Target) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from ckpttool.adapters.role_hints import hint_of, is_module, is_optimizer, is_scheduler
@@ -32,25 +33,38 @@ class Shaper:
     dropped: list[Omission] = field(default_factory=list)  # Values that were left out, other than tensors.
 
     def __post_init__(self) -> None:
-        self._layout = Layout.of(self.checkpoint)
         self._roles = self.selection.roles(("model",))
         self._part = "" if self.selection.part is None else f"{self.selection.part.removesuffix('.')}."
-        self._former = {tensor.where: tensor for tensor in reversed(self.checkpoint.tensors)}
         self._above_any = {t.where[:depth] for t in self.checkpoint.tensors for depth in range(len(t.where))}
         self._above_kept: set[Where] = set()
-        self._listed = set(self._layout.slots.values())
         self._placed: dict[Slot, tuple[Any, Tensor]] = {}
-        self._by_object: dict[int, Tensor | None] = {id(stored): None for stored in self._layout.stored.values()}
         self._added: dict[int, dict[Any, Tensor]] = {}
         self._holders: dict[int, Holder] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
 
+    # These have an entry for each tensor, and the commonest conversion needs none of them.
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.of(self.checkpoint)
+
+    @cached_property
+    def _former(self) -> dict[Where, Tensor]:
+        return {tensor.where: tensor for tensor in reversed(self.checkpoint.tensors)}
+
+    @cached_property
+    def _listed(self) -> set[Slot]:
+        return set(self._layout.slots.values())
+
+    @cached_property
+    def _by_object(self) -> dict[int, Tensor | None]:
+        """The final tensor for each of the tree's own, by id. None for one that is left out."""
+        return {id(stored): None for stored in self._layout.stored.values()}
+
     def flat(self, *, with_companions: bool) -> OrderedState:
         """The model as `load_state_dict` takes it."""
         state, taken = OrderedState((tensor.name, tensor) for tensor in self.tensors), set()
-        holders = self._holders_of("ema" if self.selection.ema else "model")
         self._above_kept = {t.where[:depth] for t in self.tensors for depth in range(len(t.where))}
-        for holder in holders if with_companions else ():
+        for holder in self._holders_of("ema" if self.selection.ema else "model") if with_companions else ():
             for key, name in self._companions(holder).items():
                 state[name] = self._copy(holder.node[key], (*holder.where, key), "model")
                 taken.add((*holder.where, key))

@@ -21,7 +21,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckpttool.model.errors import RefusedError
+from ckpttool.model.errors import RefusedError, usage
 from ckpttool.storage.files import O_BINARY, os_errors
 
 _PREFIX = ".ckpttool-stage-"
@@ -91,7 +91,10 @@ class Stage:
 @contextmanager
 def staging(folder: Path) -> Iterator[Stage]:
     """A stage for files that belong in `folder`, which need not exist. What is not committed is thrown away."""
-    root, lock = _claim(nearest_existing(folder))
+    base = nearest_existing(folder)
+    if ".." in folder.relative_to(base).parts:
+        raise usage("the path goes up from a folder that does not exist", "Give it without the ..", folder)
+    root, lock = _claim(base)
     try:
         yield Stage(folder, root)
     finally:
@@ -139,7 +142,7 @@ def nearest_existing(folder: Path) -> Path:
 
 def require_vacant(path: Path, overwrite: bool) -> None:
     if os.path.isdir(path):
-        raise RefusedError(path, "exists", "a folder of that name is in the way", "Write somewhere else")
+        raise RefusedError(path, "exists", "it is a folder, and a file is to be written", "Name a file in it")
     if os.path.lexists(path) and not overwrite:
         raise RefusedError(path, "exists", "it already exists", "Write somewhere else, or replace it with --force")
     if os.path.exists(path) and not os.path.isfile(path):

@@ -93,6 +93,8 @@ class _Folder:
                 hf_sides.add_side_files(sides, folder / name)
                 self.add_model(own, sides, f"{name}/")
                 weights = [tensor for tensor in weights if not tensor.name.startswith(f"{name}.")]
+        if rest := [tensor for tensor in self.bundle.tensors if tensor.role != "model"]:
+            raise cannot_hold(self.bundle.path, rest, "a pipeline holds only weights, not", "Use --include model")
         if weights:
             problem = "the pipeline has no component for"
             raise cannot_hold(self.bundle.path, weights, problem, "Keep each component's name as its tensors' prefix")

@@ -98,8 +98,8 @@ def safetensors_file(name: str, tensors: Mapping[str, Tensor], metadata: Mapping
     # The widest first, so that every tensor is aligned for mmap.
     for key, tensor in sorted(tensors.items(), key=lambda item: -(item[1].dtype.itemsize & -item[1].dtype.itemsize)):
         shape = [*tensor.shape[:-1], *(size * VALUES_PER_ELEMENT.get(tensor.dtype, 1) for size in tensor.shape[-1:])]
-        entry = {"dtype": _CODES[tensor.dtype], "shape": shape, "data_offsets": [end, end + tensor.nbytes]}
-        entries.append(f"{_compact(key)}:{_compact(entry)}")
+        entry = f'"dtype":"{_CODES[tensor.dtype]}","shape":[{",".join(map(str, shape))}]'
+        entries.append(f'{_compact(key)}:{{{entry},"data_offsets":[{end},{end + tensor.nbytes}]}}')
         placed.append((end, tensor))
         end += tensor.nbytes
     header = f"{{{','.join(entries)}}}".encode()

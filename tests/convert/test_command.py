@@ -140,6 +140,12 @@ def test_a_flag_that_cannot_apply_is_an_error(cli, tmp_path, source, flags):
     assert os.listdir(tmp_path) == ["model.pt"]
 
 
+@pytest.mark.parametrize("name", ["out/", "absent/../a.pt", "", "model.pt/a.pt"])
+def test_a_destination_that_cannot_be_the_file(cli, tmp_path, source, name):
+    assert cli("convert", source, f"{tmp_path}/{name}", "--to", "torch", "--force").code == 2
+    assert os.listdir(tmp_path) == ["model.pt"]
+
+
 def test_a_cast_spares_integers_exceptions_and_what_is_tied_to_them(cli, tmp_path, weights):
     weights["other.weight"] = torch.randn(4)
     flags = ("--dtype", "bf16", "--keep-dtype", "head.*")
