@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from ckpttool.ops.picking import Picks, best, latest
     from ckpttool.ops.prune import PrunePlan, prune
     from ckpttool.ops.retention import Policy
-    from ckpttool.ops.validate import validate
+    from ckpttool.ops.validate import Validation, validate
     from ckpttool.training.checkpointer import Checkpointer
     from ckpttool.writers.bundle import Packaging
 
@@ -52,7 +52,7 @@ _HOMES = {
     "ops.diff": ("Diff", "diff"),
     "ops.extract": ("extract",),
     "ops.opening": ("open",),
-    "ops.validate": ("validate",),
+    "ops.validate": ("Validation", "validate"),
     "training.checkpointer": ("Checkpointer",),
     "writers.bundle": ("Packaging",),
     "ops.picking": ("Picks", "best", "latest"),
@@ -83,6 +83,7 @@ __all__ = [
     "Tensor",
     "Transform",
     "UnreadableError",
+    "Validation",
     "__version__",
     "average",
     "best",

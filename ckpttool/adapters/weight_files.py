@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text import read_json_object
 from ckpttool.model.checkpoint import Problem
@@ -46,7 +47,9 @@ class WeightSet:
 
 def parse_weight_name(name: str) -> WeightSet | None:
     for kind, pattern in (("shard", _SHARD), ("single", _SINGLE), *(("index", each) for each in _INDEXES)):
-        if match := pattern.fullmatch(name):
+        match = pattern.fullmatch(name)
+        # `model.step500.safetensors` is a save of a run, and `model.bin` is no name of Hugging Face's.
+        if match and name != "model.bin" and not parse_name(match["variant"] or "").spans:
             return WeightSet(name, match["base"], int(match["number"] or 0), match["variant"], match["encoding"], kind)
     return None
 

@@ -11,6 +11,7 @@ from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.compare_records import Comparison, Distance, Tolerance
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.quantized import dequantized
+from ckpttool.containers.sources import in_stored_order
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.resources import Resources
@@ -49,7 +50,7 @@ def compare(
     for a, b in pairs:
         places.append(numbers.setdefault((a.memory or a, b.memory or b), len(rows)))
         if places[-1] == len(rows):
-            rows.append(Row((dequantized(a), dequantized(b))))
+            rows.append(Row(in_stored_order(dequantized(a), dequantized(b))))
     found: list[Comparison | None] = [None] * len(rows)
     ledger, stopped = Ledger(), None
     with closing(map_spans(partial(_compare, tolerance, quick), rows, resources, "comparing", ledger=ledger)) as spans:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpttool.compute import simd_casts
 from ckpttool.compute.cast import cast_into
 from ckpttool.compute.compare_records import WIDE, Distance, Tolerance
 from ckpttool.containers.numbers import decode, float8_table
@@ -113,6 +114,8 @@ def _exceeds(x: Array, y: Array, tolerance: Tolerance) -> bool:
 def _widen(raw: memoryview, dtype: DType, out: Array, any_order: bool) -> None:
     """Into float32, a float16 that is not finite comes out as `_FLOAT16_NONFINITE` or more."""
     narrow, in_pairs = out.itemsize == 4, len(out) % 2 == 0
+    if narrow and simd_casts.cast(raw, dtype, out):
+        return
     if narrow and dtype is DType.BFLOAT16 and any_order and in_pairs:
         pairs, bits = np.frombuffer(raw, "<u4"), out.view(np.uint32)
         np.left_shift(pairs, 16, out=bits[: len(pairs)])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.quantized import dequantized
+from ckpttool.containers.sources import in_stored_order
 from ckpttool.containers.sparse import Sparse
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import DType, word_size
@@ -57,7 +58,7 @@ def scan(checkpoint: Checkpoint, tensors: Sequence[Tensor], resources: Resources
     """
     floats = [tensor for tensor in tensors if can_be_nonfinite(tensor)]
     distinct, ledger = untied(floats), Ledger()
-    rows = [Row((_numbers_of(tensor),)) for tensor in distinct]
+    rows = [Row(in_stored_order(_numbers_of(tensor))) for tensor in distinct]
     counts: dict[Hashable, tuple[int, int]] = {}
     for index, (nan, inf) in map_spans(_count_span, rows, resources, "checking values", ledger=ledger):
         if nan or inf:

@@ -11,6 +11,7 @@ from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.numbers import decode
 from ckpttool.containers.quantized import dequantized
+from ckpttool.containers.sources import in_stored_order
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
 
@@ -107,10 +108,12 @@ def describe(groups: Sequence[Sequence[Tensor]], resources: Resources) -> list[S
     readable = [all(t.has_data and t.dtype.category != "bits" for t in group) for group in groups]
     members = [(index, dequantized(t)) for index, group in enumerate(groups) if readable[index] for t in group]
     totals = [Statistics() for _ in groups]
-    for row, part in map_spans(_summarise, [Row((tensor,)) for _, tensor in members], resources, "measuring"):
+    for row, part in map_spans(
+        _summarise, [Row(in_stored_order(tensor)) for _, tensor in members], resources, "measuring"
+    ):
         totals[members[row][0]] = merge(totals[members[row][0]], part)
     members = [(index, tensor) for index, tensor in members if totals[index].finite]
-    rows = [Row((tensor,), (totals[index].min, totals[index].max)) for index, tensor in members]
+    rows = [Row(in_stored_order(tensor), (totals[index].min, totals[index].max)) for index, tensor in members]
     # The first pass has checked the CRCs, so this ledger is thrown away.
     for row, counts in map_spans(_count_bins, rows, resources, "counting", ledger=Ledger()):
         index = members[row][0]

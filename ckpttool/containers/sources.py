@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.errors import corrupt
 from ckpttool.model.limits import MAX_DIMENSIONS, MIB, require_memory
-from ckpttool.model.tensor import Source
+from ckpttool.model.tensor import Source, Tensor
 from ckpttool.storage import crc
 from ckpttool.storage.blobs import MemoryBlob
 from ckpttool.storage.scratch import scratch
@@ -202,6 +202,20 @@ def view(
         return Contiguous(blob, offset * itemsize, itemsize)
     sizes, byte_strides = tuple(size for size, _ in axes), tuple(stride * itemsize for _, stride in axes)
     return Strided(blob, offset * itemsize, itemsize, sizes, byte_strides, max_memory)
+
+
+def in_stored_order(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """For work that does not care about order: transposed views, all turned alike, as the plain runs that they are."""
+    sources = [tensor.source for tensor in tensors if isinstance(tensor.source, Strided)]
+    if len(sources) < len(tensors):
+        return tensors
+    orders = {(each.shape, tuple(stride // each.itemsize for stride in each.strides)) for each in sources}
+    shape, strides = min(orders)
+    axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    if len(orders) > 1 or c_strides([shape[axis] for axis in axes]) != tuple(strides[axis] for axis in axes):
+        return tensors
+    plain = (Contiguous(each.blob, each.offset, each.itemsize) for each in sources)
+    return tuple(replace(tensor, source=source) for tensor, source in zip(tensors, plain, strict=True))
 
 
 def little_endian(source: Source, dtype: DType, big_endian: bool) -> Source:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.compute.checksums import Ledger
-from ckpttool.model.errors import CheckpointError
+from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.retention import Decision, Policy, decide, whole_series
@@ -33,6 +33,8 @@ def _read_in_full(entry: Entry, resources: Resources) -> _Verdict:
         if found.crc_errors:
             whole = not Ledger().mismatches(weights, resources)
             return _damaged(entry, found.crc_errors[0], has_weights=whole)
+    except RefusedError:  # Such as a cluster that failed, which says nothing about the checkpoint.
+        raise
     except CheckpointError as error:
         return _damaged(entry, error, has_weights=True)  # Nothing shows that they are not.
     if nan := [each.tensor.name for each in found.nonfinite if each.nan]:

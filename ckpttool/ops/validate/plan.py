@@ -62,6 +62,8 @@ class Plan:
                 if given is not None:
                     yield check(outcomes, checkpoint, given)
             except CheckpointError as error:
+                if error.cause.startswith("cluster_"):
+                    raise
                 yield outcomes.failed(error.cause, f"could not run: {error}")
 
     def _values(self, checkpoint: Checkpoint) -> Sequence[Tensor]:

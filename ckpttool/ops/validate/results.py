@@ -83,6 +83,8 @@ class Outcomes:
         return Check(self.path, self.check, "skipped", cause, message, tuple(details))
 
     def error(self, error: CheckpointError) -> Check:
+        if error.cause.startswith("cluster_"):  # It says nothing about the checkpoint.
+            raise error
         message = f"{error.detail}. {error.remedy}." if error.path == self.path else str(error)
         return self.failed(error.cause, message)
 

@@ -1,0 +1,50 @@
+"""The casts that numpy does slowly, through numkong's vector kernels where it is installed and found to be exact."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpttool.containers.numbers import decode
+from ckpttool.model.dtypes import DType
+
+_NAMES = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.FLOAT8_E4M3FN: "e4m3", DType.FLOAT8_E5M2: "e5m2"}
+# The lower halves of a float32 that lie on and beside each place where rounding to float16 can turn.
+_LOWER_HALVES = (0, 1, 0x1000, 0x1001, 0x3000, 0x8000, 0xFFFF)
+
+
+def cast(raw: memoryview, source: DType, out: NDArray[Any]) -> bool:
+    """Widen to a float32 `out`, or narrow float32 to a float16 one. False, with nothing done, where it cannot."""
+    if source not in _NAMES or out.itemsize != (2 if source is DType.FLOAT32 else 4) or not _is_exact(source):
+        return False
+    _run(np.frombuffer(raw, np.uint8), source, out)
+    return True
+
+
+def _run(octets: NDArray[np.uint8], source: DType, out: NDArray[Any]) -> None:
+    import numkong
+
+    values = numkong.from_pointer(octets.ctypes.data, (len(out),), _NAMES[source], owner=octets)
+    numkong.astype(values, out.dtype.name, out=out)
+
+
+@cache
+def _is_exact(source: DType) -> bool:
+    """The kernel depends on the processor, so it is tried here, against numpy, before it touches a weight."""
+    patterns: NDArray[Any]
+    if source is DType.FLOAT32:
+        patterns = (np.arange(0, 1 << 16, 9, dtype="<u4")[:, None] << 16 | np.array(_LOWER_HALVES, "<u4")).ravel()
+    else:
+        patterns = np.arange(256**source.itemsize, dtype=f"<u{source.itemsize}")
+    with np.errstate(all="ignore"):
+        expected = decode(patterns.tobytes(), source).astype("<f2" if source is DType.FLOAT32 else "<f4")
+    found = np.empty_like(expected)
+    try:
+        _run(patterns.view(np.uint8), source, found)
+    except (ImportError, AttributeError, TypeError, ValueError, LookupError):
+        return False
+    bits = f"u{found.itemsize}"
+    return bool(((found.view(bits) == expected.view(bits)) | (np.isnan(found) & np.isnan(expected))).all())
