@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ckpttool.cli.options import common_options, renaming_options, selection_options
+from ckpttool.cli.output import Output
+from ckpttool.cli.run_options import metrics_file_option, mode_option, pattern_option
+from ckpttool.ops.report import report
+from ckpttool.render.report import show_report
+
+
+@click.command("report", short_help="Write an HTML page on a run, or on two checkpoints.")
+@click.argument("a", default=".", metavar="[RUN | A B]")
+@click.argument("b", required=False, metavar="")
+@click.option("-o", "--out", "destination", required=True, metavar="FILE.html", help="The page to write.")
+@click.option("--force", is_flag=True, help="Replace a page that exists.")
+@click.option("--drift", is_flag=True, help="For a run: read the weights, and map how each layer moved.")
+@click.option("--metric", metavar="NAME[:min|max]", help="For a run: the metric that marks the best checkpoint.")
+@mode_option
+@pattern_option
+@metrics_file_option
+@click.option("--atol", type=float, default=0.0, metavar="X", help="For A and B: the absolute tolerance, as in diff.")
+@click.option("--rtol", type=float, default=0.0, metavar="X", help="For A and B: the relative tolerance.")
+@click.option("--allow", multiple=True, metavar="rename,cast", help="For A and B: accept other names or dtypes.")
+@selection_options
+@renaming_options
+@common_options
+def command(allow: tuple[str, ...], output: Output, **arguments: Any) -> None:
+    """Write one HTML file that works offline: on the run folder RUN, or on how checkpoint B differs from A.
+
+    Exits 0 once the page is written, whatever it says. Needs the extra ckpttool[report].
+
+    \b
+    Examples:
+      ckpttool report runs/a -o run.html --drift
+      ckpttool report base/ finetuned/ -o change.html
+      ckpttool report run@1000 run@best -o change.html --select '*.mlp.*' --force
+    """
+    result = report(allow=[word.strip() for listed in allow for word in listed.split(",")], **arguments)
+    output.result(result, show_report)
