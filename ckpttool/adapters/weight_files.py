@@ -10,6 +10,7 @@ from typing import Any
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
+from ckpttool.containers import manifest
 from ckpttool.containers.text import read_json_object
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError, UnreadableError, corrupt
@@ -81,6 +82,11 @@ def read_weights(draft: Draft, folder: Probe, number: int = 0) -> Any:
         if chosen.kind == "index":
             return read_shards(draft, folder / chosen.name)
         document = draft.read(folder / chosen.name)
+        restored = manifest.restore(document) if manifest.has_manifest(document) else None
+        if restored is not None and any(tensor.role != "model" for tensor in restored.tensors):
+            draft.notes.append(f"{chosen.name} holds training state too; give its own path to read that")
+            draft.metadata |= restored.metadata
+            return {tensor.name: tensor for tensor in restored.tensors if tensor.role == "model"}
         draft.metadata |= document.metadata
         return document.tree
     return {}

@@ -113,3 +113,9 @@ def test_ungathered_placeholders_are_not_passed_off_as_weights(tmp_path):
     torch.save({"fc.weight": torch.zeros(0), "fc.bias": torch.zeros(0)}, tmp_path / "pytorch_model.bin")
     with pytest.raises(ckpttool.DamagedError, match="placeholders"):
         ckpttool.open(tmp_path)
+
+
+def test_a_whole_state_file_under_a_models_name_gives_its_folder_only_the_weights(tmp_path):
+    everything = ckpttool.Selection(include="all")
+    ckpttool.convert(FIXTURES / "torch/training.pt", tmp_path / "model.safetensors", selection=everything)
+    assert [tensor.name for tensor in ckpttool.open(tmp_path).tensors] == ["0.weight", "0.bias", "2.weight", "2.bias"]

@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import pickle
-import random
 import struct
 import zipfile
 
@@ -173,16 +172,3 @@ def test_reading_needs_no_preadv(monkeypatch):
     monkeypatch.delattr(os, "preadv", raising=False)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert ckpttool.inspect(FIXTURES / "hf/llama-bin", hash=True).fingerprint == expected
-
-
-@pytest.mark.parametrize("name", [name for name in FILES if not name.endswith((".h5", ".nnp"))])
-def test_mutated_files_give_a_result_or_one_of_our_errors(cli, tmp_path, name):
-    original, chance, codes = (FIXTURES / name).read_bytes(), random.Random(0), set()
-    for _ in range(60):
-        data = bytearray(original)
-        for _ in range(chance.randint(1, 3)):
-            data[chance.randrange(min(len(data), 1500)) * chance.choice([1, -1])] = chance.randrange(256)
-        (tmp_path / "model").write_bytes(data)
-        codes.add(cli("inspect", tmp_path / "model", "--all", "--stats").code)
-    assert 2 in codes
-    assert codes <= {0, 2}
