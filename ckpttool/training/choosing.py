@@ -12,7 +12,6 @@ from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import Resources
 from ckpttool.ops import picking
 from ckpttool.ops.opening import load_checkpoint
-from ckpttool.runs.survey import survey
 from ckpttool.storage.files import PathLike
 from ckpttool.training.folder import RunFolder
 from ckpttool.training.rules import Rules, whole_number
@@ -31,7 +30,7 @@ def choose(folder: RunFolder, source: PathLike | int | None, rules: Rules, resou
     notes: Sequence[str] = ()
     if source is None or source == "latest":
         if not steps:
-            return Choice(None, notes=_others_in(folder, resources))
+            return Choice(None, notes=_others_in(folder))
         path, notes = folder.first_whole([path for _, path in reversed(steps)])
     elif isinstance(source, str) and source.partition(":")[0] == "best":
         path, notes = folder.first_whole(_best_first(folder, source.partition(":")[2], rules, resources))
@@ -56,7 +55,6 @@ def _best_first(folder: RunFolder, metric: str, rules: Rules, resources: Resourc
     return [pick.path for pick in picks.checkpoints]
 
 
-def _others_in(folder: RunFolder, resources: Resources) -> list[str]:
-    runs = survey(folder.path, resources.max_memory).runs
-    others = [entry for run in runs if run.path == folder.path for entry in run.entries if entry.is_own]
+def _others_in(folder: RunFolder) -> list[str]:
+    others = [entry for entry in folder.listed().entries if entry.is_own]
     return [f"starting afresh, though there is {entry.path}; source= starts from it" for entry in others[-1:]]

@@ -18,11 +18,11 @@ from ckpttool.compute.checksums import Ledger
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Run
+from ckpttool.ops.listing import find_runs
 from ckpttool.ops.prune import Deletion, Kept, PrunePlan
 from ckpttool.ops.retention import Policy
 from ckpttool.ops.soundness import Soundness
 from ckpttool.runs.ranking import Objective
-from ckpttool.runs.survey import survey
 from ckpttool.storage import removal, staging
 from ckpttool.storage.files import list_folder, os_errors
 from ckpttool.storage.locking import locked
@@ -50,16 +50,21 @@ class RunFolder:
         real = checkpoint.resolve()
         return next((step for step, path in self.steps() if real in (self._real / path.name, path.resolve())), None)
 
+    def listed(self) -> Run:
+        """As `ls` sees it, without the runs in its subfolders."""
+        runs = find_runs(self.path, (), None, self._resources).runs
+        return next((each for each in runs if each.path == self.path), Run(self.path, ()))
+
     def run(self) -> Run:
-        """As `ls` sees it, with only what a Checkpointer wrote: nothing else is ours to delete."""
-        runs = survey(self.path, self._resources.max_memory).runs
-        run = next((each for each in runs if each.path == self.path), Run(self.path, ()))
+        """With only what a Checkpointer wrote: nothing else is ours to delete."""
+        run = self.listed()
         ours = (each for each in run.entries if each.format == layout.FORMAT and layout.FOLDER.fullmatch(each.name))
         return replace(run, entries=tuple(ours))
 
     def first_whole(self, candidates: Sequence[Path]) -> tuple[Path, list[str]]:
         """The first that is good in every byte, and a note on each one before it."""
-        notes, errors = [], []
+        notes: list[str] = []
+        errors = []
         for path in candidates:
             try:
                 self._require_whole(path)

@@ -103,10 +103,12 @@ class MetricHistory:
         import torch
 
         snapshot = Snapshot(copy=True)
-        return {
+        tree = {
             name: {
                 "steps": snapshot.take(torch.frombuffer(steps, dtype=torch.int64), name),
                 "values": snapshot.take(torch.frombuffer(values, dtype=torch.float64), name),
             }
             for name, (steps, values) in self._series.items()
         }
+        snapshot.seal()
+        return tree

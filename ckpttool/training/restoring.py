@@ -49,10 +49,15 @@ class Restoration:
 def prepare(checkpoint: Checkpoint, wanted: parts.State, *, with_rng: bool, rank: int, ranks: int) -> Restoration:
     path, own = checkpoint.path, own_state(checkpoint)
     ready = Restoration(path, wanted)
-    for name, tree in stored_parts(checkpoint, wanted, rank).items():
-        part, saved = wanted[name], from_tree(tree, path)
+    trees = stored_parts(checkpoint, wanted, rank)
+    # Models first: their names say best what has changed, and an optimizer would only echo it.
+    for name in sorted(wanted, key=lambda each: not parts.is_network(each, wanted[each])):
+        part, saved = wanted[name], from_tree(trees[name], path)
         if parts.is_network(name, part) and isinstance(saved, Mapping):
             saved = _fitted_weights(path, name, part, saved)
+        elif parts.is_average(name, part) and (misfits := list(_shape_misfits(saved, part.state_dict(), name))):
+            detail = f"the saved {name} does not fit: {some(misfits, _NAMED_AT_MOST)}"
+            raise RefusedError(path, "key_mismatch", detail, "Build it as before, or leave it out with only=")
         elif misfits := list(_optimizer_misfits(part, saved, own["classes"].get(name) if own else None)):
             detail = f"the saved {name} does not fit: {some(misfits, _NAMED_AT_MOST)}"
             raise RefusedError(path, "optimizer_mismatch", detail, "Build it as before, or leave it out with only=")
@@ -150,16 +155,30 @@ def _resizes_itself(part: Any, key: str, value: Any) -> bool:
     return is_buffer and has_own_loader and (not value.numel() or type(owner).__module__.startswith("torch.ao.quant"))
 
 
+def _shape_misfits(saved: Any, live: Any, where: str) -> Iterator[str]:
+    """For a state of no known form: the tensors that both have in the same place."""
+    import torch
+
+    if torch.is_tensor(saved) and torch.is_tensor(live) and saved.shape != live.shape:
+        yield f"{where} was saved as {list(saved.shape)} and is now {list(live.shape)}"
+    elif isinstance(saved, Mapping) and isinstance(live, Mapping):
+        for key in filter(live.__contains__, saved):
+            yield from _shape_misfits(saved[key], live[key], f"{where}/{key}")
+    elif isinstance(saved, (list, tuple)) and isinstance(live, (list, tuple)):
+        yield from _shape_misfits(dict(enumerate(saved)), dict(enumerate(live)), where)
+
+
 def _optimizer_misfits(part: Any, saved: Any, saved_kind: str | None) -> Iterator[str]:
     """`load_state_dict` checks no shapes: the failure would come at the next step, if at all."""
     import torch
 
-    if (kind := parts.torch_optimizer_kind(part)) is None:
+    kind = parts.torch_optimizer_kind(part)
+    if kind is None and getattr(type(part), "load_state_dict", None) is not torch.optim.Optimizer.load_state_dict:
         return
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         yield "it is not the state of a torch optimizer"
         return
-    if saved_kind not in (None, kind):
+    if kind and saved_kind not in (None, kind):
         yield f"it was {saved_kind} and is now {kind}"
     before, now = ([len(group["params"]) for group in each] for each in (saved["param_groups"], part.param_groups))
     if before != now:
@@ -168,7 +187,7 @@ def _optimizer_misfits(part: Any, saved: Any, saved_kind: str | None) -> Iterato
     for old, new in zip(saved["param_groups"], part.param_groups, strict=True):
         for key, parameter in zip(old["params"], new["params"], strict=True):
             require_unsharded(parameter, "a parameter of the optimizer")
-            if kind == "LBFGS" or torch.nn.parameter.is_lazy(parameter):
+            if kind in (None, "LBFGS") or torch.nn.parameter.is_lazy(parameter):
                 continue
             for slot, value in saved["state"].get(key, {}).items():
                 if torch.is_tensor(value) and value.numel() > 1 and not _fits(value.shape, parameter.shape, slot):

@@ -60,10 +60,10 @@ def capture_rank(state: parts.State, dicts: Mapping[str, Any], *, is_alone: bool
     """What may differ from rank to rank, in a form that can be sent to rank 0."""
     snapshot = Snapshot(copy=True)
     own = [] if is_alone else [name for name, part in state.items() if not parts.is_replicated(name, part)]
-    return {
-        "rng": to_tree(random_state(), snapshot, "rng"),
-        "parts": {name: to_tree(dicts[name], snapshot, name) for name in own},
-    }
+    rng = to_tree(random_state(), snapshot, "rng")
+    trees = {name: to_tree(dicts[name], snapshot, name) for name in own}
+    snapshot.seal()
+    return {"rng": rng, "parts": trees}
 
 
 def merge_ranks(ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckpttool.compute.pool import usable_cores
 from ckpttool.containers.sources import Contiguous
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME
 from ckpttool.model.errors import RefusedError
+from ckpttool.model.limits import MIB
 from ckpttool.model.tensor import Source, Tensor
 from ckpttool.storage.blobs import MemoryBlob
 
 Buffers = dict[int, list[Any]]  # numpy arrays of bytes, by their size.
+_SMALL_BYTES = 1 << 15
+_PIECE_BYTES = 16 * MIB
+_MAX_THREADS = 8  # Memory is no faster with more.
 
 
 class Snapshot:
-    """The tensors of one save. With `copy` they are safe from what training does next.
+    """The tensors of one save. With `copy`, and once sealed, they are safe from what training does next.
 
     It takes over the buffers of the `previous` one, which must be done with: filling memory that is already mapped is
     several times faster than filling new memory.
@@ -28,6 +34,7 @@ class Snapshot:
         self._copy = copy
         self._spare: Buffers = previous._used if previous else {}
         self._used: Buffers = {}
+        self._pending: list[tuple[Any, Any]] = []  # Large copies, as (to, from), left for `seal` to make together.
         self._taken: dict[Hashable, tuple[Any, Source]] = {}  # The value is kept, so that its address is not reused.
 
     def take(self, value: Any, where: str) -> Tensor:
@@ -40,8 +47,18 @@ class Snapshot:
         return Tensor(BY_NAME[dtype_name(value.dtype)], tuple(value.shape), self._taken[key][1], name=where)
 
     def seal(self) -> None:
-        """Let go of the live tensors, and of the buffers that were not needed again."""
-        self._spare, self._taken = {}, {}
+        """Finish the copies, and let go of the live tensors and of the buffers that were not needed again."""
+        pending, self._pending, self._spare, self._taken = self._pending, [], {}, {}
+        pieces = [
+            (target[start : start + _PIECE_BYTES], source[start : start + _PIECE_BYTES])
+            for target, source in pending
+            for start in range(0, len(source), _PIECE_BYTES)
+        ]
+        if pieces:
+            # Not torch's own threads: they all meet after each tensor, which on busy cores takes longer than the copy.
+            count = min(usable_cores(), _MAX_THREADS)
+            with ThreadPoolExecutor(count) as pool:
+                list(pool.map(_copy_pieces, (pieces[first::count] for first in range(count))))
 
     def _copied(self, value: Any) -> Source:
         import torch
@@ -49,9 +66,25 @@ class Snapshot:
         size = value.numel() * value.element_size()
         buffer = self._spare[size].pop() if self._spare.get(size) else _new_buffer(size, pinned=value.is_cuda)
         self._used.setdefault(size, []).append(buffer)
-        if size:
+        if size >= _SMALL_BYTES and (octets := _octets(value)) is not None:
+            self._pending.append((buffer, octets))
+        elif size:
             torch.from_numpy(buffer).view(value.dtype).view(value.shape).copy_(value)
         return Contiguous(MemoryBlob(Path("snapshot"), buffer), 0, value.element_size())
+
+
+def _copy_pieces(pieces: list[tuple[Any, Any]]) -> None:
+    for target, source in pieces:
+        target[:] = source
+
+
+def _octets(value: Any) -> Any:
+    """A tensor's memory as a numpy array of bytes, if that is its elements in C order."""
+    import torch
+
+    if value.device.type != "cpu" or not value.is_contiguous() or value.is_conj() or value.is_neg():
+        return None
+    return value.view(-1).view(torch.uint8).numpy() if value.numel() > 1 else None
 
 
 def _new_buffer(size: int, *, pinned: bool) -> Any:
@@ -66,6 +99,8 @@ def _new_buffer(size: int, *, pinned: bool) -> Any:
 def _in_place(value: Any) -> Source:
     import torch
 
+    if (octets := _octets(value)) is not None:
+        return Contiguous(MemoryBlob(Path("memory"), octets), 0, value.element_size())
     if value.is_cuda:  # It is read on other threads, which do not wait for this one's stream.
         torch.cuda.current_stream(value.device).synchronize()
     return _Live(value)

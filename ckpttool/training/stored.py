@@ -43,7 +43,7 @@ def _own_part(checkpoint: Checkpoint, own: Mapping[str, Any], name: str, rank: i
     rest = own["rank_parts"].get(rank, {}).get(name, own["parts"].get(name, _ABSENT))
     if name not in own["models"]:
         return rest
-    checkpoint.require_whole(("model",))
+    checkpoint.require_whole(["model"])
     prefix = f"{name}." if len(own["models"]) > 1 else ""
     weights = checkpoint.state["model"]
     tree = OrderedState({key.removeprefix(prefix): each for key, each in weights.items() if key.startswith(prefix)})

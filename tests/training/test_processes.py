@@ -1,0 +1,115 @@
+"""Signals, kills, ranks and whole scripts."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT
+
+import ckpttool
+from ckpttool import Checkpointer
+
+
+def python(*arguments, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_a_stop_from_another_thread(tmp_path):
+    checkpoints = Checkpointer(tmp_path)
+    assert (checkpoints.stop_requested, checkpoints.stop_reason) == (False, None)
+    thread = threading.Thread(target=checkpoints.request_stop, args=("out of time",))
+    thread.start()
+    thread.join()
+    checkpoints.request_stop("later")
+    assert (checkpoints.stop_requested, checkpoints.stop_reason) == (True, "out of time")
+    checkpoints.reset_stop()
+    assert (checkpoints.stop_requested, checkpoints.stop_reason) == (False, None)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_asks_for_a_stop(tmp_path, number):
+    before = signal.getsignal(number)
+    with Checkpointer(tmp_path):
+        assert signal.getsignal(number) == before
+    with Checkpointer(tmp_path, handle_signals=True) as checkpoints:
+        assert signal.getsignal(number) != before
+        for _ in range(2):
+            checkpoints.reset_stop()
+            signal.raise_signal(number)
+            assert checkpoints.stop_reason == number.name
+    assert signal.getsignal(number) == before
+
+
+def test_a_second_ctrl_c_interrupts(tmp_path):
+    with Checkpointer(tmp_path, handle_signals=True):
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_a_missing_torch_names_the_extra(tmp_path):
+    script = """
+import sys; sys.modules["torch"] = None
+import ckpttool
+try:
+    ckpttool.Checkpointer("run")
+except ckpttool.CheckpointError as error:
+    print(error)
+"""
+    assert "ckpttool[torch]" in python("-c", script, cwd=tmp_path).stdout
+
+
+def test_a_script_that_never_closes_still_saves(tmp_path):
+    script = """
+import time, torch, ckpttool
+from ckpttool.training import saving
+write = saving.write
+saving.write = lambda *arguments: (time.sleep(0.2), write(*arguments))
+ckpttool.Checkpointer("run").save(1, {"model": torch.nn.Linear(2, 2)})
+"""
+    python("-c", script, cwd=tmp_path)
+    assert ckpttool.validate(tmp_path / "run/step_1").ok
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch, steps_in):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(encoding="utf-8"), re.S)[1]
+    monkeypatch.chdir(tmp_path)
+    first, again = {}, {}
+    exec(example, first)
+    assert steps_in(tmp_path / "runs/a")[-3:] == [160, 180, 200]
+    exec(example, again)
+    assert "step" not in again  # It had nothing left to do.
+    assert torch.equal(first["model"].weight, again["model"].weight)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGKILL")
+@pytest.mark.parametrize("kills", [2, pytest.param(6, marks=pytest.mark.slow)])
+def test_killed_and_rerun_it_ends_as_an_unbroken_run(kills):
+    output = python(ROOT / "benchmarks/kill_and_resume.py", "--kills", kills, "--seed", kills).stdout
+    assert "23 of 23 tensors are equal" in output
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the loopback interface is chosen by its Unix name")
+def test_two_gloo_ranks(tmp_path):
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    commands = [[sys.executable, Path(__file__).with_name("two_ranks.py"), str(rank), tmp_path] for rank in range(2)]
+    ranks = [subprocess.Popen(each, env=loopback, stderr=subprocess.PIPE, text=True) for each in commands]
+    try:
+        errors = [rank.communicate(timeout=300)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)
+    model = torch.nn.Linear(3, 2)
+    with pytest.warns(UserWarning, match="saved by 2 ranks and there are now 1"):
+        assert Checkpointer(tmp_path / "run").resume({"model": model}) == 3

@@ -1,0 +1,87 @@
+"""One of the two gloo ranks of test_processes.py: python two_ranks.py RANK FOLDER."""
+
+import random
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from ckpttool import Checkpointer, CheckpointError
+
+rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=120), world_size=2, rank=rank)
+
+
+class Position:
+    rows = 0
+
+    def state_dict(self):
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state):
+        self.rows = state["rows"]
+
+
+def build(seed):
+    for each in (random.seed, np.random.seed, torch.manual_seed):
+        each(seed + rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 2))
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "loader": Position()}
+
+
+def train(state):
+    state["loader"].rows += rank + 1
+    inputs = torch.randn(4, 3) * random.random() + np.random.rand() + state["loader"].rows
+    state["optimizer"].zero_grad()
+    state["model"](inputs).square().mean().backward()
+    state["optimizer"].step()
+
+
+def main():
+    run, unbroken = folder / "run", build(0)
+    with Checkpointer(run, keep=1, every=100, on_finish="none") as checkpoints:
+        assert checkpoints.resume(unbroken) == 0
+        for step in range(1, 10):
+            train(unbroken)
+            if (step, rank) == (2, 1):
+                checkpoints.request_stop("preempted")
+            checkpoints.save(step, unbroken)
+            if checkpoints.stop_requested:
+                checkpoints.save(step, unbroken, force=True)
+                break
+    assert (step, checkpoints.stop_reason) == (2, "preempted")
+    assert load_file(run / "step_2/model.safetensors").keys() == {"weight", "bias"}
+    train(unbroken)
+
+    resumed = build(10)
+    with Checkpointer(run, best={"loss": "min"}, best_only=True) as checkpoints:
+        assert checkpoints.resume(resumed) == 2
+        train(resumed)
+        assert resumed["loader"].rows == 3 * (rank + 1)
+        assert torch.equal(resumed["model"].module.weight, unbroken["model"].module.weight)
+
+        # Rank 0 alone can tell, and both must hear of it.
+        with pytest.raises(CheckpointError, match="already has step 2"):
+            checkpoints.save(2, resumed, force=True)
+        assert checkpoints.save(3, resumed, metrics={"loss": 1})
+        assert not checkpoints.save(4, resumed, metrics={"loss": 2 - 2 * rank})
+
+        sharded = torch.nn.Linear(3, 2)
+        sharded.weight = torch.nn.Parameter(
+            distribute_tensor(sharded.weight, init_device_mesh("cpu", (2,)), [Shard(0)])
+        )
+        with pytest.raises(CheckpointError, match=r"torch\.distributed\.checkpoint"):
+            checkpoints.save(5, {"model": sharded}, force=True)
+        with pytest.raises(CheckpointError, match=r"torch\.distributed\.checkpoint"):
+            checkpoints.resume({"model": sharded})
+
+
+main()
+dist.destroy_process_group()
