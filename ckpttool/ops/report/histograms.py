@@ -17,7 +17,7 @@ from ckpttool.ops.diff.wording import percent
 from ckpttool.ops.report.layers import qualified
 from ckpttool.writers.page.content import Histogram
 
-_BINS = 51  # Odd, so that no change is the middle of a bin.
+_FEWEST_BINS, _MOST_BINS = 9, 51
 _ELEMENTS_AT_ONCE = 1 << 16
 
 
@@ -35,8 +35,9 @@ def histogram_of(entry: TensorDiff, resources: Resources) -> Histogram | None:
     if low == high:
         low, high = (0, high) if high > 0 else (low, 0) if low < 0 else (-1, 1)
     reach = float(entry.max_abs) if entry.max_abs and entry.max_abs < math.inf else 0.0
+    bins = min(max(math.isqrt(2 * entry.compared), _FEWEST_BINS), _MOST_BINS) | 1  # Odd, to centre one on no change.
     # The diff has checked the CRCs, so this ledger is thrown away.
-    parts = map_spans(_count, [Row(pair, (low, high, reach))], resources, "counting", ledger=Ledger())
+    parts = map_spans(_count, [Row(pair, (low, high, reach, bins))], resources, "counting", ledger=Ledger())
     a, b, gaps = sum(counts for _, counts in parts).tolist()  # type: ignore[union-attr]
     title, caption = qualified(entry.role, entry.name), _caption(entry, before, after)
     return Histogram(title, caption, low, high, a, b, reach, gaps if reach else ())
@@ -45,15 +46,15 @@ def histogram_of(entry: TensorDiff, resources: Resources) -> Histogram | None:
 def _count(span: Span) -> Any:
     import numpy as np
 
-    low, high, reach = span.row.context
-    counts = np.zeros((3, _BINS), np.int64)
+    low, high, reach, bins = span.row.context
+    counts = np.zeros((3, bins), np.int64)
     for _, chunks in span.chunks(_ELEMENTS_AT_ONCE):
         with np.errstate(all="ignore"):
             a, b = (decode(c, t.dtype).astype(np.float64) for c, t in zip(chunks, span.row.tensors, strict=True))
             for line, (values, start, end) in enumerate(((a, low, high), (b, low, high), (b - a, -reach, reach))):
                 # In halves, since the full range may overflow.
                 shares = (values[np.isfinite(values)] / 2 - start / 2) / ((end / 2 - start / 2) or 1)
-                counts[line] += np.bincount(np.clip(shares * _BINS, 0, _BINS - 1).astype(np.intp), minlength=_BINS)
+                counts[line] += np.bincount(np.clip(shares * bins, 0, bins - 1).astype(np.intp), minlength=bins)
     return counts
 
 
