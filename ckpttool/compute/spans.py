@@ -92,6 +92,8 @@ def map_spans(
             _require_bounded(tensor)
     collected = ledger or Ledger()
     buffers = max((row.chunk_elements * row.width for row in rows), default=0)
+    if buffers > 4 * CHUNK_BYTES:  # A source that asks for large chunks may need as much again, or more, behind them.
+        buffers *= 3
     batches = run_units(
         partial(_run_batch, work),
         _batches(rows, whole),

@@ -13,7 +13,7 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.errors import corrupt
 from ckpttool.model.limits import MAX_DIMENSIONS, MIB, require_memory
-from ckpttool.model.tensor import Source, Tensor
+from ckpttool.model.tensor import CHUNK_BYTES, Source, Tensor
 from ckpttool.storage import crc
 from ckpttool.storage.blobs import MemoryBlob
 from ckpttool.storage.scratch import scratch
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _WINDOW_BYTES = 2 * MIB
-_STRIDED_CHUNK_BYTES = 8 * MIB
+_LARGEST_CHUNK_BYTES = 32 * MIB
+_BYTES_WORTH_A_READ = 2000  # Not a power of two, whose multiples would fight over the same cache lines.
 # A gap shorter than this is read through, since one more system call would cost more.
 _SKIPPABLE_GAP_BYTES = 8192
 _ROWS_AT_ONCE = 1 << 15
@@ -62,7 +63,10 @@ class Strided(Source):
 
     @property
     def chunk_bytes(self) -> int:
-        return _STRIDED_CHUNK_BYTES  # Each chunk of a transposed tensor visits every stored row, so take few.
+        """Each chunk of a transposed tensor visits every stored row, so it takes a good piece of each."""
+        if self.strides[0] == max(self.strides):
+            return CHUNK_BYTES
+        return min(max(math.prod(self.shape[1:]) * _BYTES_WORTH_A_READ, CHUNK_BYTES), _LARGEST_CHUNK_BYTES)
 
     def read_into(self, start: int, out: memoryview) -> None:
         import numpy as np

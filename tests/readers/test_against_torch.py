@@ -304,3 +304,10 @@ def test_weights_only_is_predicted(tmp_path, extra, protocol):
     except pickle.UnpicklingError:
         loads = False
     assert use.loads_weights_only == loads
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_values_that_are_used_again_after_thousands_of_others(tmp_path, protocol):
+    first = {f"t{index}": torch.full((1,), index) for index in range(600)}
+    state = {"first": first, "again": [first[f"t{index}"] for index in range(0, 600, 7)]}
+    assert assert_same(save(state, tmp_path / "many.pt", protocol=protocol).state, state) == 686
