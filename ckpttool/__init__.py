@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ckpttool.ops.opening import open
     from ckpttool.ops.picking import Picks, best, latest
     from ckpttool.ops.prune import PrunePlan, prune
+    from ckpttool.ops.report import Report, report
     from ckpttool.ops.retention import Policy
     from ckpttool.ops.validate import Validation, validate
     from ckpttool.training.checkpointer import Checkpointer
@@ -57,6 +58,7 @@ _HOMES = {
     "writers.bundle": ("Packaging",),
     "ops.picking": ("Picks", "best", "latest"),
     "ops.prune": ("PrunePlan", "prune"),
+    "ops.report": ("Report", "report"),
     "ops.retention": ("Policy",),
 }
 
@@ -76,6 +78,7 @@ __all__ = [
     "PrunePlan",
     "RefusedError",
     "Renaming",
+    "Report",
     "Resources",
     "Run",
     "RunListing",
@@ -95,6 +98,7 @@ __all__ = [
     "ls",
     "open",
     "prune",
+    "report",
     "validate",
 ]
 
