@@ -15,6 +15,7 @@ from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import UnreadableError, not_a_checkpoint
+from ckpttool.storage.files import require_answered
 
 ENTRY_POINT_GROUP = "ckpttool.adapters"
 
@@ -67,8 +68,11 @@ def read_checkpoint(probe: Probe) -> Checkpoint:
     if probe.checkpoint is None:
         adapter = adapter_for(probe)
         if adapter is None:
+            require_answered(probe.path)
             raise not_a_checkpoint(probe.path, "the folder has no layout that is known")
-        probe.checkpoint = replace(adapter.read(probe), adapter=adapter.name)
+        checkpoint = adapter.read(probe)
+        require_answered(probe.path)
+        probe.checkpoint = replace(checkpoint, adapter=adapter.name)
     return probe.checkpoint
 
 

@@ -6,6 +6,7 @@ import gc
 import importlib
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -93,11 +94,17 @@ def _as_failure(error: Exception) -> CheckpointError:
     if isinstance(error, click.ClickException):
         context = getattr(error, "ctx", None)
         remedy = f"See `{context.command_path if context else 'ckpttool'} --help`"
-        return CheckpointError(None, "usage", " ".join(error.format_message().split()).rstrip("."), remedy)
+        detail = _without_secrets(" ".join(error.format_message().split()))
+        return CheckpointError(None, "usage", detail.rstrip("."), remedy)
     if isinstance(error, MemoryError):
         return CheckpointError(None, "out_of_memory", "the memory ran out", "Lower --jobs or --max-memory")
-    detail = f"ckpttool itself failed ({type(error).__name__}: {error})"
+    detail = f"ckpttool itself failed ({type(error).__name__}: {_without_secrets(str(error))})"
     return CheckpointError(None, "internal_error", detail, "Run it again with --debug, and report what that prints")
+
+
+def _without_secrets(text: str) -> str:
+    """Click repeats a stray argument, which may be a URL with a password or a signature."""
+    return re.sub(r"(://[^\s?]*)\?[^\s)]*", r"\1", re.sub(r"://[^\s/]*@", "://", text))
 
 
 def main() -> NoReturn:

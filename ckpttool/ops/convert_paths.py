@@ -9,7 +9,7 @@ from typing import get_args
 
 from ckpttool.adapters.names import stem_of
 from ckpttool.model.errors import RefusedError, usage
-from ckpttool.storage.files import PathLike
+from ckpttool.storage.files import PathLike, as_path, exists, is_dir, is_remote
 from ckpttool.storage.staging import nearest_existing, recover
 from ckpttool.writers.bundle import Packaging, Target
 from ckpttool.writers.hf_sides import is_same_file
@@ -33,8 +33,8 @@ def choose_target(to: Target | None, destination: Path | None, fallback: Target 
 
 def require_file_name(destination: PathLike, target: Target) -> None:
     """`Path` drops a trailing slash, which would turn `out/` into a file called `out`."""
-    if target in ("safetensors", "torch") and os.fspath(destination).endswith(("/", os.sep)):
-        path = Path(destination)
+    if target in ("safetensors", "torch") and str(destination).endswith(("/", os.sep)):
+        path = as_path(destination)
         raise usage(f"the {target} target is one file", f"Name it, such as {path / 'model'}{_ENDINGS[target]}", path)
 
 
@@ -54,13 +54,15 @@ def default_destination(source: Path, target: Target, whole: bool) -> Path:
     """A name beside the source, and never the source's own."""
     if source.name in ("", ".."):
         source = Path(os.path.relpath(os.path.dirname(os.path.abspath(source)))) / Path(os.path.abspath(source)).name
-    stem = source.name if os.path.isdir(source) else stem_of(source.name) or source.name
+    stem = source.name if is_dir(source) else stem_of(source.name) or source.name
     ending = "-nnabla" if target == "nnabla" and whole else _ENDINGS[target]
     return source.with_name(f"{stem}{'-converted' if stem + ending == source.name else ''}{ending}")
 
 
 def recover_around(destination: Path) -> list[str]:
     """Clear what a killed conversion to this destination left, whether it was a file or a folder."""
+    if is_remote(destination):
+        return []
     folders = dict.fromkeys([nearest_existing(destination), nearest_existing(destination.parent)])
     return [note for folder in folders for note in recover(folder)]
 
@@ -69,7 +71,7 @@ def protect_sources(plan: Plan, sources: Iterable[Path], loss: str) -> None:
     """Refuse to replace a source's file with an output from which it could not be made again."""
     taken = [plan.folder / name for name in (*(file.name for file in plan.files), *plan.remove)]
     sources = list(sources)
-    for path in filter(os.path.exists, taken):
+    for path in filter(exists, taken):
         if any(is_same_file(path, source) for source in sources):
             detail = f"this is a file of the source, and the output {loss}, so even --force does not replace it"
             raise RefusedError(path, "would_lose_source", detail, "Write somewhere else")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_for, read_checkpoint
@@ -12,7 +13,10 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, RefusedError, not_a_checkpoint
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
-from ckpttool.storage.files import PathLike, as_path
+from ckpttool.storage.files import PathLike, as_path, is_remote
+
+if TYPE_CHECKING:
+    from ckpttool.storage.remote.path import RemotePath
 
 _FORMS = "{0}@latest, {0}@best, {0}@best:METRIC, {0}@STEP or {0}@epoch:N"
 _SELECTOR = re.compile(r"latest|best(:(?P<metric>.+))?|(?P<axis>epoch:|step:|)(?P<count>\d+(\.\d+)?)")
@@ -80,7 +84,10 @@ def _alone(folder: Probe, runs: tuple[Run, ...]) -> Entry | None:
 
 def locate(path: PathLike, resources: Resources) -> Path:
     """The path that `RUN@...` stands for. A path that exists is itself."""
-    given, text = as_path(path), os.fspath(path)
+    given = as_path(path)
+    if is_remote(given):
+        return _locate_remote(given, resources)
+    text = os.fspath(path)
     if "@" not in text or os.path.lexists(given):
         return given
     for at in (match.start() for match in re.finditer("@", text)):
@@ -89,6 +96,13 @@ def locate(path: PathLike, resources: Resources) -> Path:
     run, _, selector = text.partition("@")
     if _SELECTOR.fullmatch(selector):
         return _select(as_path(run), selector, resources)  # Says what is wrong with the folder.
+    return given
+
+
+def _locate_remote(given: RemotePath, resources: Resources) -> Path:
+    for run, selector in given.splits_at("@"):
+        if _SELECTOR.fullmatch(selector):
+            return given if given.exists() else _select(run, selector, resources)
     return given
 
 

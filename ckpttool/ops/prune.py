@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -20,7 +19,17 @@ from ckpttool.ops.soundness import Soundness
 from ckpttool.runs import ranking
 from ckpttool.runs.ranking import Objective
 from ckpttool.storage import removal
-from ckpttool.storage.files import PathLike, as_path, files_under, os_errors
+from ckpttool.storage.files import (
+    PathLike,
+    as_path,
+    files_under,
+    forget,
+    is_remote,
+    lexists,
+    os_errors,
+    require_answered,
+    require_writable,
+)
 from ckpttool.storage.locking import locked
 
 
@@ -82,6 +91,10 @@ class PrunePlan:
                 _open_trash(self.trash, self.path)
             for deletion in self.delete:
                 entry = deletion.entry
+                if is_remote(entry.run):
+                    self._require_kept()
+                    _remove_from_store(deletion)
+                    continue
                 _require_same(entry)  # Once more, as deleting the ones before may have taken long.
                 trash = self.trash and self.trash / entry.run.relative_to(self.path)
                 removal.remove(entry.run, (entry.path,) if entry.is_folder else deletion.files, trash)
@@ -90,14 +103,27 @@ class PrunePlan:
     def _require_unchanged(self) -> None:
         if not self.delete:
             return
+        self._require_kept()
+        for deletion in self.delete:
+            _require_same(deletion.entry)
+
+    def _require_kept(self) -> None:
+        forget(self.path)
         for kept in self.keep:
-            if kept.entry.status == "complete" and not os.path.lexists(kept.entry.path):
+            if kept.entry.status == "complete" and not lexists(kept.entry.path):
                 raise _changed(kept.entry, "was to stay, but has been deleted")
         for entry in self.relied_on:
             if _stamps_now(entry) != _stamps_then(entry):
                 raise _changed(entry, "was to stay as the good copy, but has changed")
-        for deletion in self.delete:
-            _require_same(deletion.entry)
+
+
+def _remove_from_store(deletion: Deletion) -> None:
+    from ckpttool.adapters.marks import marks_first
+    from ckpttool.storage.remote.deletion import remove_remote
+
+    entry = deletion.entry
+    whole, files = (entry.path, marks_first(deletion.files)) if entry.is_folder else (None, list(deletion.files))
+    remove_remote(entry.run, whole, files, _stamps_then(entry))
 
 
 def _stamps_then(entry: Entry) -> set[tuple[Path, int, int]]:
@@ -137,6 +163,10 @@ def prune(
     Unless `quick`, what stays is read in full, newest first, until one has good checksums and no NaN weights.
     `recursive` allows several runs, each pruned by itself. `trash` is a folder to move checkpoints to instead.
     """
+    require_writable(root := as_path(run))
+    if trash is not None and (is_remote(root) or is_remote(as_path(trash))):
+        detail = "--trash moves by renaming, which a store cannot do"
+        raise RefusedError(as_path(trash), "bad_trash", detail, "Leave it out; a bucket's versioning allows an undo")
     found = find_runs(run, patterns, metrics_file, resources)
     if not recursive:
         found.only_run("Give the folder of one of them, or --recursive to prune each by itself")
@@ -154,8 +184,11 @@ def prune(
         steps += _steps(soundness.run, decision)
         relied_on += soundness.relied_on
         notes += [*(o.note for o in objectives if o.note), *decision.warnings, *soundness.warnings]
+    require_answered(found.path)
     if found.unfinished_prunes:
         notes.append("an earlier prune was interrupted; applying this one finishes it")
+    if is_remote(root) and any(isinstance(step, Deletion) for step in steps):
+        notes.append("a store has no lock, so run one prune at a time; a bucket that keeps versions frees no space")
     destination = None if trash is None else _checked_trash(as_path(trash), found.path, runs)
     unique_notes = tuple(dict.fromkeys(notes))
     plan = PrunePlan(

@@ -76,7 +76,7 @@ def _marks(listing: RunListing, entry: Entry) -> str:
     marks += [f"best {listing.best[entry.path]}"] if entry.path in listing.best else []
     if entry.kind != "numbered":
         marks.append({"final": "final model", "unnumbered": "unnumbered"}.get(entry.kind, f"{entry.kind} file"))
-    same = f" = {os.path.relpath(entry.copy_of, entry.run)}" if entry.copy_of else ""
+    same = f" = {os.path.relpath(str(entry.copy_of), str(entry.run))}" if entry.copy_of else ""
     return (", ".join(marks) + same).strip()
 
 
@@ -104,7 +104,7 @@ def show_paths(screen: Screen, picks: Picks) -> None:
             screen.line(str(pick.path))
         else:
             screen.stream.flush()
-            screen.stream.buffer.write(os.fsencode(pick.path) + b"\n")
+            screen.stream.buffer.write(os.fsencode(str(pick.path)) + b"\n")
 
 
 def show_ranking(screen: Screen, picks: Picks) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
 from ckpttool.model.run import Entry
 from ckpttool.runs.naming import is_temporary
-from ckpttool.storage.files import files_under
+from ckpttool.storage.files import files_under, is_dir
 from ckpttool.storage.removal import stamp
 
 
@@ -56,7 +55,7 @@ def examine(probe: Probe, run: Path, save: Save | None = None) -> Candidate:
     unfinished = (save.unfinished if save else None) or (checkpoint.unfinished if checkpoint else None)
     if is_temporary(probe.name):
         unfinished = unfinished or "it has a temporary name"
-    is_folder = os.path.isdir(probe.path) and probe.path != run
+    is_folder = is_dir(probe.path) and probe.path != run
     files = _files(probe.path, run, save, checkpoint, is_folder)
     if files is None:
         files, error = (), error or UnreadableError(probe.path, "io_error", "it cannot be listed", "Check its mode")
@@ -103,7 +102,7 @@ def _first(*values: Any) -> int | float | None:
 
 
 def _brief(error: CheckpointError, path: Path) -> str:
-    return error.detail if error.path in (None, path) else f"{Path(error.path or '').name}: {error.detail}"
+    return error.detail if error.path in (None, path) else f"{(error.path or path).name}: {error.detail}"
 
 
 def _files(

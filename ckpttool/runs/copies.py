@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from ckpttool.adapters.probe import Probe
@@ -11,6 +10,7 @@ from ckpttool.model.errors import CheckpointError
 from ckpttool.model.limits import MIB
 from ckpttool.model.tensor import Tensor
 from ckpttool.runs.candidates import Candidate
+from ckpttool.storage.files import real_path
 
 # Listing must stay quick, so a larger model is compared at the start, middle and end of every tensor.
 _COMPARED_WHOLE_BYTES = 32 * MIB
@@ -18,14 +18,14 @@ _SAMPLE_ELEMENTS = 1024
 
 
 def mark_copies(candidates: Sequence[Candidate], max_memory: int) -> None:
-    by_path = {os.path.realpath(each.entry.path): each for each in candidates if not each.entry.path.is_symlink()}
+    by_path = {real_path(each.entry.path): each for each in candidates if not each.entry.path.is_symlink()}
     originals = [each for each in candidates if each.entry.kind == "numbered" and each.entry.status == "complete"]
     originals = [each for each in originals if not each.entry.path.is_symlink()]
     originals.sort(key=lambda each: (each.entry.resumable, each.entry.position or 0), reverse=True)
     # A best file that repeats only the last one is its copy, and not the other way round.
     for candidate in sorted(candidates, key=lambda each: each.entry.kind != "last"):
         entry = candidate.entry
-        original = by_path.get(os.path.realpath(entry.path)) if entry.path.is_symlink() else None
+        original = by_path.get(real_path(entry.path)) if entry.path.is_symlink() else None
         if original is None and entry.kind in ("best", "last", "final") and entry.status == "complete":
             original = _original_of(candidate, originals, max_memory)
             if original is None and entry.kind != "final":

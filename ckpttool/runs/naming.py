@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckpttool.adapters.names import NameFacts, number_of, stem_of
-from ckpttool.adapters.words import words
+from ckpttool.adapters.words import is_setting_name, words
 from ckpttool.model.errors import usage
 from ckpttool.model.run import Kind
 
@@ -25,7 +25,7 @@ _MODEL = {"model", "weights", "pytorch", "net", "params"}
 _DATA = {
     "feature", "features", "feats", "logits", "pred", "preds", "prediction", "predictions", "output", "outputs",
     "activations", "embeddings", "latents", "samples", "stats", "statistics", "cache", "grads", "gradients", "batch",
-    "buffer", "data", "dataset", "labels", "targets", "scores", "results", "metrics", "history", "masks",
+    "buffer", "data", "dataset", "labels", "targets", "scores", "results", "metrics", "history", "masks", "eval", "maps", "probs",
 }  # fmt: skip
 _TEMPORARY = {"tmp", "temp", "partial", "incomplete", "crdownload"}
 # A number after one of these tells siblings apart, even where it happens to equal an epoch.
@@ -54,8 +54,10 @@ def names_data(name: str) -> bool:
     return bool(subject) and subject[-1] in _DATA
 
 
-def names_length(name: str) -> bool:
-    return not {"epochs", "steps", "iters", "iterations", "updates"}.isdisjoint(words(name))
+def names_length(name: str, is_folder: bool) -> bool:
+    """`bert_3epochs` is an experiment of that length, and no third save of one. Files do count `1500_steps`."""
+    plurals = {"epochs", "steps", "iters", "iterations", "updates"} if is_folder else {"epochs"}
+    return not plurals.isdisjoint(words(name))
 
 
 def names_only_a_checkpoint(name: str) -> bool:
@@ -81,7 +83,12 @@ def series_name(name: str, spans: tuple[tuple[int, int], ...], unnamed_scores: b
     for start, end in reversed(spans):
         name = f"{name[:start]}N{name[end:]}"
     head, tail = name[: spans[0][0]], _CLASH_SUFFIX.sub("", name[spans[0][0] :])
-    return head + (_DECIMAL.sub("N", tail) if unnamed_scores else tail)
+
+    def blank(decimal: re.Match[str]) -> str:
+        is_setting = is_setting_name("".join(words(tail[: decimal.start()])[-1:]))
+        return decimal[0] if is_setting else "N"
+
+    return head + (_DECIMAL.sub(blank, tail) if unnamed_scores else tail)
 
 
 def counted_by(facts: NameFacts) -> int | float | None:

@@ -13,6 +13,7 @@ from ckpttool.adapters.words import direction_of, words
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Mode
 from ckpttool.model.run import Entry, Run
+from ckpttool.runs.ordering import REUSE_SECONDS
 
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev"}
 
@@ -145,4 +146,20 @@ def newest(run: Run) -> Entry | None:
     # A best file with no step in it was written at some earlier point, whatever its place in the listing.
     entries = [entry for entry in entries if entry.kind != "best" or entry.position is not None] or entries
     entries = [entry for entry in entries if entry.resumable] or entries
+    # Steps of different series, such as two stages of training, may not be comparable. Then the clock decides.
+    heads = list({entry.series: entry for entry in entries if entry.kind == "numbered"}.values())
+    later = [head for head in heads if head.modified > entries[-1].modified + REUSE_SECONDS]
+    if later := [head for head in later if head.series != entries[-1].series and head.resumable]:
+        return max(later, key=lambda head: head.modified)
     return entries[-1] if entries else None
+
+
+def rivals_of(run: Run, chosen: Entry) -> list[Entry]:
+    """Other models saved at the same moment that have as good a claim, as the two halves of a GAN have."""
+    return [
+        entry
+        for entry in contenders(run)
+        if entry.kind == chosen.kind == "numbered"
+        and (entry.position, entry.resumable, entry.format) == (chosen.position, chosen.resumable, chosen.format)
+        and entry.series != chosen.series
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,26 +16,30 @@ from ckpttool.model.run import Entry
 
 def with_scores(entries: Sequence[Entry], logs: Sequence[Log], given: Sequence[Log] = ()) -> list[Entry]:
     """A file that the user gave comes first, then the checkpoint's own scores, then the logs, then its name."""
+    # A file that is one of the run's own logs is read with its framework's offset.
+    own = [log for log in logs if any(_is_same_file(log.path, each.path) for each in given)]
+    given, logs = () if own else given, [*own, *logs]
     saves_in_epoch = Counter((entry.series, entry.epoch) for entry in entries if entry.is_own)
     by_step = {log.path for log in (*logs, *given) if log.axis == "step"}
     # `checkpoint_7.pt` does not say what it counts. It is epochs if only they are logged, and all its numbers are.
     bare = {entry.number for entry in entries if entry.epoch is None and _is_bare_count(entry)}
 
-    def row(entry: Entry, log: Log) -> Mapping[str, float]:
+    def row(entry: Entry, log: Log, is_own_log: bool = True) -> Mapping[str, float]:
         if log.axis == "step":
-            return {} if entry.step is None else log.rows.get(entry.step, {})
+            step = entry.step if entry.log_step is None or not is_own_log else entry.log_step
+            return {} if step is None else log.rows.get(step, {})
         if entry.step is not None and log.path in by_step:
             return {}
         if entry.epoch is None:
             return log.rows.get(entry.number or 0, {}) if _is_bare_count(entry) and bare <= log.rows.keys() else {}
-        return log.rows.get(entry.epoch, {}) if saves_in_epoch[entry.series, entry.epoch] <= 1 else {}
+        return log.rows.get(_logged_epoch(entry, log), {}) if saves_in_epoch[entry.series, entry.epoch] <= 1 else {}
 
     scored: dict[Path, Entry] = {}
     for entry in sorted(entries, key=lambda each: each.copy_of is not None):
         in_run = entry.kind not in ("final", "unnumbered")
         original = scored.get(entry.copy_of) if entry.copy_of else None
         sources = [
-            *(row(entry, log) for log in given if in_run),
+            *(row(entry, log, is_own_log=False) for log in given if in_run),
             entry.metrics,
             *(row(entry, log) for log in logs if in_run),
             original.metrics if original else {},
@@ -45,6 +50,18 @@ def with_scores(entries: Sequence[Entry], logs: Sequence[Log], given: Sequence[L
             metrics |= {name: value for name, value in source.items() if name not in metrics}
         scored[entry.path] = replace(entry, metrics=metrics)
     return [scored[entry.path] for entry in entries]
+
+
+def _is_same_file(a: Path, b: Path) -> bool:
+    return a == b or (a.name == b.name and a.resolve() == b.resolve())
+
+
+def _logged_epoch(entry: Entry, log: Log) -> float:
+    """Scripts save `epoch_{e + 1}.pt` holding `e`, or the reverse. Where the log starts tells which of them it uses."""
+    named, recorded = parse_name(entry.name).epoch, entry.epoch or 0
+    if named is None or abs(named - recorded) != 1:
+        return recorded
+    return min(named, recorded) if 0 in log.rows else max(named, recorded) if 1 in log.rows else math.nan
 
 
 def _is_bare_count(entry: Entry) -> bool:

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ckpttool.adapters.names import NameFacts, has_checkpoint_ending, parse_name
-from ckpttool.model.errors import DamagedError
+from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.runs import naming
 from ckpttool.runs.candidates import Candidate
 from ckpttool.runs.naming import Pattern
+from ckpttool.storage.files import open_file
 
 
 def classify(candidates: Sequence[Candidate], patterns: Sequence[Pattern]) -> tuple[list[Candidate], list[str]]:
     """The candidates that are checkpoints, with kind, series and number set; and notes on the series left alone."""
-    vouched = [each for each in candidates if _follow_layout(each) or _follow_pattern(each, patterns)]
+    for candidate in candidates:
+        candidate.update(log_step=candidate.summary.log_step if candidate.summary else None)
+    vouched = [each for each in candidates if _follow_layout(each)]
     taken = set(map(id, vouched))
+    for pattern in patterns:
+        vouched += _follow_pattern([each for each in candidates if id(each) not in taken], pattern)
+        taken = set(map(id, vouched))
     rest = [each for each in candidates if id(each) not in taken and _may_be_checkpoint(each)]
     for candidate in rest:
         candidate.update(kind=naming.special_kind(candidate.name) or "unnumbered")
-    _number_by_words(rest)
-    notes = _number_by_contents([each for each in rest if each.entry.kind == "unnumbered"])
+    notes = _number_by_words(rest)
+    notes += _number_by_contents([each for each in rest if each.entry.kind == "unnumbered"])
     readable = {each.entry.series for each in rest if each.summary is not None and each.entry.series}
-    return [*vouched, *(each for each in rest if _belongs(each, readable))], notes
+    return [*vouched, *(each for each in rest if _belongs(each, readable))], list(dict.fromkeys(notes))[:3]
 
 
 def _take_counters(candidate: Candidate, facts: NameFacts) -> None:
@@ -45,15 +52,20 @@ def _follow_layout(candidate: Candidate) -> bool:
     return True
 
 
-def _follow_pattern(candidate: Candidate, patterns: Sequence[Pattern]) -> bool:
-    for pattern in patterns:
-        facts = pattern.match(candidate.name)
-        if facts is not None and (candidate.summary is None or candidate.has_tensors):
-            candidate.update(step=candidate.recorded("step"), epoch=candidate.recorded("epoch"))
-            _take_counters(candidate, facts)
-            candidate.update(kind=naming.special_kind(candidate.name) or "numbered", series=pattern.text)
-            return True
-    return False
+def _follow_pattern(candidates: Sequence[Candidate], pattern: Pattern) -> list[Candidate]:
+    matched = [(each, facts) for each in candidates if (facts := pattern.match(each.name))]
+    matched = [(each, facts) for each, facts in matched if each.summary is None or each.has_tensors]
+    # If `*` stands for the G and the D of one moment, each is a series; if for a date or a score, there is one.
+    is_mixed = len({(facts.step, facts.epoch) for _, facts in matched}) < len(matched)
+    for candidate, facts in matched:
+        candidate.update(step=candidate.recorded("step"), epoch=candidate.recorded("epoch"))
+        _take_counters(candidate, facts)
+        kind = naming.special_kind(candidate.name)
+        candidate.update(
+            kind="numbered" if kind is None or kind == naming.special_kind(pattern.text) else kind,
+            series=naming.series_name(candidate.name, facts.spans, True) if is_mixed else pattern.text,
+        )
+    return [each for each, _ in matched]
 
 
 def _may_be_checkpoint(candidate: Candidate) -> bool:
@@ -67,8 +79,7 @@ def _may_be_checkpoint(candidate: Candidate) -> bool:
         return True
     if not candidate.entry.has_weights:
         return False
-    has_counter = candidate.recorded("step") is not None or candidate.recorded("epoch") is not None
-    return not summary.loose or has_counter or naming.names_only_a_checkpoint(name)
+    return not summary.loose or (naming.names_only_a_checkpoint(name) and not candidate.entry.is_folder)
 
 
 def _belongs(candidate: Candidate, readable_series: set[str]) -> bool:
@@ -84,25 +95,55 @@ def _belongs(candidate: Candidate, readable_series: set[str]) -> bool:
     return is_named and has_checkpoint_ending(candidate.name.removesuffix(".tmp").removesuffix(".part"))
 
 
-def _number_by_words(candidates: Sequence[Candidate]) -> None:
-    """Names that say step, epoch or checkpoint."""
-    parsed = [(each, parse_name(each.name)) for each in candidates]
-    counted = [(each, facts) for each, facts in parsed if naming.counted_by(facts) is not None]
-    # A folder called `bert_3epochs` is an experiment of that length, and no third save of one.
-    counted = [
-        (each, facts) for each, facts in counted if not (each.entry.is_folder and naming.names_length(each.name))
+def _number_by_words(candidates: Sequence[Candidate]) -> list[str]:
+    """Names that say step, epoch or checkpoint, unless the files themselves show that the number is something else."""
+    families: dict[str, list[tuple[Candidate, NameFacts]]] = {}
+    for candidate in candidates:
+        facts, name = parse_name(candidate.name), candidate.name
+        is_whole_save = "-of-" not in name and not naming.names_length(name, candidate.entry.is_folder)
+        if naming.counted_by(facts) is not None and is_whole_save:
+            _take_counters(candidate, facts)
+            if candidate.entry.kind == "unnumbered":
+                families.setdefault(naming.series_name(name, facts.spans, True), []).append((candidate, facts))
+    notes = []
+    for series, members in families.items():
+        if _is_contradicted(members):
+            notes.append(_suggestion(members[0][0].name, series))
+            continue
+        # If two files have one number, the decimal in their names is a setting and no score: keep them apart.
+        is_mixed = len({(facts.step, facts.epoch, facts.count) for _, facts in members}) < len(members)
+        for candidate, facts in members:
+            candidate.update(kind="numbered", series=naming.series_name(candidate.name, facts.spans, not is_mixed))
+    return [*notes, *_series_of_one(families)]
+
+
+def _is_contradicted(members: Sequence[tuple[Candidate, NameFacts]]) -> bool:
+    readable = [(each, naming.counted_by(facts) or 0) for each, facts in members if each.summary is not None]
+    recorded = {(each.recorded("step"), each.recorded("epoch")) for each, _ in readable}
+    # Different models that all ended at one step, as `warmup_step100` and `warmup_step200` do, are a sweep.
+    if len(recorded) == 1 and recorded != {(None, None)} and len({number for _, number in readable}) > 1:
+        return len({_ends_of_files(each) for each, _ in readable}) > 1
+    # The 0.91 of `checkpoint_0.91.pt` is likelier a loss than a count.
+    return any(n * 4 % 1 and n not in (each.recorded("step"), each.recorded("epoch")) for each, n in readable)
+
+
+def _ends_of_files(candidate: Candidate) -> object:
+    """Enough to tell mere copies of one checkpoint: a zip ends with the checksums of all that it holds."""
+    try:
+        return hash(tuple(blob.read(max(blob.size - (1 << 16), 0)) for blob in map(open_file, candidate.entry.files)))
+    except CheckpointError:
+        return candidate.name
+
+
+def _series_of_one(families: Mapping[str, Sequence[tuple[Candidate, NameFacts]]]) -> list[str]:
+    """A date or another count in the names makes each file a series of its own, in which it is the newest."""
+    alike = Counter(re.sub(r"\d+", "*", series) for series, members in families.items() if len(members) == 1)
+    return [
+        f"the files like {shape} differ in more than their count, so each is kept; if they are one series, give "
+        f"--pattern '{shape.replace('N', '{step}', 1).replace('N', '*')}'"
+        for shape, count in alike.items()
+        if count > 2
     ]
-    wide = [naming.series_name(each.name, facts.spans, unnamed_scores=True) for each, facts in counted]
-    # If two files then have one number, the decimal in their names is a setting and no score: keep them apart.
-    uses = Counter(
-        (series, facts.step, facts.epoch, facts.count) for series, (_, facts) in zip(wide, counted, strict=True)
-    )
-    mixed = {key[0] for key, count in uses.items() if count > 1}
-    for (candidate, facts), series in zip(counted, wide, strict=True):
-        _take_counters(candidate, facts)
-        if candidate.entry.kind == "unnumbered":
-            narrow = naming.series_name(candidate.name, facts.spans)
-            candidate.update(kind="numbered", series=narrow if series in mixed else series)
 
 
 def _number_by_contents(candidates: Sequence[Candidate]) -> list[str]:
@@ -123,7 +164,7 @@ def _number_by_contents(candidates: Sequence[Candidate]) -> list[str]:
                 candidate.update(kind="numbered", series=series)
         elif len(readable) > 1:
             notes.append(_suggestion(members[0][0].name, series))
-    return notes[:3]
+    return notes
 
 
 def _suggestion(example: str, series: str) -> str:

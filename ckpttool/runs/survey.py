@@ -25,7 +25,7 @@ from ckpttool.runs.ordering import in_order
 from ckpttool.runs.scores import recorded_best, with_scores
 from ckpttool.runs.series import classify
 from ckpttool.storage import removal
-from ckpttool.storage.files import Listing
+from ckpttool.storage.files import Listing, is_link, lexists, require_answered
 
 _NEVER_RUNS = {"__pycache__", "node_modules", "site-packages", "wandb", "lost+found", "superseded"}
 _NOT_ENTERED_IF_IT_HAS = {"pyvenv.cfg", removal.TRASH_MARK}
@@ -133,7 +133,7 @@ class _Walk:
         """Note a folder's links, and hide from its listing what a prune has already taken out."""
         listing = folder.listing
         names = (*listing.files, *listing.folders)
-        self.links += [folder.path / name for name in names if os.path.islink(os.path.join(folder.path, name))]
+        self.links += [folder.path / name for name in names if is_link(folder.path / name)]
         if any(map(removal.is_leftover, names)):
             self.unfinished_prunes.append(folder.path)
             gone = removal.condemned(folder.path, listing.files)
@@ -161,7 +161,7 @@ def _saves(folder: Probe) -> Iterator[Save]:
 
 def _exists(entry: Entry) -> bool:
     """A live job may delete a checkpoint between our listing it and reading it."""
-    return os.path.lexists(entry.path) or bool(entry.stamps)
+    return lexists(entry.path) or bool(entry.stamps)
 
 
 def _unclaimed(folder: Probe, parent: Probe) -> Candidate:
@@ -203,6 +203,7 @@ def survey_of(root: Probe, patterns: Sequence[str] = (), metrics_file: Path | No
         ]
     hops = _link_hops([*walk.links, *(file for each in found for m in each.members for file in m.entry.files)])
     runs = tuple(_as_run(each, given, hops) for each in found)
+    require_answered(path)
     return Survey(path, runs, tuple(walk.unfinished_prunes), tuple(walk.notes))
 
 
@@ -210,9 +211,9 @@ def _link_hops(paths: Sequence[Path]) -> list[tuple[Path, Path]]:
     """Each link with each place that it passes through on the way to its target, all as real paths."""
     hops = []
     for path in dict.fromkeys(paths):
-        link = place = _real_place(path) if os.path.islink(path) else None
+        link = place = _real_place(path) if is_link(path) else None
         for _ in range(_MAX_LINK_HOPS):
-            if link is None or place is None or not os.path.islink(place):
+            if link is None or place is None or not is_link(place):
                 break
             with suppress(OSError):
                 place = _real_place(place.parent / os.readlink(place))

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckpttool.model.errors import RefusedError
-from ckpttool.storage.files import os_errors
+from ckpttool.storage.files import is_remote, os_errors
 
 LOCK_NAME = ".ckpttool-lock"
 _PATIENCE_SECONDS = 600.0
@@ -20,6 +20,9 @@ _RETRY_SECONDS = 0.05
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Wait for the folder's lock. It is the kernel's where possible, which leaves nothing behind after a kill."""
+    if is_remote(folder):  # A store has no lock that a kill releases. Prune checks what stays before each deletion.
+        yield
+        return
     with os_errors(folder):
         descriptor = _flock(folder)
     if descriptor is None:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.run import Stamp
-from ckpttool.storage.files import list_folder, os_errors
+from ckpttool.storage.files import is_remote, list_folder, os_errors, require_writable
 
 OUR_PREFIX = ".ckpttool-"
 TRASH_MARK = ".ckpttool-trash"
@@ -68,17 +68,30 @@ def _read_journal(path: Path) -> list[_Item]:
     except FileNotFoundError:  # Another prune has just finished it.
         return []
     except (OSError, ValueError, TypeError, LookupError) as error:
-        remedy = "Finish with the ckpttool that wrote it; or delete it, and look over what the run then lists"
-        raise RefusedError(path, "bad_journal", f"this prune journal cannot be read ({error})", remedy) from error
+        raise bad_journal(path, error) from error
 
 
-def _journals(folder: Path, names: Iterable[str]) -> list[Path]:
+def bad_journal(path: Path, error: Exception) -> RefusedError:
+    remedy = "Finish with the ckpttool that wrote it; or delete it, and look over what the run then lists"
+    return RefusedError(path, "bad_journal", f"this prune journal cannot be read ({error})", remedy)
+
+
+def journal_name() -> str:
+    return f"{_JOURNAL}{os.urandom(6).hex()}"
+
+
+def journals_in(folder: Path, names: Iterable[str]) -> list[Path]:
     return [folder / name for name in names if name.startswith(_JOURNAL) and name.endswith(".json")]
 
 
 def condemned(folder: Path, names: Iterable[str]) -> set[str]:
     """The names in a folder that an unfinished removal has already taken out of the run."""
-    return {item.name for path in _journals(folder, names) for item in _read_journal(path) if item.is_there(folder)}
+    if is_remote(folder):
+        require_writable(folder)
+        from ckpttool.storage.remote.deletion import condemned_remote
+
+        return condemned_remote(folder, names)
+    return {item.name for path in journals_in(folder, names) for item in _read_journal(path) if item.is_there(folder)}
 
 
 def remove(folder: Path, paths: Sequence[Path], trash: Path | None = None) -> None:
@@ -102,7 +115,12 @@ def remove(folder: Path, paths: Sequence[Path], trash: Path | None = None) -> No
 
 def finish_removals(folder: Path) -> None:
     """Complete what a killed prune began. The caller holds the folder's lock."""
-    for journal in _journals(folder, list_folder(folder).files):
+    if is_remote(folder):
+        from ckpttool.storage.remote.deletion import finish_remote
+
+        finish_remote(folder)
+        return
+    for journal in journals_in(folder, list_folder(folder).files):
         _finish(journal)
     listing = list_folder(folder)
     for name in filter(is_leftover, (*listing.files, *listing.folders)):
@@ -120,7 +138,7 @@ def _with_room_for(trash: Path, names: Sequence[str]) -> Path:
 
 
 def _write_journal(folder: Path, items: Sequence[_Item]) -> Path:
-    draft = folder / f"{_JOURNAL}{os.urandom(6).hex()}"
+    draft = folder / journal_name()
     with os_errors(draft):
         with draft.open("x", encoding="utf-8") as file:
             json.dump({"version": _JOURNAL_VERSION, "items": [vars(item) for item in items]}, file)

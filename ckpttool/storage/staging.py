@@ -20,9 +20,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckpttool.model.errors import RefusedError, usage
-from ckpttool.storage.files import O_BINARY, os_errors
+from ckpttool.storage.files import O_BINARY, is_dir, is_remote, lexists, os_errors, require_writable
+
+if TYPE_CHECKING:
+    from ckpttool.storage.remote.upload import UploadStage
 
 _PREFIX = ".ckpttool-stage-"
 _JOURNAL = "journal.json"
@@ -89,8 +93,15 @@ class Stage:
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Stage]:
+def staging(folder: Path) -> Iterator[Stage | UploadStage]:
     """A stage for files that belong in `folder`, which need not exist. What is not committed is thrown away."""
+    if is_remote(folder):
+        require_writable(folder)
+        from ckpttool.storage.remote.upload import uploading
+
+        with uploading(folder) as stage:
+            yield stage
+        return
     base = nearest_existing(folder)
     if ".." in folder.relative_to(base).parts:
         raise usage("the path goes up from a folder that does not exist", "Give it without the ..", folder)
@@ -108,7 +119,9 @@ def staging(folder: Path) -> Iterator[Stage]:
 
 def recover(folder: Path) -> list[str]:
     """Clear what killed writers left in a folder, undoing any commit that they had not finished. Says what it did."""
-    notes = []
+    notes: list[str] = []
+    if is_remote(folder):
+        return notes
     try:
         roots = sorted(folder / name for name in os.listdir(folder) if name.startswith(_PREFIX))
     except OSError:
@@ -137,15 +150,16 @@ def recover(folder: Path) -> list[str]:
 
 
 def nearest_existing(folder: Path) -> Path:
-    return next((each for each in (folder, *folder.parents) if os.path.lexists(each)), folder)
+    return next((each for each in (folder, *folder.parents) if lexists(each)), folder)
 
 
 def require_vacant(path: Path, overwrite: bool) -> None:
-    if os.path.isdir(path):
+    require_writable(path)
+    if is_dir(path):
         raise RefusedError(path, "exists", "it is a folder, and a file is to be written", "Name a file in it")
-    if os.path.lexists(path) and not overwrite:
+    if lexists(path) and not overwrite:
         raise RefusedError(path, "exists", "it already exists", "Write somewhere else, or replace it with --force")
-    if os.path.exists(path) and not os.path.isfile(path):
+    if not is_remote(path) and os.path.exists(path) and not os.path.isfile(path):
         raise RefusedError(path, "exists", "it is a device or a pipe, not a file", "Write to a regular file")
 
 

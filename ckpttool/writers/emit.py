@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ckpttool.compute.spans import Row, Span, map_spans
@@ -11,7 +12,7 @@ from ckpttool.containers.quantized import dequantized
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.resources import Resources
 from ckpttool.storage import crc
-from ckpttool.storage.files import os_errors
+from ckpttool.storage.files import is_remote, os_errors
 from ckpttool.storage.staging import opened_to_write, require_space, require_vacant, staging, write_at
 from ckpttool.writers.plan import FilePlan, Plan
 
@@ -20,21 +21,36 @@ def require_room(plan: Plan, *, force: bool) -> None:
     """Refuse, before anything is written, a plan whose names are taken or that the disk cannot take."""
     for name in (*(file.name for file in reversed(plan.files)), *plan.remove):
         require_vacant(plan.folder / name, force)
-    require_space(plan.folder, plan.size)
+    if is_remote(plan.folder):
+        from ckpttool.writers.emit_remote import require_room_to_upload
+
+        require_room_to_upload(plan)
+    else:
+        require_space(plan.folder, plan.size)
 
 
 def emit(plan: Plan, resources: Resources, *, force: bool = False, verify: bool = False) -> None:
     """Write a plan. However this ends, the destination is as it was or complete."""
     require_room(plan, force=force)
+    if is_remote(plan.folder):
+        from ckpttool.writers.emit_remote import upload
+
+        upload(
+            plan, lambda file, path: _build(replace(plan, files=[file]), [path], resources, verify), resources, force
+        )
+        return
     with os_errors(plan.path), staging(plan.folder) as stage:
-        paths = [stage.path(file.name) for file in plan.files]
-        _write(plan.files, paths, resources)
-        for file, path in zip(plan.files, paths, strict=True):
-            if file.check is not None:
-                file.check(path)
-        if verify:
-            _verify(plan, paths, resources)
+        _build(plan, [stage.path(file.name) for file in plan.files], resources, verify)
         stage.commit([file.name for file in plan.files], remove=plan.remove, overwrite=force)
+
+
+def _build(plan: Plan, paths: Sequence[Path], resources: Resources, verify: bool) -> None:
+    _write(plan.files, paths, resources)
+    for file, path in zip(plan.files, paths, strict=True):
+        if file.check is not None:
+            file.check(path)
+    if verify:
+        _verify(plan, paths, resources)
 
 
 def _write(files: Sequence[FilePlan], paths: Sequence[Path], resources: Resources) -> None:

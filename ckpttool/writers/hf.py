@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from ckpttool.containers.tree_json import tensor_leaves
 from ckpttool.model.errors import CheckpointError, RefusedError, usage
 from ckpttool.model.tensor import Tensor, tied_groups, untied
 from ckpttool.model.tree import children, key_text
-from ckpttool.storage.files import as_path, files_under, list_folder
+from ckpttool.storage.files import as_path, exists, files_under, is_dir, lexists, list_folder, require_writable
 from ckpttool.writers import hf_sides
 from ckpttool.writers.bundle import Bundle, ForeignObject, Omission, Packaging, cannot_hold
 from ckpttool.writers.hf_sides import PIPELINE_INDEX, Sides
@@ -107,7 +106,7 @@ class _Folder:
         """Each part goes back to a file of its old name, and what had none goes into training_state.pt."""
         state, weights = self.bundle.state, set(self.bundle.weights)
         names = {Path(name).stem: name for name in _TRAINER_FILES if "trainer_state" in dict(children(state))}
-        if os.path.isdir(self.bundle.path):
+        if is_dir(self.bundle.path):
             names |= {path.stem: path.name for path in self.bundle.source_files if path.suffix != ".safetensors"}
         trees: dict[str, Any] = {}
         rest: dict[Any, Any] = {}
@@ -132,13 +131,14 @@ class _Folder:
 
 
 def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
-    if os.path.lexists(destination) and not os.path.isdir(destination):
+    require_writable(destination)
+    if lexists(destination) and not is_dir(destination):
         raise RefusedError(destination, "exists", "it is a file, and the hf target is a folder", "Name a folder")
     if not bundle.weights:
         raise RefusedError(bundle.path, "no_tensors", "there are no model weights to write", "Add model to --include")
     output, notes = _Folder(bundle, destination, packaging), []
     folder = hf_sides.source_folder(bundle) if packaging.config is None else as_path(packaging.config)
-    if folder is not None and os.path.exists(folder / PIPELINE_INDEX):
+    if folder is not None and exists(folder / PIPELINE_INDEX):
         output.add_pipeline(folder)
     else:
         if bundle.whole:
@@ -202,4 +202,4 @@ def _old_weights(folder: Path, base: str) -> list[str]:
         listed = None
     shards = sorted({str(name) for name in listed.values()}) if isinstance(listed, dict) else []
     names = [index, f"{base}.safetensors", *filter(shard.fullmatch, shards)]
-    return [name for name in names if os.path.lexists(folder / name)]
+    return [name for name in names if lexists(folder / name)]

@@ -13,7 +13,7 @@ from typing import Any
 from ckpttool.containers.text import read_json_object
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError
-from ckpttool.storage.files import as_path, files_under, is_folder, list_folder, open_file
+from ckpttool.storage.files import as_path, files_under, is_dir, is_folder, is_remote, lexists, list_folder, open_file
 from ckpttool.writers.bundle import Bundle, Packaging
 from ckpttool.writers.plan import FilePlan, copied_file
 
@@ -48,7 +48,7 @@ class Sides:
 
 def source_folder(bundle: Bundle) -> Path | None:
     """The folder whose side files are the source's: itself, its chosen part's, or that of a weights file."""
-    if os.path.isdir(bundle.path):
+    if is_dir(bundle.path):
         part = bundle.path / bundle.part if bundle.part else None
         return part if part and (bundle.path / PIPELINE_INDEX).exists() and part.is_dir() else bundle.path
     has_config = any((bundle.path.parent / name).exists() for name in _CONFIGS)
@@ -74,7 +74,7 @@ def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
 
 def config_in(folder: Path, prefer_adapter: bool = False) -> Path | None:
     names = _CONFIGS[::-1] if prefer_adapter else _CONFIGS
-    return next((folder / name for name in names if os.path.lexists(folder / name)), None)
+    return next((folder / name for name in names if lexists(folder / name)), None)
 
 
 def add_side_files(sides: Sides, folder: Path) -> None:
@@ -112,6 +112,8 @@ def copy_plans(files: Mapping[str, Path], destination: Path) -> list[FilePlan]:
 
 
 def is_same_file(first: Path, second: Path) -> bool:
+    if is_remote(first) or is_remote(second):
+        return first == second
     try:
         return os.path.samefile(first, second)
     except OSError:

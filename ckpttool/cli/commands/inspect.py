@@ -13,6 +13,7 @@ from ckpttool.model.run import Run
 from ckpttool.ops.inspect import inspect
 from ckpttool.ops.opening import is_a_run, load_target
 from ckpttool.render.inspect import show_inspection
+from ckpttool.storage.files import as_path
 
 
 @click.command("inspect", short_help="Show what is in a checkpoint.")
@@ -36,8 +37,8 @@ def command(
     target = load_target(path, resources)
     if isinstance(target, tuple):
         if not target or stats or hashes or selection != DEFAULT_SELECTION:
-            raise is_a_run(Path(path), target)
-        _list_runs(Path(path), target, everything, output)
+            raise is_a_run(as_path(path), target)
+        _list_runs(as_path(path), target, everything, output)
         return
     folded = not (everything or output.as_json)
     result = inspect(

@@ -20,7 +20,7 @@ from ckpttool.ops.validate.given_config import read_given_config
 from ckpttool.ops.validate.plan import Plan
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Outcomes, Validation, some
 from ckpttool.ops.validate.user_model import build_model
-from ckpttool.storage.files import PathLike, as_path, list_folder
+from ckpttool.storage.files import PathLike, as_path, lexists, list_folder
 
 __all__ = ["Check", "ConfigField", "Validation", "validate"]
 
@@ -93,9 +93,11 @@ def _is_mistake(error: CheckpointError, source: Any) -> bool:
     """Whether the fault is in the call or on this machine, and says nothing about any checkpoint."""
     if error.cause in ("not_found", "permission_denied"):
         return (
-            error.path is None or not isinstance(source, (str, os.PathLike)) or Path(source) not in error.path.parents
+            error.path is None
+            or not isinstance(source, (str, os.PathLike))
+            or as_path(source) not in error.path.parents
         )
-    return error.cause in ("usage", "plugin_failed")
+    return error.cause in ("usage", "plugin_failed", "missing_package", "network_error", "store_error", "range_ignored")
 
 
 def _strictly(check: Check) -> Check:
@@ -172,7 +174,7 @@ def _validate_strays(folders: Iterable[Path], claimed: set[Path], plan: Plan) ->
                     read_checkpoint(Probe(path, plan.resources.max_memory))
                     others.append(path.name)
                 except CheckpointError as error:
-                    if os.path.lexists(path):  # A live job may have rotated it away.
+                    if lexists(path):  # A live job may have rotated it away.
                         yield Outcomes(path, "structure").error(error)
         if others:
             yield f"{folder}: not taken for checkpoints, and checked only if given by name: {some(others)}"

@@ -1,0 +1,173 @@
+"""S3 and the stores that speak its protocol, through the client that s3fs sets up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import aiohttp
+import fsspec
+from botocore import exceptions
+from fsspec.asyn import sync
+
+from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError
+from ckpttool.storage.remote import store
+from ckpttool.storage.remote.path import RemotePath
+from ckpttool.storage.remote.store import FOLDER, Info, Store, Transient, attempt
+
+_BROKEN_CONNECTION = (
+    exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, aiohttp.ClientError,
+    fsspec.FSTimeoutError, TimeoutError, ConnectionError,
+)  # fmt: skip
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "InternalError", "BadDigest", "ConditionalRequestConflict")
+
+
+class S3Store(Store):
+    def __init__(self) -> None:
+        ours = {
+            "retries": {"total_max_attempts": 1},  # `attempt` does the retrying.
+            "connect_timeout": store.CONNECT_SECONDS,
+            "read_timeout": store.SILENCE_SECONDS,
+            "max_pool_connections": 32,
+        }
+        given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        self._files = fsspec.filesystem("s3", skip_instance_cache=True, config_kwargs=ours | given)
+
+    def call(self, method: str, path: RemotePath, **arguments: Any) -> Any:
+        """One request. s3fs's own methods hide a response's version and a deletion's errors, so they are not used."""
+
+        async def request() -> Any:
+            client = await self._files.set_session()
+            return await getattr(client, method)(Bucket=path.origin.host, **self._files.req_kw, **arguments)
+
+        return sync(self._files.loop, request)
+
+    @property
+    def upload_settings(self) -> dict[str, Any]:
+        """Such as the encryption or storage class that the user has configured for s3fs."""
+        return dict(self._files.s3_additional_kwargs)
+
+    def info(self, path: RemotePath) -> Info | None:
+        head = self.head(path) if path.names else None
+        file = head and _info(head, "ContentLength")
+        if file and file.size:
+            return file
+        page = self.call("list_objects_v2", path, Prefix=_prefix(path), MaxKeys=1)
+        return FOLDER if page.get("Contents") or page.get("IsTruncated") or not path.names else file
+
+    def head(self, path: RemotePath) -> Any:
+        try:
+            return self.call("head_object", path, Key=path.key)
+        except exceptions.ClientError as error:
+            if status_of(error) == 404:
+                return None
+            raise
+
+    def children(self, folder: RemotePath) -> dict[str, Info | None]:
+        found: dict[str, Info | None] = {}
+        folders, skip = [], len(_prefix(folder))
+        for page in self._pages(folder, Delimiter="/"):
+            found |= {each["Key"][skip:]: _info(each, "Size") for each in page.get("Contents", ())}
+            folders += [each["Prefix"][skip:-1] for each in page.get("CommonPrefixes", ())]
+        # Some tools mark a folder with an empty object of its name.
+        return found | {name: FOLDER for name in folders if not (found.get(name) or FOLDER).size}
+
+    def keys_under(self, folder: RemotePath) -> dict[str, Info]:
+        """Every object at any depth, by its whole key."""
+        return {each["Key"]: _info(each, "Size") for page in self._pages(folder) for each in page.get("Contents", ())}
+
+    def _pages(self, folder: RemotePath, **arguments: Any) -> Iterator[Any]:
+        while True:
+            page = attempt(folder, lambda: self.call("list_objects_v2", folder, Prefix=_prefix(folder), **arguments))
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            if page.get("NextContinuationToken") in (None, arguments.get("ContinuationToken")):
+                raise store.refused_by_store(folder, "the listing is cut short and gives no next page")
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    def fetch(self, path: RemotePath, info: Info, start: int, stop: int) -> bytes | bytearray:
+        async def body(response: Any) -> bytearray:
+            stream = response["Body"]
+            async with stream:
+                if response.get("ETag", info.version) != info.version:
+                    raise store.changed(path)
+                store.require_range(path, info, start, stop, response.get("ContentRange"))
+                data, filled = bytearray(stop - start), 0
+                while filled <= stop - start and (piece := await stream.read(1 << 18)):
+                    data[filled : filled + len(piece)] = piece
+                    filled += len(piece)
+                del data[filled:]
+                return data
+
+        try:
+            response = self.call("get_object", path, Key=path.key, Range=f"bytes={start}-{stop - 1}")
+        except exceptions.ClientError as error:
+            if status_of(error) != 416:
+                raise
+            response = None
+        if response is None:
+            raise store.changed(path)
+        data: bytearray = sync(self._files.loop, body, response)
+        return data
+
+    def explain(self, path: RemotePath, error: Exception) -> Exception:
+        if isinstance(error, exceptions.ClientError):
+            code = str(error.response.get("Error", {}).get("Code", ""))
+            if code in _TRANSIENT_CODES:
+                return Transient(code)
+            if code == "NoSuchBucket":  # Not `not_found`, which `latest` would take for a run that has not begun.
+                return UnreadableError(
+                    path, "store_error", "there is no such bucket", "Check its name and the endpoint"
+                )
+            return store.for_status(path, status_of(error), "" if code.isdigit() else code)
+        if isinstance(error, (exceptions.NoCredentialsError, exceptions.PartialCredentialsError)):
+            remedy = "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and its secret; for a public bucket, FSSPEC_S3_ANON=true"
+            return UnreadableError(path, "permission_denied", "no AWS credentials were found", remedy)
+        name = type(error).__name__
+        return Transient(name) if isinstance(error, _BROKEN_CONNECTION) else store.refused_by_store(path, name)
+
+
+def writable(path: Any) -> tuple[RemotePath, S3Store]:
+    """The path with nothing remembered of it, and its store, which must be of the one kind that can be changed."""
+    assert isinstance(path, RemotePath)
+    client = path.store
+    assert isinstance(client, S3Store)
+    return path.afresh(), client
+
+
+def status_of(error: Any) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+
+
+def delete_keys(folder: RemotePath, client: S3Store, keys: list[str]) -> None:
+    """S3 answers 200 even when some keys stay, and lists those in the answer. Any that may pass are tried again."""
+    for first in range(0, len(keys), 1000):
+        left = keys[first : first + 1000]
+
+        def once(left: list[str] = left) -> None:
+            objects = [{"Key": key} for key in left]
+            errors = client.call("delete_objects", folder, Delete={"Objects": objects, "Quiet": True}).get("Errors", ())
+            errors = [each for each in errors if each.get("Code") != "NoSuchKey"]
+            if lasting := [each for each in errors if each.get("Code") not in _TRANSIENT_CODES]:
+                raise _not_deleted(folder, lasting)
+            if errors:
+                left[:] = [each["Key"] for each in errors]
+                raise Transient(errors[0]["Code"])
+
+        attempt(folder, once)
+
+
+def _not_deleted(folder: RemotePath, errors: list[Any]) -> CheckpointError:
+    path = RemotePath(folder.origin, tuple(errors[0].get("Key", folder.key).split("/")), folder.view)
+    more = f" and {len(errors) - 1:,} more" if len(errors) > 1 else ""
+    detail = f"the store did not delete this{more} ({errors[0].get('Code')})"
+    return RefusedError(path, "delete_failed", detail, "Check the permissions and any object lock, and run it again")
+
+
+def _prefix(folder: RemotePath) -> str:
+    return f"{folder.key}/" if folder.names else ""
+
+
+def _info(fields: Any, size: str) -> Info:
+    return Info(fields[size], int(fields["LastModified"].timestamp()), fields.get("ETag", ""))

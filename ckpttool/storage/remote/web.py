@@ -1,0 +1,159 @@
+"""Files on a web server, through the session that fsspec sets up."""
+
+from __future__ import annotations
+
+import html
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import unquote, urljoin, urlsplit
+
+import aiohttp
+import fsspec
+import yarl
+from fsspec.asyn import sync
+
+from ckpttool.model.errors import CheckpointError, UnreadableError
+from ckpttool.model.limits import MIB
+from ckpttool.storage.remote import store
+from ckpttool.storage.remote.path import RemotePath
+from ckpttool.storage.remote.store import FOLDER, Info, Store, Transient, attempt
+
+_PAGE_BYTES = 16 * MIB
+_LINK = re.compile(r"""<a\s[^>]*?href=["']([^"']*)["']""", re.IGNORECASE)
+_FILE_ENDING = re.compile(r".*\.[A-Za-z]\w{0,10}")
+_ABSENT = (404, 410)
+_DENIED = (400, 401, 403)  # What a bucket says of a name that it lacks, or that the URL is not signed for.
+# HTTP has no listing. Where a server shows no index page, a folder is taken to hold those of these that answer.
+_USUAL_WEIGHTS = (
+    "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
+    "adapter_model.safetensors", "diffusion_pytorch_model.safetensors",
+)  # fmt: skip
+_USUAL_OTHERS = (
+    "config.json", "adapter_config.json", "generation_config.json", "preprocessor_config.json", "tokenizer.json",
+    "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "vocab.json", "vocab.txt", "merges.txt",
+    "chat_template.jinja", "trainer_state.json", "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Answer:
+    status: int
+    headers: Any
+    path: str  # After any redirects.
+    body: bytearray
+
+    @property
+    def is_page(self) -> bool:
+        return self.status in (200, 206) and "html" in self.headers.get("Content-Type", "")
+
+    @property
+    def version(self) -> str:
+        return str(self.headers.get("ETag") or self.headers.get("Last-Modified") or "")
+
+
+class WebStore(Store):
+    def __init__(self) -> None:
+        timeout = aiohttp.ClientTimeout(sock_connect=store.CONNECT_SECONDS, sock_read=store.SILENCE_SECONDS)
+        ours = {"trust_env": True, "timeout": timeout, "auto_decompress": False, "requote_redirect_url": False}
+        given = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
+        self._files = fsspec.filesystem("http", skip_instance_cache=True, client_kwargs=ours | given)
+
+    def _get(self, path: RemotePath, span: str | None, limit: int, ending: str = "") -> _Answer:
+        """No more than `limit` bytes of the body are read, whatever the server sends."""
+        origin = path.origin
+        address = f"{origin.scheme}://{origin.login}{'@' * bool(origin.login)}{origin.host}/{path.key}{ending}"
+        # A signature covers the URL as it is spelt, so only what cannot be sent is encoded.
+        address += f"?{origin.query}" if origin.query else ""
+        url = yarl.URL(address, encoded=address.isascii() and " " not in address)
+        headers = {**self._files.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+
+        async def request() -> _Answer:
+            session = await self._files.set_session()
+            async with session.get(url, headers=headers | ({"Range": f"bytes={span}"} if span else {})) as response:
+                body = bytearray()
+                while response.ok and len(body) <= limit and (piece := await response.content.read(1 << 18)):
+                    body += piece
+                return _Answer(response.status, response.headers, response.url.raw_path, body)
+
+        answer: _Answer = sync(self._files.loop, request)
+        if answer.body and answer.headers.get("Content-Encoding", "identity") != "identity":
+            raise store.range_ignored(path)
+        return answer
+
+    def info(self, path: RemotePath) -> Info | None:
+        if not path.names:
+            return FOLDER
+        try:
+            found = self._file(path)
+        except CheckpointError as error:  # A server that hides its folders may deny them.
+            if error.cause == "permission_denied" and self._is_folder(path):
+                return FOLDER
+            raise
+        return FOLDER if found is None and self._is_folder(path) else found
+
+    def _is_folder(self, path: RemotePath) -> bool:
+        if _FILE_ENDING.fullmatch(path.name):
+            return False
+        return bool(self._index(path) or self._present(path, _USUAL_WEIGHTS))
+
+    def _file(self, path: RemotePath, absent: tuple[int, ...] = _ABSENT) -> Info | None:
+        """By GET, as a URL that is signed for it is not valid for HEAD."""
+        answer = self._get(path, "0-0", 1)
+        if answer.status in absent:
+            return None
+        if answer.status not in (200, 206, 416):
+            raise store.for_status(path, answer.status)
+        if answer.is_page and answer.path.endswith(f"/{path.names[-1]}/"):
+            return FOLDER
+        size = answer.headers.get("Content-Length" if answer.status == 200 else "Content-Range", "").rpartition("/")[2]
+        if answer.status != 416 and not size.isdigit():
+            raise store.range_ignored(path)
+        modified = 0
+        with suppress(TypeError, ValueError):
+            modified = int(parsedate_to_datetime(answer.headers.get("Last-Modified")).timestamp())
+        return Info(0 if answer.status == 416 else int(size), modified, answer.version)
+
+    def children(self, folder: RemotePath) -> dict[str, Info | None]:
+        return self._index(folder) or self._present(folder, _USUAL_WEIGHTS + _USUAL_OTHERS)
+
+    def _index(self, folder: RemotePath) -> dict[str, Info | None]:
+        answer = self._get(folder, None, _PAGE_BYTES, "/" if folder.names else "")
+        if isinstance(failure := store.for_status(folder, answer.status), Transient):
+            raise failure
+        if len(answer.body) > _PAGE_BYTES and answer.is_page:
+            raise UnreadableError(folder, "limit_exceeded", "its index page is too long", "Give a file's own URL")
+        found: dict[str, Info | None] = {}
+        base = "/".join(("", *folder.names, ""))
+        for link in _LINK.findall(answer.body.decode(errors="replace")) if answer.is_page else ():
+            with suppress(ValueError):
+                url = urlsplit(urljoin(base, html.unescape(link)))
+                name = unquote(url.path).removeprefix(unquote(base))
+                if url.netloc in ("", folder.origin.host) and name and "/" not in name[:-1] and name != "/":
+                    found[name.removesuffix("/")] = FOLDER if name.endswith("/") else None
+        return found
+
+    def _present(self, folder: RemotePath, names: tuple[str, ...]) -> dict[str, Info | None]:
+        def look(name: str) -> Info | None:
+            return attempt(folder / name, lambda: self._file(folder / name, _ABSENT + _DENIED))
+
+        with ThreadPoolExecutor(8) as pool:
+            return {name: info for name, info in zip(names, pool.map(look, names), strict=True) if info}
+
+    def fetch(self, path: RemotePath, info: Info, start: int, stop: int) -> bytes | bytearray:
+        answer = self._get(path, f"{start}-{stop - 1}", stop - start)
+        if answer.status not in (200, 206, 416):
+            raise store.for_status(path, answer.status)
+        if answer.status == 416 or answer.version != info.version:
+            raise store.changed(path)
+        store.require_range(path, info, start, stop, answer.headers.get("Content-Range"))
+        return answer.body
+
+    def explain(self, path: RemotePath, error: Exception) -> Exception:
+        is_lasting = isinstance(error, (aiohttp.ClientSSLError, aiohttp.InvalidURL, aiohttp.TooManyRedirects))
+        if isinstance(error, (aiohttp.ClientError, fsspec.FSTimeoutError, OSError)) and not is_lasting:
+            return Transient(type(error).__name__)
+        return store.refused_by_store(path, type(error).__name__)
