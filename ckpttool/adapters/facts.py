@@ -17,7 +17,7 @@ from ckpttool.model.tree import PickledObject, children, key_text, lookup, mappi
 STEP_KEYS = (
     "globalstep", "globalsteps", "step", "iteration", "iter", "iternum", "currentiter", "currentstep", "curiter",
     "curstep", "trainstep", "trainingstep", "numupdates", "completedsteps", "stepnum", "stepcount", "globaliter",
-    "steps", "iters", "iterations", "niter", "itr", "it", "updates", "batchidxtrain",
+    "steps", "iters", "iterations", "niter", "itr", "it", "updates", "batchidxtrain", "totalit",
 )  # fmt: skip
 EPOCH_KEYS = ("epoch", "currentepoch", "curepoch", "epochnum", "epochidx", "lastepoch", "completedepochs")
 _CONFIG_KEYS = (
@@ -26,8 +26,9 @@ _CONFIG_KEYS = (
     "options", "settings", "flags", "params",
 )  # fmt: skip
 _ARCHITECTURE_KEYS = ("arch", "architecture", "modelname", "modeltype")
-_METRIC_GROUPS = {"metrics", "metric", "metricdict", "results", "scores", "stats", "losses"}
+_METRIC_GROUPS = {"metrics", "metric", "metricdict", "results", "scores", "stats", "losses", "loss"}
 _PROGRESS_WORDS = {"meta", "metadata", "info", "infos", "state", "trainer", "training", "train", "progress", "extra"}
+_SPLITS = {"train", "val", "valid", "eval", "test", "best"}
 _MAX_SECTIONS = 50
 
 
@@ -84,7 +85,7 @@ class Facts:
                     continue
                 last_word = words(key)[-1:]
                 if mapping_of(value) is not None and _METRIC_GROUPS.intersection((_squashed(key), *last_word)):
-                    split = words(key)[0] if words(key)[0] in ("train", "val", "valid", "eval", "test", "best") else ""
+                    split = words(key)[0] if words(key)[0] in _SPLITS else ""
                     found = {**scores_in(value, f"{split}_" if split else ""), **found}
                 elif (is_score_name(key) or type(resolve(value)) is float) and (score := number_in(value)) is not None:
                     found.setdefault(key, float(score))
@@ -108,6 +109,10 @@ def _has_arrays(node: Any, depth: int = 4) -> bool:
     return any(isinstance(child, Tensor) or (depth > 0 and _has_arrays(child, depth - 1)) for _, child in first)
 
 
+def _names_its_split(name: str) -> bool:
+    return "/" in name or not _SPLITS.isdisjoint(words(name))
+
+
 def scores_in(node: Any, prefix: str = "", depth: int = 2) -> dict[str, float]:
     """The numbers in a dict of metrics. Nested names are joined with a slash."""
     scores: dict[str, float] = {}
@@ -115,7 +120,7 @@ def scores_in(node: Any, prefix: str = "", depth: int = 2) -> dict[str, float]:
         name = key_text(key)
         if (number := number_in(value)) is not None:
             if not is_setting_name(name):
-                scores[name if name.startswith(prefix) else prefix + name] = float(number)
+                scores[name if _names_its_split(name) and "/" not in prefix else prefix + name] = float(number)
         elif depth and isinstance(resolve(value), dict) and len(scores) < 10_000:
             scores |= scores_in(value, f"{prefix}{name}/", depth - 1)
     return scores

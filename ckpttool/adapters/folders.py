@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckpttool.adapters.base import Save
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.names import stem_of
+from ckpttool.adapters.names import parse_name, stem_of
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.role_hints import hint_of
 from ckpttool.adapters.weight_files import read_weights, weight_sets
@@ -45,6 +45,12 @@ def read_pretrained(draft: Draft) -> None:
             draft.config = draft.state["config"] = read_json_object(folder.path / name)
     read_state_files(draft, filter(_STATE_FILE.fullmatch, folder.listing.files))
     draft.files += side_files(folder)
+    for name in () if keys else named_adapters(folder):
+        keys.append(name)
+        draft.state[name] = read_weights(draft, folder / name)
+        draft.files.append(folder.path / name / "adapter_config.json")
+        with draft.part("other"):
+            draft.config = draft.config or read_json_object(draft.files[-1])
     draft.place({(key,): f"{key}." if len(keys) > 1 else "" for key in keys})
     _report_placeholders(draft)
 
@@ -58,6 +64,12 @@ def _report_placeholders(draft: Draft) -> None:
             draft.probe.path, PLACEHOLDERS, detail, "Give the sharded checkpoint that was saved with it"
         )
         draft.problems.append(Problem(error, ("model",), unreadable=False))
+
+
+def named_adapters(folder: Probe) -> list[str]:
+    """PEFT saves an adapter that is not called "default" in a subfolder of its name."""
+    names = [name for name in folder.listing.folders if not parse_name(name).spans]
+    return [name for name in names if "adapter_config.json" in (folder / name).files and weight_sets(folder / name)]
 
 
 def side_files(folder: Probe) -> list[Path]:

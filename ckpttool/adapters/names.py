@@ -16,18 +16,28 @@ _JOIN = r"[-_=. ]?"
 _STEP_WORD = r"(?i:(?:global[-_]?)?steps?|iterations?|iters?|itr|it|updates?)"
 _EPOCH_WORD = r"(?i:epochs?|ep)"
 _SAVE_WORD = r"(?i:checkpoint|ckpt|chkpt|snapshot)"
-_COUNT = r"(?P<number>\d{1,18})(?P<thousands>[kK](?![A-Za-z]))?(?!\d)"
+# With any other letter after it, as in `it-2b` or `1e5`, a number is not a count.
+_END = r"(?!\d|[A-Za-z](?![a-z]))"
+_COUNT = rf"(?P<number>\d{{1,18}}(?:\.\d{{1,3}}(?=[kKM]))?)(?P<unit>[kKM])?{_END}"
 # `epoch_2.5` is half way through an epoch, but in `epoch.02.0.45` the rest is something else.
-_DECIMAL = r"(?P<number>\d{1,18}(?:\.\d{1,18}(?!\d|\.\d))?)(?!\d)"
-_STEP = (re.compile(f"{_START}{_STEP_WORD}{_JOIN}{_COUNT}"), re.compile(rf"(?<![\d.]){_COUNT}[-_]?{_STEP_WORD}$"))
+_DECIMAL = rf"(?P<number>\d{{1,18}}(?:\.\d{{1,18}}(?!\d|\.\d))?){_END}"
+_UNITS = {"k": 1000, "K": 1000, "M": 1_000_000}
+_STEP = (
+    re.compile(rf"(?:^|(?<=[-_])){_COUNT}[-_]?(?i:steps|iterations|iters|updates)(?![A-Za-z])"),
+    re.compile(f"{_START}{_STEP_WORD}{_JOIN}{_COUNT}"),
+    re.compile(rf"(?<![\d.]){_COUNT}[-_]?{_STEP_WORD}$"),
+)
 _EPOCH = (
+    re.compile(rf"^(?P<number>\d{{1,4}})[-_]{_EPOCH_WORD}(?=[-_]\d+\.\d)"),
     re.compile(f"{_START}{_EPOCH_WORD}{_JOIN}{_DECIMAL}"),
     re.compile(rf"(?<![\d.]){_DECIMAL}[-_]?{_EPOCH_WORD}$"),
 )
 _SAVE = (re.compile(f"{_START}{_SAVE_WORD}{_JOIN}{_DECIMAL}(?![-_]of[-_])(?![A-Za-z])"),)
 _SCORE = re.compile(
-    r"(?P<name>[A-Za-z][\w/@]*?)[-_=]?(?P<value>(?<![\d.])(?:(?<=[-=_])-)?\d+\.\d+(?:e-?\d+)?|(?<==)nan)"
+    r"(?P<name>[A-Za-z][\w/@]*?)(?P<join>[-_=]?)"
+    r"(?P<value>(?<![\d.])(?:(?<=[-=_])-)?\d+\.\d+(?:e-?\d+)?|(?<==)(?:nan|-?\d+e-?\d+))"
 )
+_MAY_BE_NEGATIVE = {"reward", "return"}
 
 
 @dataclass(frozen=True)
@@ -59,12 +69,12 @@ def parse_name(name: str) -> NameFacts:
         for pattern in patterns:
             match = pattern.search(stem)
             if match and all(match.start("number") != start for start, _ in spans):
-                thousands = match.groupdict().get("thousands")
-                spans.append((match.start("number"), match.end("thousands" if thousands else "number")))
-                return number_of(match["number"]) * (1000 if thousands else 1)
+                unit = match.groupdict().get("unit")
+                spans.append((match.start("number"), match.end("unit" if unit else "number")))
+                return round(float(match["number"]) * _UNITS[unit]) if unit else number_of(match["number"])
         return None
 
-    step, epoch, count = find(_STEP), find(_EPOCH), find(_SAVE)
+    epoch, step, count = find(_EPOCH), find(_STEP), find(_SAVE)
     # The counters are blanked out so that a score's name starts after them.
     rest = stem
     for start, end in spans:
@@ -72,14 +82,16 @@ def parse_name(name: str) -> NameFacts:
     metrics = {}
     for match in _SCORE.finditer(rest):
         if is_score_name(match["name"]) and not is_setting_name(match["name"]):
-            metrics[_score_name(match["name"])] = float(match["value"])
             spans.append(match.span("value"))
+            # In `reward-9.1`, nothing tells a minus sign from a separator.
+            if match["join"] != "-" or _MAY_BE_NEGATIVE.isdisjoint(words(match["name"])):
+                metrics[_score_name(match["name"])] = float(match["value"])
     return NameFacts(step, epoch, count, metrics, tuple(sorted(spans)))
 
 
 def _score_name(text: str) -> str:
     """`model_val_loss` is the `val_loss` of a file called model."""
     parts = text.split("_")
-    while len(parts) > 1 and words(parts[0]) in (("model",), ("checkpoint",), ("ckpt",), ("best",), ("weights",)):
+    while len(parts) > 1 and words(parts[0]) in ((), ("model",), ("checkpoint",), ("ckpt",), ("best",), ("weights",)):
         parts.pop(0)
     return "_".join(parts)

@@ -26,6 +26,10 @@ _ASIDE = {
     "grads", "gradients", "fisher", "mask", "masks", "loader", "dataloader", "sampler", "dataset", "datamodule",
     "replay", "momentum", "velocity",
 }  # fmt: skip
+_NEVER_MODELS = {
+    "loss", "losses", "criterion", "criteria", "metric", "metrics", "meter", "meters", "scaler", "callback",
+    "callbacks", "config", "cfg", "args", "hparams", "hyper", "grad", "grads", "gradients", "stats",
+}  # fmt: skip
 _PARAMETER = re.compile(
     r"(^|[./])(weight|bias|kernel|gamma|beta|running_mean|running_var|in_proj_weight|weight_[a-z]+(_l\d+)?|W)(:0)?$"
 )
@@ -47,9 +51,14 @@ def hint_of(key: Any) -> Hint | None:
     if present & _RANDOM:
         return "rng"
     is_model = bool(present & _MODEL) or found[-2:] == ("state", "dict")
-    if present & _AVERAGE or (is_model and present & {"avg", "average"}):
+    if present & _AVERAGE or (present & {"avg", "average"} and "exp" not in present):
         return "ema"
     return "model" if is_model else None
+
+
+def may_name_a_model(key: Any) -> bool:
+    """Whether a module's own state under this key is a model after all, as with `opt_model` or `mask`."""
+    return _NEVER_MODELS.isdisjoint(words(str(key)[:200]))
 
 
 def is_parameter_name(name: str) -> bool:

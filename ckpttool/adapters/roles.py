@@ -16,13 +16,15 @@ from ckpttool.adapters.role_hints import (
     is_parameter_name,
     is_scheduler,
     is_stored_state_dict,
+    may_name_a_model,
 )
-from ckpttool.adapters.words import is_score_name, is_setting_name
+from ckpttool.adapters.words import is_score_name, is_setting_name, words
 from ckpttool.model.limits import MAX_NESTING, MAX_TENSORS, over_limit
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import CONTAINERS, children, key_text, lookup, mapping_of, resolve
 
 Where = tuple[Any, ...]
+_WEIGHT_WORDS = {"w", "b", "theta", "weight", "weights", "param", "params", "bias"}
 _TRAINING_ROLES: dict[Hint | None, Role] = {"optimizer": "optimizer", "scheduler": "scheduler", "rng": "rng"}
 
 
@@ -104,9 +106,9 @@ class _Search:
             return "optimizer"
         if hint != "optimizer" and is_scheduler(node):
             return "scheduler"
-        if hint in ("optimizer", "rng") and (is_module(node) or is_stored_state_dict(node)):
+        if hint in ("optimizer", "rng", "aside") and (is_module(node) or is_stored_state_dict(node)):
             by_own_key_alone = all(hint_of(key) != hint for key in where[:-1]) and hint_of(where[-1]) == hint
-            return None if by_own_key_alone else hint  # Such as `opt_model` or `random_net`.
+            return None if by_own_key_alone and may_name_a_model(where[-1]) else hint
         return hint
 
     def _group(self, node: Any, where: Where, hint: Hint | None) -> _Group | None:
@@ -215,7 +217,8 @@ def place_tensors(path: Path, root: Any, models: Mapping[Where, str] | None = No
     for hint, where, tensor in search.loose:
         entries.append((_TRAINING_ROLES.get(hint, "other"), _path_name(where), where, tensor))
     parts = dict.fromkeys(prefixes[group].removesuffix(".") for group in weights if group.flat and prefixes[group])
-    loose = not any(group.certain or group.named for group in weights) and not search.optimizers
+    has_sign = any(g.certain or g.named or _WEIGHT_WORDS.intersection(words(g.members[0][0])) for g in weights)
+    loose = not has_sign and not search.optimizers
     return Placement(_named(entries), tuple(parts), tuple(search.optimizers), loose, tuple(notes))
 
 

@@ -30,7 +30,7 @@ _SETTING_WORDS = frozenset({
 @lru_cache(maxsize=4096)
 def words(text: str) -> tuple[str, ...]:
     """Lower-case words, split at punctuation, digits and changes of case."""
-    return tuple(word.lower() for word in _WORD.findall(text))
+    return tuple(word.lower() for word in _WORD.findall(text.replace("mAP", "Map").replace("IoU", "Iou")))
 
 
 def is_score_name(name: str) -> bool:
@@ -40,7 +40,7 @@ def is_score_name(name: str) -> bool:
 
 def direction_of(name: str) -> Mode | None:
     """Whether low or high is good, by a metric's last well-known word: `top1_error` is an error."""
-    found = words(re.sub(r"(?i)(?<![a-z])f1", "_fscore_", name).replace("mAP", "map").replace("IoU", "iou"))
+    found = words(re.sub(r"(?i)(?<![a-z])f1", "_fscore_", name))
     known = [word for word in found if word in LOWER_IS_BETTER or word in HIGHER_IS_BETTER]
     if not known or {"neg", "negative", "inverse", "drop", "gap", "std"}.intersection(found):
         return None

@@ -28,7 +28,7 @@ def _run(octets: NDArray[np.uint8], source: DType, out: NDArray[Any]) -> None:
     import numkong
 
     values = numkong.from_pointer(octets.ctypes.data, (len(out),), _NAMES[source], owner=octets)
-    numkong.astype(values, out.dtype.name, out=out)
+    numkong.astype(values, "f16" if source is DType.FLOAT32 else "f32", out=out)
 
 
 @cache

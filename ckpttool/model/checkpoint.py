@@ -75,6 +75,7 @@ class Checkpoint:
     unfinished: str | None = None  # What shows that the save did not end, though all that is there can be read.
     named_counters: frozenset[str] = frozenset()  # Which of "step" and "epoch" come from the name alone.
     loose: bool = False  # Its tensors show no sign of being a model's: they may be cached features or statistics.
+    log_step: int | float | None = None  # What its framework's logs count in place of the step, if they differ.
     adapter: str = ""  # The name of the adapter that read it.
 
     def __repr__(self) -> str:

@@ -40,6 +40,7 @@ class Entry:
     step: int | float | None = None
     epoch: int | float | None = None
     number: int | float | None = None  # From the name, in whatever unit it counts.
+    log_step: int | float | None = field(default=None, repr=False)  # As in `Checkpoint`.
     metrics: Mapping[str, float] = field(default_factory=dict)
     files: tuple[Path, ...] = ()  # In the order in which they are deleted.
     bytes: int = 0

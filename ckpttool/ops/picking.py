@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ class Picks:
     notes: tuple[str, ...] = ()
     found: bool = True  # False if there is no answer, or none for one of several metrics.
     metrics_asked: int = 1
+    rivals: tuple[Path, ...] = field(default=(), repr=False)  # Of other series, and just as new.
 
     @property
     def path(self) -> Path | None:
@@ -66,8 +67,12 @@ def latest(run: PathLike = ".", *, patterns: Sequence[str] = (), resources: Reso
     notes = [*found.notes, *(note for note in (only.notes if only else ()) if "--pattern" in note)]
     notes += _passed_over(only, entry) if only else []
     if entry is None:
-        return Picks((), (*notes, f"{found.path} has no complete checkpoint"), found=False)
-    return Picks((Pick(entry),), tuple(notes))
+        has_whole = only is not None and bool(ranking.contenders(only))
+        lack = "checkpoints, but nothing that puts them in order" if has_whole else "no complete checkpoint"
+        return Picks((), (*notes, f"{found.path} has {lack}"), found=False)
+    rivals = tuple(each.path for each in ranking.rivals_of(only, entry)) if only else ()
+    notes += [f"{path} was saved at the same point" for path in rivals[:3]]
+    return Picks((Pick(entry),), tuple(notes), rivals=rivals)
 
 
 def _passed_over(run: Run, chosen: Entry | None) -> Iterator[str]:
@@ -76,7 +81,8 @@ def _passed_over(run: Run, chosen: Entry | None) -> Iterator[str]:
         if entry.status != "complete":
             yield f"passed over {entry.path}, which is {entry.status}: {entry.why}"
         elif chosen is not None and entry.has_weights and entry.position is not None:
-            yield f"passed over {entry.path}, which is newer but cannot be resumed from"
+            why = "is of a series that ended earlier" if entry.resumable else "is newer but cannot be resumed from"
+            yield f"passed over {entry.path}, which {why}"
     if chosen is not None and chosen.is_own:
         line = [entry for entry in run.series()[chosen.series] if entry.status == "complete"]
         if later := written_later(line):
@@ -154,6 +160,7 @@ def _better_in_logs(runs: Sequence[Run], objective: Objective, winner: Entry, mi
     rows = []
     for run in runs:
         saved = {(axis, getattr(entry, axis)) for entry in ranking.contenders(run) for axis in ("step", "epoch")}
+        saved |= {("step", entry.log_step) for entry in ranking.contenders(run)}
         log = next((log for log in run.logs if any(objective.metric in row for row in log.rows.values())), None)
         for count, row in log.rows.items() if log else ():
             value = row.get(objective.metric, math.nan)

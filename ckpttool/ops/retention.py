@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ckpttool.adapters.names import has_checkpoint_ending
 from ckpttool.compute.selection import matches
 from ckpttool.model.errors import DamagedError, MalformedError, usage
 from ckpttool.model.history import Mode
 from ckpttool.model.run import Entry, Run
+from ckpttool.runs.naming import special_kind
 from ckpttool.runs.ordering import written_later
 from ckpttool.runs.ranking import Objective, ranked
 
 Reasons = dict[Path, list[str]]
 _Kept = Iterator[tuple[Entry, str]]
+_RANK = re.compile(r"(?i)(rank|shard|[tpm]p)[-_=]?\d+")
 _BY_KIND = {
     "best": "a best file",
     "last": "a last file",
@@ -95,7 +99,7 @@ def decide(
                 "folder may have been reused, so the newest by step and by time both stay; --order settles it"
             )
     if not policy.delete_all:
-        keep(_companions(run, reasons))
+        keep(_companions(run, reasons, also or {}))
     while targets := list(_link_targets(run, reasons)):
         keep(iter(targets))
     return Decision(reasons, tuple(warnings))
@@ -114,7 +118,7 @@ def whole_series(run: Run, policy: Policy) -> dict[str, list[Entry]]:
 def _by_rules(line: Sequence[Entry], policy: Policy, objectives: Sequence[Objective]) -> _Kept:
     if policy.delete_all:
         return
-    if not policy.has_counting_rule and not policy.pin:
+    if not policy.has_counting_rule and policy.delete_broken:
         yield from ((entry, "only broken checkpoints are to go") for entry in line)
         return
     yield from _newest(line, policy.keep or 0, "newest")
@@ -169,11 +173,21 @@ def _protected(run: Run, policy: Policy, now: float) -> _Kept:
                 yield entry, f"pinned by {glob}"
         if entry.kind in _BY_KIND and (entry.kind == "unnumbered" or not policy.delete_all):
             yield entry, _BY_KIND[entry.kind]
+        if entry.is_folder and not policy.delete_all and (held := _best_inside(entry)):
+            yield entry, f"it holds {held}"
         if entry.path in run.recorded_best and not policy.delete_all:
             metric = run.recorded_best[entry.path]
             yield entry, f"the run's recorded best by {metric}" if metric else "the run's own records point to it"
         if entry.status != "complete" and (reason := _spares_broken(entry, policy, now)):
             yield entry, f"{entry.status}, {reason}"
+
+
+def _best_inside(folder: Entry) -> str | None:
+    for file in folder.files:
+        parts = file.relative_to(folder.path).parts
+        if parts and has_checkpoint_ending(parts[-1]) and any(special_kind(part) == "best" for part in parts):
+            return "/".join(parts)
+    return None
 
 
 def is_pinned(entry: Entry, glob: str) -> bool:
@@ -198,19 +212,25 @@ def _spares_broken(entry: Entry, policy: Policy, now: float) -> str | None:
     return None
 
 
-def _companions(run: Run, reasons: Reasons) -> _Kept:
-    """Saves of one moment in different series are needed together: an optimizer file, or the other half of a GAN."""
-    anchors: dict[float | None, Entry] = {}
+def _companions(run: Run, reasons: Reasons, fallbacks: Collection[Path]) -> _Kept:
+    """Saves of one moment in different series are needed together: an optimizer file, a rank, half of a GAN."""
+    anchors = {entry.number: entry for entry in run.entries if entry.path in fallbacks}
     weights: dict[float | None, Entry] = {}
-    for members in run.series().values():
-        kept = [entry for entry in members if entry.status == "complete" and entry.path in reasons]
+    ranks: dict[str, list[dict[float | None, Entry]]] = {}
+    for name, members in run.series().items():
+        whole = [entry for entry in members if entry.status == "complete"]
+        kept = [entry for entry in whole if entry.path in reasons]
         weights |= {entry.number: entry for entry in kept if entry.has_weights}
-        if kept and members[-1].status != "complete":
+        if kept and (members[-1].status != "complete" or not kept[-1].has_weights):
             anchors[kept[-1].number] = kept[-1]
+        if kept and _RANK.search(name):
+            ranks.setdefault(_RANK.sub("", name), []).append({entry.number: entry for entry in whole})
+    for first, *others in ranks.values():  # The newest save that every rank finished.
+        anchors |= [{}, *({n: entry} for n, entry in first.items() if all(n in each for each in others))][-1]
     for entry in run.entries:
         anchor = anchors.get(entry.number) or (None if entry.has_weights else weights.get(entry.number))
         if anchor and entry.number is not None and entry.status == "complete" and entry.path not in reasons:
-            yield entry, f"goes with {anchor.name}"
+            yield entry, "the newest that every rank saved" if anchor is entry else f"goes with {anchor.name}"
 
 
 def _link_targets(run: Run, reasons: Reasons) -> _Kept:

@@ -25,7 +25,8 @@ _MODEL = {"model", "weights", "pytorch", "net", "params"}
 _DATA = {
     "feature", "features", "feats", "logits", "pred", "preds", "prediction", "predictions", "output", "outputs",
     "activations", "embeddings", "latents", "samples", "stats", "statistics", "cache", "grads", "gradients", "batch",
-    "buffer", "data", "dataset", "labels", "targets", "scores", "results", "metrics", "history", "masks", "eval", "maps", "probs",
+    "buffer", "data", "dataset", "labels", "targets", "scores", "results", "metrics", "history", "masks",
+    "eval", "maps", "probs",
 }  # fmt: skip
 _TEMPORARY = {"tmp", "temp", "partial", "incomplete", "crdownload"}
 # A number after one of these tells siblings apart, even where it happens to equal an epoch.

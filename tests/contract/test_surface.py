@@ -16,7 +16,7 @@ FREE_FORM = {"metrics", "config", "state", "metadata", "bytes_by_role"}
 INTERNAL = {
     "Checkpoint.adapter", "Checkpoint.checksummed", "Checkpoint.loose", "Checkpoint.named_counters", "Entry.is_folder",
     "Entry.number", "Inspection.has_hashes", "Inspection.has_statistics", "Picks.metrics_asked", "Run.goals",
-    "Run.logs", "RunListing.main_metrics",
+    "Run.logs", "Checkpoint.log_step", "RunListing.main_metrics",
 }  # fmt: skip
 
 

@@ -20,6 +20,7 @@ from ckpttool.model.history import Goal, History, Mode
 from ckpttool.model.tree import children, key_text, lookup
 from ckpttool.storage.files import files_under
 
+_COUNTERS = ("step", "epoch", "global_step")
 _CUT_AT_SLASH = re.compile(r"(.*[-_])?(epoch|step)=\d+([-_].*)?[-_][A-Za-z]\w*")
 _REST_OF_NAME = re.compile(r"(?!epoch=|step=)[\w/]+=.*\.ckpt")
 _NUMBER = re.compile(r"=(-?\d+(\.\d+)?|nan)(-v\d+)?")
@@ -45,13 +46,13 @@ class Lightning(Adapter):
             # Other files, such as last.ckpt, carry the score of whichever file the callback saved before them.
             ranked = [path for path, _ in children(lookup(callback, "best_k_models")) if isinstance(path, str)]
             is_own = any(re.split(r"[/\\]", path)[-1] == probe.name for path in ranked)
-            if isinstance(monitor, str) and score is not None and is_own:
+            if isinstance(monitor, str) and score is not None and is_own and monitor not in _COUNTERS:
                 draft.metrics[monitor] = float(score)
         if "current_model_state" in state:
             draft.notes.append(
                 "the model is the averaged weights; the trained ones are current_model_state, role other"
             )
-        return draft.finish()
+        return replace(draft.finish(), log_step=_batches_logged(state))
 
     def saves(self, folder: Probe) -> Iterable[Save]:
         """A metric such as `val/loss` in the name template puts each file in a folder: `epoch=1-val/loss=0.5.ckpt`."""
@@ -72,8 +73,9 @@ class Lightning(Adapter):
         newest = [each for each in checkpoints if each.step == checkpoints[-1].step]
         for key, callback in (entry for each in reversed(newest) for entry in _checkpoint_callbacks(each.state)):
             monitor, best = lookup(callback, "monitor"), lookup(callback, "best_model_path")
-            if isinstance(monitor, str):
-                goals.append(Goal(monitor, _mode(key), best if isinstance(best, str) and best else None))
+            if isinstance(monitor, str):  # Watching the step is a way to keep the newest, and ranks nothing.
+                metric = None if monitor in _COUNTERS else monitor
+                goals.append(Goal(metric, _mode(key), best if isinstance(best, str) and best else None))
         return replace(history, goals=tuple(dict.fromkeys(goals)))
 
 
@@ -81,6 +83,17 @@ def _checkpoint_callbacks(state: Any) -> Iterator[tuple[str, Any]]:
     for key, callback in children(lookup(state, "callbacks")):
         if isinstance(callback, dict) and "best_model_path" in callback:
             yield key_text(key), callback
+
+
+def _batches_logged(state: Any) -> int | float | None:
+    """`global_step` counts every optimizer's steps, and the logger only batches. With one optimizer they agree."""
+    loop = lookup(state, "loops", "fit_loop")
+    stepped = number_in(lookup(loop, "epoch_loop.state_dict", "_batches_that_stepped"))
+    optimizers = sum(1 for _ in children(lookup(state, "optimizer_states")))
+    if stepped is None or (optimizers < 2 and number_in(state.get("global_step")) in (stepped, stepped + 1)):
+        return None
+    # Optimization is manual here, so nothing accumulates; `stepped` lags by one if the save came in mid-batch.
+    return number_in(lookup(loop, "epoch_loop.batch_progress", "total", "processed"))
 
 
 def _mode(key: str) -> Mode | None:

@@ -18,6 +18,8 @@ from ckpttool.model.history import History
 
 _WEIGHTS_FILE = re.compile(r"(model|weights|checkpoint|ckpt|state|state_dict|net)\.(pt|pth|ckpt|pth\.tar|safetensors)")
 _STATE_FILE = re.compile(r"[A-Za-z_]*(optim|sched|rng|random|scaler|ema|state)[A-Za-z_]*(_\d)?\.(pt|pth|safetensors)")
+_ONE_SAVE = re.compile(r"(checkpoint|ckpt|step|global_step|epoch|iter|iteration)[-_=]?\d+")
+_MODEL_FILE = re.compile(r"[A-Za-z_]+\.(pt|pth|safetensors)")  # Such as actor.pt and critic.pt.
 
 
 class Torch(Adapter):
@@ -27,7 +29,7 @@ class Torch(Adapter):
     def claims(self, probe: Probe) -> bool:
         if not probe.is_folder:
             return True
-        return bool(parse_name(probe.name).spans) and any(map(_WEIGHTS_FILE.fullmatch, probe.listing.files))
+        return bool(parse_name(probe.name).spans) and bool(_weights_files(probe))
 
     def read(self, probe: Probe) -> Checkpoint:
         if probe.is_folder:
@@ -43,7 +45,7 @@ class Torch(Adapter):
     def _read_folder(self, folder: Probe) -> Checkpoint:
         """Such as `step_100/` with `model.pt` and `optimizer.pt`."""
         draft = Draft(folder, "torch-folder")
-        leading = [name for name in folder.listing.files if _WEIGHTS_FILE.fullmatch(name)]
+        leading = _weights_files(folder)
         for name in leading:
             draft.state[name if stem_of(name) in draft.state else stem_of(name)] = draft.read(folder / name).tree
         read_state_files(draft, (n for n in folder.listing.files if n not in leading and _STATE_FILE.fullmatch(n)))
@@ -58,6 +60,13 @@ class Torch(Adapter):
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
         return general_history(folder, checkpoints)
+
+
+def _weights_files(folder: Probe) -> list[str]:
+    named = [name for name in folder.listing.files if _WEIGHTS_FILE.fullmatch(name)]
+    if named or not _ONE_SAVE.fullmatch(folder.name):
+        return named
+    return [name for name in folder.listing.files if _MODEL_FILE.fullmatch(name) and not _STATE_FILE.fullmatch(name)]
 
 
 ADAPTER = Torch()

@@ -9,7 +9,7 @@ from typing import Any
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.facts import scores_in
-from ckpttool.adapters.folders import numbered_folders, read_pretrained
+from ckpttool.adapters.folders import named_adapters, numbered_folders, read_pretrained
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
@@ -29,7 +29,9 @@ class Trainer(Adapter):
     name = "hf-trainer"
 
     def claims(self, probe: Probe) -> bool:
-        return bool({STATE_FILE, "training_args.bin"} & probe.files) and bool(weight_sets(probe))
+        return bool({STATE_FILE, "training_args.bin"} & probe.files) and bool(
+            weight_sets(probe) or named_adapters(probe)
+        )
 
     def read(self, probe: Probe) -> Checkpoint:
         draft = Draft(probe, self.name)
