@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,7 +32,11 @@ def _opened(file: Blob) -> Iterator[Any]:
     try:
         with h5py.File(stream(file, 1 << 14), "r") as root:
             yield root
-    except (OSError, RuntimeError, ValueError, TypeError, LookupError, OverflowError) as error:
+    except BaseException as error:
+        # These frames hold HDF5 handles on a Python file object. One still alive at exit crashes the interpreter.
+        traceback.clear_frames(error.__traceback__)
+        if not isinstance(error, (OSError, RuntimeError, ValueError, TypeError, LookupError, OverflowError)):
+            raise
         if "truncated file" in str(error) or file.size < 96:
             raise truncated(file.path, f"HDF5 finds only {file.size:,} bytes of it") from error
         raise corrupt(file.path, f"HDF5 cannot read it ({error})") from error

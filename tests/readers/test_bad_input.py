@@ -5,6 +5,8 @@ import json
 import os
 import pickle
 import struct
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -172,3 +174,9 @@ def test_reading_needs_no_preadv(monkeypatch):
     monkeypatch.delattr(os, "preadv", raising=False)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert ckpttool.inspect(FIXTURES / "hf/llama-bin", hash=True).fingerprint == expected
+
+
+def test_an_hdf5_error_that_is_still_held_at_exit_does_not_crash(tmp_path):
+    cut_in_half(path := copy_of(FIXTURES / "nnabla/adam/params_5.h5", tmp_path / "cut.h5"))
+    script = "import ckpttool, gc, sys\ntry: ckpttool.open(sys.argv[1])\nexcept Exception as e: e.me = e\ngc.freeze()"
+    assert subprocess.run([sys.executable, "-c", script, path]).returncode == 0
