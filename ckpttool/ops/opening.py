@@ -123,6 +123,9 @@ def _select(run: Path, selector: str, resources: Resources) -> Path:
     if picks.path is None:
         detail = f"there is no @{selector}: {picks.notes[-1]}"
         raise RefusedError(run, "no_checkpoint", detail, f"See what it holds with `ckpttool ls {run}`")
+    if picks.rivals:
+        detail = f"{picks.path.name} and {picks.rivals[0].name} are both the latest"
+        raise RefusedError(run, "ambiguous", detail, "Give the path of one")
     return picks.path
 
 

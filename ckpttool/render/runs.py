@@ -100,7 +100,7 @@ def _show_curves(screen: Screen, run: Run, metrics: Sequence[str]) -> None:
 def show_paths(screen: Screen, picks: Picks) -> None:
     """One path a line, for a shell to read. Only a terminal gets it escaped, as only there could it do harm."""
     for pick in picks.checkpoints:
-        if screen.stream.isatty():
+        if screen.stream.isatty() or not hasattr(screen.stream, "buffer"):
             screen.line(str(pick.path))
         else:
             screen.stream.flush()

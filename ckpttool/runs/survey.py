@@ -175,8 +175,11 @@ def _holds_a_run(folder: Candidate, inside: Sequence[_Folder]) -> bool:
     entries = [member.entry for each in inside for member in each.members if member.entry.is_own]
     if not parse_name(folder.entry.path.name).spans:
         return any(entry.kind == "numbered" for entry in entries)
-    # An experiment's folder may well be called `resnet_ep90`. One save has no best or last file of its own.
-    return any(entry.kind != "numbered" or entry.position != folder.entry.position for entry in entries)
+    if any(entry.kind == "numbered" and entry.position != folder.entry.position for entry in entries):
+        return True
+    # An experiment's folder may well be called `resnet_ep90`, and then a best or last file in it gives it away.
+    is_plainly_a_save = folder.save is not None or naming.names_only_a_checkpoint(folder.entry.path.name)
+    return not is_plainly_a_save and any(entry.kind != "numbered" for entry in entries)
 
 
 def survey(path: Path, max_memory: int, patterns: Sequence[str] = (), metrics_file: Path | None = None) -> Survey:

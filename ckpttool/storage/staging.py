@@ -179,9 +179,9 @@ def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
 
 
 @contextmanager
-def opened_to_write(path: Path) -> Iterator[int]:
+def opened_to_write(path: Path, *, create: bool = True) -> Iterator[int]:
     """A descriptor of its own for each caller, so that threads can fill different parts of one file."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | O_BINARY, 0o666)
+    descriptor = os.open(path, os.O_WRONLY | (os.O_CREAT if create else 0) | O_BINARY, 0o666)
     try:
         yield descriptor
     finally:

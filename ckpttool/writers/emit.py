@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ckpttool.compute.cluster_wire import on_worker
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.quantized import dequantized
 from ckpttool.model.errors import CheckpointError, DamagedError
@@ -35,9 +36,8 @@ def emit(plan: Plan, resources: Resources, *, force: bool = False, verify: bool 
     if is_remote(plan.folder):
         from ckpttool.writers.emit_remote import upload
 
-        upload(
-            plan, lambda file, path: _build(replace(plan, files=[file]), [path], resources, verify), resources, force
-        )
+        here = replace(resources, cluster=None)  # Each file is built on this machine's disk, which no worker sees.
+        upload(plan, lambda file, path: _build(replace(plan, files=[file]), [path], here, verify), here, force)
         return
     with os_errors(plan.path), staging(plan.folder) as stage:
         _build(plan, [stage.path(file.name) for file in plan.files], resources, verify)
@@ -78,10 +78,12 @@ def _write_span(span: Span) -> tuple[int, int]:
     """The CRC-32 of the bytes written, if it is wanted, and their number."""
     path, offset, with_crc = span.row.context
     itemsize, value = span.row.width, 0
-    with opened_to_write(path) as descriptor:
+    with opened_to_write(path, create=False) as descriptor:  # On a cluster, a unit may outlive its stage.
         for start, (chunk,) in span.chunks():
             write_at(descriptor, offset + start * itemsize, chunk)
             value = crc.crc32(chunk, value) if with_crc else 0
+        if on_worker():
+            os.fsync(descriptor)
     return value, (span.stop - span.start) * itemsize
 
 
@@ -107,7 +109,7 @@ def _verify(plan: Plan, paths: Sequence[Path], resources: Resources) -> None:
 
 
 def _same_bytes(span: Span) -> bool:
-    return all(bytes(meant) == bytes(found) for _, (meant, found) in span.chunks())
+    return all(bytes(meant) == bytes(found) for _, (meant, found) in span.chunks(1 << 18))
 
 
 def not_as_written(path: Path, detail: str) -> DamagedError:

@@ -74,12 +74,15 @@ def test_the_other_half_of_a_gan_stays_with_the_last_good_generator(tmp_path):
         save(tmp_path / f"D_step{step}.pt", step)
     assert going(tmp_path) == ["D_step1.pt", "G_step1.pt"]
     assert "same point" in ckpttool.latest(tmp_path).notes[0]
+    with pytest.raises(ckpttool.RefusedError, match="both the latest"):
+        ckpttool.open(f"{tmp_path}@latest")
 
 
-def test_a_best_model_inside_a_checkpoint(tmp_path):
+@pytest.mark.parametrize("inner", ["best/model.pt", "best_model/pytorch_model.bin"])
+def test_a_best_model_inside_a_checkpoint(tmp_path, inner):
     for step in (1, 2, 3):
         save(tmp_path / f"step_{step}/model.pt", step)
-    save(tmp_path / "step_1/best/model.pt")
+    save(tmp_path / "step_1" / inner)
     assert going(tmp_path) == ["step_2"]
 
 
