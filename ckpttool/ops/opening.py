@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -73,7 +74,9 @@ def is_a_run(path: Path, runs: tuple[Run, ...]) -> CheckpointError:
 def _runs(folder: Probe) -> tuple[Run, ...]:
     from ckpttool.runs.survey import survey_of
 
-    return survey_of(folder).runs
+    found = survey_of(folder)
+    # Such as a subfolder that could not be listed, which must not go unmentioned.
+    return tuple(replace(run, notes=(*found.notes, *run.notes)) for run in found.runs[:1]) + found.runs[1:]
 
 
 def _alone(folder: Probe, runs: tuple[Run, ...]) -> Entry | None:

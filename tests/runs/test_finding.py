@@ -200,3 +200,19 @@ def test_inspect_on_a_run_is_ls_and_its_final_model_is_what_opens(cli):
     assert ckpttool.open(run).path == run
     shown = cli("ls", run).out
     assert all(mark in shown for mark in ("latest", "best eval_loss", "final model = checkpoint-12", "█▁▆"))
+
+
+def test_a_subfolder_that_cannot_be_listed_is_mentioned(tmp_path, cli, monkeypatch):
+    loop(tmp_path / "open", [1.0])
+    loop(tmp_path / "closed", [1.0])
+    real = os.scandir
+
+    def scandir(path):
+        if os.path.basename(path) == "closed":
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    for command in ("ls", "validate"):
+        done = cli(command, tmp_path)
+        assert "closed: permission denied" in done.out + done.err
