@@ -49,7 +49,7 @@ def _show_run(screen: Screen, listing: RunListing, run: Run, everything: bool) -
             *(units.counter(getattr(entry, axis)) for axis in counters),
             *(units.number(entry.metrics.get(metric)) for metric in columns),
             units.size(entry.bytes),
-            units.age(now - entry.modified),
+            units.age(now - entry.modified) if entry.modified else "",
             Styled(entry.status, "dim" if entry.status == "complete" else "bad"),
             Styled(_marks(listing, entry), "good" if entry.is_own else "dim"),
         ]

@@ -25,7 +25,7 @@ from ckpttool.runs.ordering import in_order
 from ckpttool.runs.scores import recorded_best, with_scores
 from ckpttool.runs.series import classify
 from ckpttool.storage import removal
-from ckpttool.storage.files import Listing, is_link, lexists, require_answered
+from ckpttool.storage.files import Listing, is_link, is_remote, lexists, require_answered
 
 _NEVER_RUNS = {"__pycache__", "node_modules", "site-packages", "wandb", "lost+found", "superseded"}
 _NOT_ENTERED_IF_IT_HAS = {"pyvenv.cfg", removal.TRASH_MARK}
@@ -200,7 +200,7 @@ def survey_of(root: Probe, patterns: Sequence[str] = (), metrics_file: Path | No
     if itself is not None:
         found = walk.with_final_model(root, found if _holds_a_run(itself, found) else [])
     with suppress(CheckpointError):  # Such as `best.pt` beside the `checkpoints` folder that it points into.
-        beside = root.parent.listing
+        beside = Listing((), ()) if is_remote(path) else root.parent.listing
         walk.links += [
             link for name in (*beside.files, *beside.folders) if (link := root.parent.path / name).is_symlink()
         ]

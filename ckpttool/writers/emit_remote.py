@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import Resources
 from ckpttool.storage.files import os_errors
 from ckpttool.storage.staging import require_space
@@ -31,8 +31,6 @@ def require_room_to_upload(plan: Plan) -> None:
 def upload(plan: Plan, build: Callable[[FilePlan, Path], None], resources: Resources, force: bool) -> None:
     from ckpttool.storage.remote.upload import uploading
 
-    if resources.cluster is not None:
-        raise usage("a cluster cannot write to a store", "Leave out --cluster, or write to a shared disk", plan.path)
     with os_errors(Path(tempfile.gettempdir())), uploading(plan.folder) as stage:
         for file in plan.files:
             build(file, stage.path(file.name))

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import copy_of, peak_memory, raw_bytes, samples
+from support import MEMORY_BOUND, copy_of, peak_memory, raw_bytes, real_model, samples
 
 import ckpttool
 
@@ -222,14 +222,10 @@ def test_a_local_command_imports_nothing_remote(tmp_path):
 def test_memory_is_bounded_for_a_gigabyte(web):
     hollow_model(web.folder / "m", "model.safetensors", 10)
     url = f"{web.url}/m/model.safetensors"
-    peak = peak_memory("diff", url, f"{url}?again", "--jobs", 8)
-    print("PEAK", peak >> 20, sum(web.sent), len(web.requests))
-    assert peak < 350 << 20
+    assert peak_memory("diff", url, f"{url}?again", "--jobs", 8) < MEMORY_BOUND
 
 
 @pytest.mark.slow
 def test_a_model_on_the_hub(cli):
-    from support import real_model
-
     name = "sentence-transformers/all-MiniLM-L6-v2"
     assert cli("diff", real_model(name), f"hf://{name}", "--json").json["verdict"] == "identical"

@@ -22,6 +22,7 @@ from ckpttool.storage.remote.store import Info, Transient, attempt
 
 _CACHE_BYTES = 48 * MIB
 _SMALLEST = 64 << 10
+_FOR_A_NUMBER = 4 << 10  # Some formats put a count before each tensor.
 _LARGEST = 8 * MIB
 _RANGES_AHEAD = 2
 _RANGES_REMEMBERED = 256
@@ -94,7 +95,8 @@ class _Cache:
             try:
                 data = memoryview(pending.result())
             except Exception:
-                found.data = None  # The failure is not kept for a later reader.
+                with self._lock:
+                    found.data = None  # The failure is not kept for a later reader.
                 raise
             stop = min(end, found.stop)
             out[position - offset : stop - offset] = data[position - found.start : stop - found.start]
@@ -115,7 +117,8 @@ class _Cache:
             run = max(before, default=0)
             if in_bulk or (end - start >= MIB // 2 and any(each.run >= _LARGEST for each in own)):
                 run = max(run, _LARGEST)
-            size = max(min(end - start, _LARGEST), min(run, largest), _SMALLEST)
+            least = _FOR_A_NUMBER if end - start <= 8 else _SMALLEST
+            size = max(min(end - start, _LARGEST), min(run, largest), least)
             found = self._request(blob, file, own, start, size, run)
         self._ranges.remove(found)
         self._ranges.append(found)

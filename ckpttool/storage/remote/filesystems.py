@@ -17,6 +17,10 @@ from ckpttool.storage.remote.store import FOLDER, Info, Store, Transient
 _TRANSIENT_WORDS = ("Timeout", "Connect", "Protocol", "Payload", "ReadError", "ChunkedEncoding")
 
 
+def _status(error: Exception) -> object:
+    return getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+
+
 class _FilesystemStore(Store):
     protocol: str
 
@@ -45,8 +49,7 @@ class _FilesystemStore(Store):
         return {each["name"].rstrip("/").rpartition("/")[2]: self._info(each) for each in listed}
 
     def explain(self, path: RemotePath, error: Exception) -> Exception:
-        name = type(error).__name__
-        status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+        name, status = type(error).__name__, _status(error)
         if isinstance(status, int):
             return store.for_status(path, status)
         if isinstance(error, (FileNotFoundError, PermissionError)):
@@ -99,14 +102,20 @@ class HubStore(_FilesystemStore):
         return f"{kind}{where.repo_id}@{path.view.commits[repository]}/{where.path_in_repo}".rstrip("/")
 
     def info(self, path: RemotePath) -> Info | None:
-        try:
-            return super().info(path)
-        except (NotImplementedError, ValueError):
-            pass
+        if path.names:
+            try:
+                return super().info(path)
+            except (NotImplementedError, ValueError):
+                pass
+            except Exception as error:
+                if _status(error) == 404:  # Such as NAME@latest, which is no revision.
+                    return None
+                raise
         raise UnreadableError(path, "not_found", "this names no repository", "Write hf://OWNER/NAME")
 
     def children(self, folder: RemotePath) -> dict[str, Info | None]:
-        return super().children(folder) if folder.names else {}  # An owner's repositories are no folder.
+        is_owner = len(folder.names) < (2 if folder.origin.host in ("datasets", "spaces") else 1)
+        return {} if is_owner else super().children(folder)
 
     def describe(self, fields: Any) -> Info:
         return Info(fields["size"], 0, str(fields.get("blob_id", "")))
