@@ -22,7 +22,7 @@ from ckpttool.model.tensor import Role, Tensor
 from ckpttool.ops import convert_paths
 from ckpttool.ops.convert_state import Shaper
 from ckpttool.ops.opening import load_checkpoint
-from ckpttool.storage.files import PathLike, as_path
+from ckpttool.storage.files import PathLike, as_path, require_writable
 from ckpttool.writers.bundle import DEFAULT_PACKAGING, Bundle, ForeignObject, Omission, Packaging, Target
 from ckpttool.writers.emit import emit, require_room
 from ckpttool.writers.plan import Plan
@@ -119,6 +119,7 @@ class Job:
 
     def run(self, checkpoint: Checkpoint, *, made_from: Sequence[Checkpoint] = (), notes: Sequence[str]) -> Conversion:
         """`made_from` lists the sources of a checkpoint that was computed from several."""
+        require_writable(self.destination)
         convert_paths.require_applicable(self.packaging, self.target)
         selected = select_tensors(checkpoint, self.selection)
         checkpoint.require_whole(selected.roles)

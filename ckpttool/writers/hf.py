@@ -15,7 +15,7 @@ from ckpttool.containers.tree_json import tensor_leaves
 from ckpttool.model.errors import CheckpointError, RefusedError, usage
 from ckpttool.model.tensor import Tensor, tied_groups, untied
 from ckpttool.model.tree import children, key_text
-from ckpttool.storage.files import as_path, exists, files_under, is_dir, lexists, list_folder, require_writable
+from ckpttool.storage.files import as_path, exists, files_under, is_dir, lexists, list_folder
 from ckpttool.writers import hf_sides
 from ckpttool.writers.bundle import Bundle, ForeignObject, Omission, Packaging, cannot_hold
 from ckpttool.writers.hf_sides import PIPELINE_INDEX, Sides
@@ -131,7 +131,6 @@ class _Folder:
 
 
 def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
-    require_writable(destination)
     if lexists(destination) and not is_dir(destination):
         raise RefusedError(destination, "exists", "it is a file, and the hf target is a folder", "Name a folder")
     if not bundle.weights:

@@ -115,5 +115,10 @@ def test_the_other_commands_that_write(s3, cli, tmp_path, monkeypatch):
 
 
 def test_a_web_server_is_only_read(web, cli, model):
-    for arguments in (["convert", model, f"{web.url}/a.pt"], ["prune", web.url, "--keep", 1, "--yes"]):
+    for arguments in (
+        ["convert", model, f"{web.url}/a.pt"],
+        ["convert", model, f"{web.url}/a", "--to", "hf"],
+        ["prune", web.url, "--keep", 1, "--yes"],
+    ):
         assert cli(*arguments, "--json").json["error"]["cause"] == "read_only_store"
+    assert not web.requests
