@@ -15,15 +15,16 @@ from ckpttool.adapters.weight_files import read_weights, weight_sets
 from ckpttool.containers.text import read_json_object
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role
 
 PLACEHOLDERS = "placeholder_weights"
 CONFIG_FILES = ("config.json", "adapter_config.json")
-_STATE_FILE = re.compile(
+_STATE_FILE = regex(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint|dl_state_dict|training_args"
     r"|training_state|trainer_state|ema|ema_model|model_ema|lr_scheduler)(_\d+)?\.(pt|pth|bin|pkl|safetensors)"
 )
-_SIDE_FILE = re.compile(
+_SIDE_FILE = regex(
     r"(\w+_config|tokenizer|special_tokens_map|added_tokens|vocab|normalizer|chat_template|modules)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja|README\.md"
 )

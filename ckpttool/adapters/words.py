@@ -6,8 +6,9 @@ import re
 from functools import lru_cache
 
 from ckpttool.model.history import Mode
+from ckpttool.model.regex import regex
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_WORD = regex(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 LOWER_IS_BETTER = frozenset({
     "loss", "losses", "error", "err", "wer", "cer", "perplexity", "ppl", "mse", "rmse", "mae", "mape", "nll", "fid",
