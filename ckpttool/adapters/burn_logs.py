@@ -12,11 +12,12 @@ from ckpttool.adapters.words import is_score_name, is_setting_name
 from ckpttool.containers.text import read_text
 from ckpttool.model.errors import UnreadableError
 from ckpttool.model.history import Log
+from ckpttool.model.regex import regex
 from ckpttool.storage.files import file_size
 
 _SPLITS = ("valid", "train")
-_EPOCH = re.compile(r"epoch-(\d{1,18})")
-_LINE = re.compile(
+_EPOCH = regex(r"epoch-(\d{1,18})")
+_LINE = regex(
     r"(?P<value>[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf))(\s*,\s*(?P<count>\d{1,18}|final))?", re.IGNORECASE
 )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from ckpttool.model.regex import regex
 
 FORMAT = "checkpointer"
 VERSION = 1
@@ -11,5 +11,5 @@ MARK = "ckpttool_checkpointer"
 WEIGHTS_FILE = "model.safetensors"
 CONFIG_FILE = "config.json"
 STATE_FILE = "training_state.pt"
-FOLDER = re.compile(r"step_(\d{1,18})")
+FOLDER = regex(r"step_(\d{1,18})")
 SUPERSEDED = "superseded"

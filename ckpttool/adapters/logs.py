@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,9 +16,10 @@ from ckpttool.containers.tensorboard import read_scalars
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.history import Axis, Goal, History, Log
+from ckpttool.model.regex import regex
 
 _TABLES = ("metrics.csv", "summary.csv", "metrics.jsonl")
-_EVENTS = re.compile(r"events\.out\.tfevents\..*")
+_EVENTS = regex(r"events\.out\.tfevents\..*")
 _LOG_FOLDERS = ("logs", "log", "tensorboard", "tb", "tb_logs", "events")
 CHECKPOINT_FOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt", "weights", "snapshots")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,11 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.zero_weights import merge_weights, mismatch, placeholders, stored_weights
 from ckpttool.containers.document import parsing
 from ckpttool.model.errors import DamagedError, UnreadableError, corrupt
+from ckpttool.model.regex import regex
 from ckpttool.model.tree import OrderedState, children, lookup
 
-_RANK = re.compile(r"zero_pp_rank_(\d{1,9})_?mp_rank")
-_LATER_MODEL_RANK = re.compile(r"mp_rank_0*[1-9]")
+_RANK = regex(r"zero_pp_rank_(\d{1,9})_?mp_rank")
+_LATER_MODEL_RANK = regex(r"mp_rank_0*[1-9]")
 _MODEL_STATES, _OPTIM_STATES = "model_states.pt", "optim_states.pt"
 # The engine's own counters and tables, which are not what the script recorded of its progress.
 _ENGINE_KEYS = frozenset({

@@ -9,13 +9,14 @@ from typing import Any
 
 from ckpttool.containers.pickle_machine import Builder
 from ckpttool.containers.zip_archive import Member, read_small
+from ckpttool.model.regex import regex
 from ckpttool.model.tree import Global, PickledObject
 
 BUILDERS: dict[str, Builder] = {
     f"torch.jit._pickle.{name}": lambda value, *tag: value
     for name in ("build_intlist", "build_doublelist", "build_boollist", "build_tensorlist", "restore_type_tag")
 }
-_MODULE_CLASS = re.compile(
+_MODULE_CLASS = regex(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.MULTILINE
 )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -14,11 +13,12 @@ from ckpttool.containers.text import read_text
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History
+from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 
 LATEST = "latest"
-_TAG = re.compile(r"global_step(\d{1,18})")
-_RANK_FILE = re.compile(r"(\w*mp_rank_\d+_(model|optim)|layer_\d+(-model_\d+)?-model)_states\.pt")
+_TAG = regex(r"global_step(\d{1,18})")
+_RANK_FILE = regex(r"(\w*mp_rank_\d+_(model|optim)|layer_\d+(-model_\d+)?-model)_states\.pt")
 
 
 class DeepSpeed(Adapter):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 
 from ckpttool.adapters.base import Adapter, Save
@@ -14,9 +13,10 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.weight_files import weight_sets
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History
+from ckpttool.model.regex import regex
 
 _STATE_FILE = "training_state.pt"
-_FOLDER = re.compile(r"step_(\d{1,18})")
+_FOLDER = regex(r"step_(\d{1,18})")
 
 
 class Graphcore(Adapter):

@@ -20,10 +20,11 @@ from ckpttool.containers.text import decode_text, read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, OptimizerInfo, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
 from ckpttool.model.history import History, Log
+from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role, Tensor
 
-_INDEX_NAME = re.compile(r"checkpoint_(\d{1,18})\.json")
-_MEMBER_NAME = re.compile(r"(?:.*_)?(?:params|states)_(\d{1,18})\.h5")
+_INDEX_NAME = regex(r"checkpoint_(\d{1,18})\.json")
+_MEMBER_NAME = regex(r"(?:.*_)?(?:params|states)_(\d{1,18})\.h5")
 _NNP_MARK = "nnp_version.txt"
 _SERIES = ".series.txt"
 _SOLVERS = {

@@ -18,10 +18,11 @@ from ckpttool.containers.text import read_json_object
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log, Mode
+from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 
 STATE_FILE = "trainer_state.json"
-_FOLDER = re.compile(r"checkpoint-(\d{1,18})")
+_FOLDER = regex(r"checkpoint-(\d{1,18})")
 _UNFINISHED = f"it has no {STATE_FILE}, which is written last"
 
 

@@ -71,7 +71,7 @@ def run_chapters(
 def _strays(folder: Path, entries: Sequence[Entry]) -> Section:
     rows = []
     for entry in entries:
-        cells = os.path.relpath(entry.path, folder), entry.status, _number(entry.bytes, ","), entry.why
+        cells = os.path.relpath(str(entry.path), str(folder)), entry.status, _number(entry.bytes, ","), entry.why
         rows.append(TableRow(cells, entry.status, "plain" if entry.status == "complete" else "bad"))
     caption = "Final models, exports and copies outside the folders of the checkpoints. They are not counted above."
     return Section("Other models", caption, Table(("model", "status", "bytes", "remarks"), rows))
@@ -164,7 +164,7 @@ def _checkpoints(standing: _Standing, metrics: Sequence[str]) -> Table:
         status = "broken" if fault and entry.status == "complete" else entry.status
         remarks = ["best"] * (entry is standing.best) + ["latest"] * (entry is standing.latest)
         remarks += {"final": ["final model"], "best": ["named best"]}.get(entry.kind, [])
-        remarks += [f"same as {os.path.relpath(entry.copy_of, entry.run)}"] if entry.copy_of else []
+        remarks += [f"same as {os.path.relpath(str(entry.copy_of), str(entry.run))}"] if entry.copy_of else []
         if fault:
             remarks.append(entry.why or fault)
         elif reason := unmapped.get(str(entry.path)):
@@ -188,7 +188,7 @@ def _overview(found: Survey, standings: Sequence[_Standing]) -> Chapter:
     rows = []
     for each in standings:
         cells = (
-            os.path.relpath(each.run.path, found.path),
+            os.path.relpath(str(each.run.path), str(found.path)),
             _number(len(each.run.entries), ","),
             _number(len(each.faults), ","),
             each.best.name if each.best else None,
