@@ -11,7 +11,12 @@ from numpy.typing import NDArray
 from ckpttool.containers.numbers import decode
 from ckpttool.model.dtypes import DType
 
-_NAMES = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.FLOAT8_E4M3FN: "e4m3", DType.FLOAT8_E5M2: "e5m2"}
+_NAMES: dict[DType, Any] = {
+    DType.FLOAT32: "f32",
+    DType.FLOAT16: "f16",
+    DType.FLOAT8_E4M3FN: "e4m3",
+    DType.FLOAT8_E5M2: "e5m2",
+}
 # The lower halves of a float32 that lie on and beside each place where rounding to float16 can turn.
 _LOWER_HALVES = (0, 1, 0x1000, 0x1001, 0x3000, 0x8000, 0xFFFF)
 

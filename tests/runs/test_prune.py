@@ -328,3 +328,12 @@ def test_experiments_whose_names_hold_a_number_of_epochs_are_not_saves_of_one_ru
     for name in ("resnet_ep90", "resnet_ep120"):
         save(tmp_path / name / "best.pt", 3)
     assert ckpttool.prune(tmp_path, Policy(keep=1), recursive=True).delete == []
+
+
+def test_a_journal_of_version_1_is_finished_but_spares_a_file_written_since(tmp_path):
+    copy_of(FIXTURES / "stored/prune-journal-v1.json", tmp_path / ".ckpttool-prune-0.json")
+    for name, seconds in (("params_5.h5", 2), ("states_5.h5", 1)):
+        (tmp_path / name).write_bytes(b"cut")
+        os.utime(tmp_path / name, (seconds, seconds))
+    ckpttool.prune(tmp_path, Policy(keep=1), apply=True)
+    assert names(tmp_path) == ["params_5.h5"]
