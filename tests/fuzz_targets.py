@@ -40,7 +40,7 @@ def _unpacked(seeds):
 
 
 SEEDS = {
-    "pickle": lambda: _torch_pickles() + _files("torch/legacy.pth", "torch/kinds.pth", "emmental/one-file/*_4.pth"),
+    "pickle": lambda: _torch_pickles() + _files("torch/legacy.pth", "fuzz/kinds.pth", "emmental/one-file/*_4.pth"),
     "zip": lambda: _files("torch/scripted.pt", "torch/epochs/epoch_1.pt", "torch/timm/last.pth.tar"),
     "safetensors": lambda: _files(
         "hf/lora/*.safetensors", "hf/accelerate/*_9/*.safetensors", "stored/**/*.safetensors"
