@@ -17,7 +17,7 @@ from ckpttool.model.dtypes import DType
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Source, Tensor
 
-_ELEMENTS_AT_ONCE = 1 << 18
+_ELEMENTS_AT_ONCE = 1 << 19
 _GLANCE_BYTES = 1 << 14
 
 

@@ -21,6 +21,7 @@ Array = NDArray[Any]
 
 # Products are summed this many at a time and the sums added in float64, which bounds the rounding of float32.
 _BLOCK = 512
+_PLAIN_ELEMENTS = 1 << 18
 _CAREFUL_ELEMENTS = 1 << 15
 _FEW_ELEMENTS = 1 << 12  # Below this, float64 costs no more than float32.
 # A sum of squares above this has lost nothing that matters to the squares that vanished.
@@ -45,6 +46,15 @@ def distance(a: memoryview, type_a: DType, b: memoryview, type_b: DType, toleran
         return Distance(changed=changed, beyond=changed > 0)
     size = max(_exact_size(type_a), _exact_size(type_b), 8 if count < _FEW_ELEMENTS else 4)
     with np.errstate(all="ignore"):
+        if type_a is type_b is DType.BFLOAT16 and tolerance is None and (found := _bfloat16(a, b)) is not None:
+            return found
+        if count > _PLAIN_ELEMENTS:
+            total = Distance()
+            for first in range(0, count, _PLAIN_ELEMENTS):
+                sides = ((a, type_a.itemsize), (b, type_b.itemsize))
+                part_a, part_b = (raw[first * n : (first + _PLAIN_ELEMENTS) * n] for raw, n in sides)
+                total.add(distance(part_a, type_a, part_b, type_b, tolerance))
+            return total
         for each in (4, 8):
             if size <= each and (found := _plain(a, type_a, b, type_b, each, tolerance)) is not None:
                 return found
@@ -59,6 +69,28 @@ def _exact_size(dtype: DType) -> int:
     if dtype.category == "complex":
         return 16
     return max(dtype.itemsize if dtype.category == "float" else 2 * dtype.itemsize, 4)
+
+
+def _bfloat16(a: memoryview, b: memoryview) -> Distance | None:
+    """The commonest case in the fewest passes: the lengths come from the stored bits, and only the gap is widened.
+
+    None for what `_plain` must look at. The library's own squared distance loses near neighbours to cancellation.
+    """
+    count = len(a) // 2
+    if count < _FEW_ELEMENTS or count % _BLOCK:
+        return None
+    gap, y = np.frombuffer(scratch("compare rows", 8 * count), "f4").reshape(2, count)
+    if not (simd_casts.cast(a, DType.BFLOAT16, gap) and simd_casts.cast(b, DType.BFLOAT16, y)):
+        return None
+    gap -= y
+    xx, yy = (simd_casts.bfloat16_dot(each, each, _BLOCK) for each in (a, b))
+    (gaps,) = _dots(gap[None], gap[None], _BLOCK)
+    if not math.isfinite(xx + yy + gaps) or min(xx, yy, gaps) < _SMALLEST_SUM[4]:
+        return None
+    xy = (xx - gaps) / 2 + yy / 2 if gaps <= min(xx, yy) / 2 else simd_casts.bfloat16_dot(a, b, _BLOCK)
+    changed = int(np.count_nonzero(np.not_equal(gap, 0, out=y.view(bool)[:count])))
+    peak = max(float(gap.max()), -float(gap.min()))
+    return Distance(changed, True, peak, Decimal(xx), Decimal(yy), Decimal(xy), Decimal(gaps))
 
 
 def _plain(
@@ -114,7 +146,7 @@ def _exceeds(x: Array, y: Array, tolerance: Tolerance) -> bool:
 def _widen(raw: memoryview, dtype: DType, out: Array, any_order: bool) -> None:
     """Into float32, a float16 that is not finite comes out as `_FLOAT16_NONFINITE` or more."""
     narrow, in_pairs = out.itemsize == 4, len(out) % 2 == 0
-    if narrow and simd_casts.cast(raw, dtype, out):
+    if narrow and dtype is not DType.BFLOAT16 and simd_casts.cast(raw, dtype, out):
         return
     if narrow and dtype is DType.BFLOAT16 and any_order and in_pairs:
         pairs, bits = np.frombuffer(raw, "<u4"), out.view(np.uint32)

@@ -1,4 +1,4 @@
-"""The casts that numpy does slowly, through numkong's vector kernels where it is installed and found to be exact."""
+"""The casts and sums that numpy does slowly, through numkong's vector kernels where it is installed and found to be exact."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ckpttool.containers.numbers import decode
 from ckpttool.model.dtypes import DType
 
 _NAMES: dict[DType, Any] = {
+    DType.BFLOAT16: "bf16",
     DType.FLOAT32: "f32",
     DType.FLOAT16: "f16",
     DType.FLOAT8_E4M3FN: "e4m3",
@@ -27,6 +28,14 @@ def cast(raw: memoryview, source: DType, out: NDArray[Any]) -> bool:
         return False
     _run(np.frombuffer(raw, np.uint8), source, out)
     return True
+
+
+def bfloat16_dot(a: memoryview, b: memoryview, block: int) -> float:
+    """For a whole number of blocks, once `cast` has taken bfloat16. Each is summed in float32, and those in float64."""
+    import numkong
+
+    left, right = (np.frombuffer(each, "<u2").reshape(-1, block) for each in (a, b))
+    return float(np.add.reduce(np.asarray(numkong.dot(left, right, "bf16")), axis=None, dtype=np.float64))
 
 
 def _run(octets: NDArray[np.uint8], source: DType, out: NDArray[Any]) -> None:

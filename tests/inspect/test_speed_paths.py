@@ -43,3 +43,23 @@ def test_only_views_turned_alike_are_read_in_stored_order(tmp_path):
     assert [each.read() for each in in_stored_order(found["a"], found["b"])] == [raw_bytes(a), raw_bytes(b)]
     assert in_stored_order(found["a"], found["other way"]) == (found["a"], found["other way"])
     assert in_stored_order(found["gaps"]) == (found["gaps"],)
+
+
+@pytest.mark.parametrize("change", ["a few last bits", "unrelated", "signs of zeros", "tiny", "huge", "constant"])
+def test_the_bfloat16_path_of_diff_agrees_with_float64(tmp_path, change):
+    generator = torch.Generator().manual_seed(0)
+    a, noise = (torch.randn(3 << 18, generator=generator) for _ in range(2))
+    a = {"tiny": a * 1e-30, "huge": a * 1e30, "constant": torch.full_like(a, 0.7)}.get(change, a).bfloat16()
+    b = noise.bfloat16() if change == "unrelated" else a.clone()
+    b.view(torch.int16)[:: 1 if change == "constant" else 1000] += 1
+    if change == "signs of zeros":
+        a[1:500], b[1:500] = 0.0, -0.0
+    for name, tensor in (("a.pt", a), ("b.pt", b)):
+        torch.save({"w": tensor}, tmp_path / name)
+    (found,) = ckpttool.diff(tmp_path / "a.pt", tmp_path / "b.pt").tensors
+    a, b = a.double(), b.double()
+    expected = [(a - b).abs().max(), (a - b).norm() / a.norm(), a.dot(b) / a.norm() / b.norm()]
+    assert [found.max_abs, found.rel_l2, found.cosine] == pytest.approx(
+        list(map(float, expected)), rel=1e-5, abs=1e-7 * (change == "unrelated")
+    )
+    assert found.changed == (a != b).sum()
