@@ -71,6 +71,13 @@ def evict(*paths):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def cache_only(data, *paths):
+    """Have these files and folders in the page cache, and none of the other data, which would crowd out the output."""
+    evict(*filter(Path.is_file, data.rglob("*")))
+    files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
+    subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
+
+
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [SECTION...] [--data DIR] [--out DIR] [--repeats N]
 
-The data takes about 55 GB for all sections and 5.4 GB for `rivals`. It is kept in --data for the next run.
+The data takes about 60 GB for all sections and 5.4 GB for `rivals`. It is kept in --data for the next run.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from harness import CKPTTOOL, HERE, empty, evict, machine, make, race, row, table
+from harness import CKPTTOOL, HERE, cache_only, empty, evict, machine, make, race, row, table
 
 SCRIPT = [sys.executable, HERE / "torch_scripts.py"]
 
@@ -22,6 +22,7 @@ def rivals(data, out, race):
     folder = make("standard", data)
     pt, same, other, wide = (folder / name for name in ("a.pt", "a.safetensors", "b.safetensors", "float32.pt"))
     made = out / "out.safetensors"
+    cache_only(data, folder)
     start_up = [sys.executable, "-c", "import click"]
     jobs = {
         "`inspect` a .pt": (["inspect", pt], ["inspect", pt], start_up),
@@ -91,6 +92,7 @@ def one_tensor(data, out, race):
         small, large = (
             _commands(folder / form.format(size), folder / form.format(size), out) for size in ("small", "large")
         )
+        cache_only(data, folder / form.format("small"), folder / form.format("large"))
         for name in ("`diff`", "`validate`", "`convert`", "`inspect --hash`"):
             _growth(race, f"{form.split('-')[0]}, {name}", small[name], large[name], warm_up=False)
 

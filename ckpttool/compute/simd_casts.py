@@ -1,4 +1,4 @@
-"""The casts and sums that numpy does slowly, through numkong's vector kernels where it is installed and found to be exact."""
+"""The casts and sums that numpy does slowly, through numkong's vector kernels where those are found to work."""
 
 from __future__ import annotations
 
