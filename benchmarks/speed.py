@@ -58,6 +58,12 @@ def _growth(race, label, small, large, **options):
     row(label, before, after, f"{after.seconds / before.seconds:.1f}x")
 
 
+def _control(race, label, small, large, **options):
+    """How the machine itself scales on the same files."""
+    before, after = race({"small": small, "large": large}, warm_up=False, **options).values()
+    row(label, f"{before.seconds:.2f} s", f"{after.seconds:.2f} s", f"{after.seconds / before.seconds:.1f}x")
+
+
 def _commands(a, b, out):
     return {
         "`inspect --hash`": ["inspect", a, "--hash"],
@@ -82,6 +88,7 @@ def tenfold(data, out, race):
     table("from a cold disk", "1.08 GB", "10.8 GB", "growth")
     for name in small:
         _growth(race, name, small[name], large[name], before=cold, warm_up=False)
+    _control(race, "`cat` of both", ["cat", *files[:2]], ["cat", *files[2:]], before=cold)
     empty(out)
 
 
@@ -95,6 +102,9 @@ def one_tensor(data, out, race):
         cache_only(data, folder / form.format("small"), folder / form.format("large"))
         for name in ("`diff`", "`validate`", "`convert`", "`inspect --hash`"):
             _growth(race, f"{form.split('-')[0]}, {name}", small[name], large[name], warm_up=False)
+    sizes = [folder / f"transposed-{size}.pt" for size in ("small", "large")]
+    cache_only(data, *sizes)
+    _control(race, "`cp`", *(["cp", file, out] for file in sizes))
 
 
 def dtypes(data, out, race):

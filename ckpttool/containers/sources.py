@@ -66,7 +66,9 @@ class Strided(Source):
         """Each chunk of a transposed tensor visits every stored row, so it takes a good piece of each."""
         if self.strides[0] == max(self.strides):
             return CHUNK_BYTES
-        return min(max(math.prod(self.shape[1:]) * _BYTES_WORTH_A_READ, CHUNK_BYTES), _LARGEST_CHUNK_BYTES)
+        columns = math.prod(self.shape[1:])
+        size = min(max(columns * _BYTES_WORTH_A_READ, CHUNK_BYTES), _LARGEST_CHUNK_BYTES)
+        return size - size % (columns * self.itemsize) or size  # Part of a row costs as many reads as many rows.
 
     def read_into(self, start: int, out: memoryview) -> None:
         import numpy as np
