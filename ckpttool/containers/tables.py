@@ -24,6 +24,7 @@ _SPACE_GROUPED = regex(r"(?<=\d)[ '\u00a0\u202f\u2019](?=\d{3}(?!\d))")
 _WRAPPED = regex(r"(?:tensor|np\.\w+)\(([^,()]+)(?:,.*)?\)")
 _REMARK = regex(r"^[ \t]*(#|//|```).*$", re.MULTILINE)
 _JSON_START = regex(r'\s*(\{|\[\s*[]{["\d])')
+_NOT_SPACE = regex(r"\S")
 _EMPTY = {"", "na", "n/a", "#n/a", "none", "null", "-", "--"}
 
 
@@ -43,7 +44,7 @@ def read_records(path: Path) -> list[Record]:
 def _json_records(path: Path, text: str) -> list[Record]:
     values: list[Any] = []
     position, decoder = 0, json.JSONDecoder()
-    while start := re.compile(r"\S").search(text, position):
+    while start := _NOT_SPACE.search(text, position):
         try:
             value, position = decoder.raw_decode(text, start.start())
         except (ValueError, RecursionError):

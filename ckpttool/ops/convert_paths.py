@@ -16,7 +16,7 @@ from ckpttool.writers.hf_sides import is_same_file
 from ckpttool.writers.plan import Plan
 
 TARGETS: tuple[Target, ...] = get_args(Target)
-_ENDINGS: dict[Target, str] = {"safetensors": ".safetensors", "torch": ".pt", "hf": "-hf", "nnabla": ".h5"}
+ENDINGS: dict[Target, str] = {"safetensors": ".safetensors", "torch": ".pt", "hf": "-hf", "nnabla": ".h5"}
 _BY_SUFFIX: dict[str, Target] = {
     ".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch", ".h5": "nnabla",
 }  # fmt: skip
@@ -35,7 +35,7 @@ def require_file_name(destination: PathLike, target: Target) -> None:
     """`Path` drops a trailing slash, which would turn `out/` into a file called `out`."""
     if target in ("safetensors", "torch") and str(destination).endswith(("/", os.sep)):
         path = as_path(destination)
-        raise usage(f"the {target} target is one file", f"Name it, such as {path / 'model'}{_ENDINGS[target]}", path)
+        raise usage(f"the {target} target is one file", f"Name it, such as {path / 'model'}{ENDINGS[target]}", path)
 
 
 def require_applicable(packaging: Packaging, target: Target) -> None:
@@ -55,7 +55,7 @@ def default_destination(source: Path, target: Target, whole: bool) -> Path:
     if source.name in ("", ".."):
         source = Path(os.path.relpath(os.path.dirname(os.path.abspath(source)))) / Path(os.path.abspath(source)).name
     stem = source.name if is_dir(source) else stem_of(source.name) or source.name
-    ending = "-nnabla" if target == "nnabla" and whole else _ENDINGS[target]
+    ending = "-nnabla" if target == "nnabla" and whole else ENDINGS[target]
     return source.with_name(f"{stem}{'-converted' if stem + ending == source.name else ''}{ending}")
 
 

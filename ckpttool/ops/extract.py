@@ -59,7 +59,7 @@ def extract(
         if picks.metrics_asked > 1:
             target = convert_paths.choose_target(to or "safetensors", None)
             name = "best_model_" + re.sub(r"[^\w.@-]", "_", pick.metric or "")
-            path /= name if target == "hf" else name + convert_paths._ENDINGS[target]
+            path /= name if target == "hf" else name + convert_paths.ENDINGS[target]
         else:
             is_pretrained = checkpoint.path.is_dir() and config_in(checkpoint.path) is not None
             target = convert_paths.choose_target(to, path, "hf" if is_pretrained else None)

@@ -226,7 +226,8 @@ def _companions(run: Run, reasons: Reasons, fallbacks: Collection[Path]) -> _Kep
         if kept and _RANK.search(name):
             ranks.setdefault(_RANK.sub("", name), []).append({entry.number: entry for entry in whole})
     for first, *others in ranks.values():  # The newest save that every rank finished.
-        anchors |= [{}, *({n: entry} for n, entry in first.items() if all(n in each for each in others))][-1]
+        if finished := [number for number in first if all(number in each for each in others)]:
+            anchors[finished[-1]] = first[finished[-1]]
     for entry in run.entries:
         anchor = anchors.get(entry.number) or (None if entry.has_weights else weights.get(entry.number))
         if anchor and entry.number is not None and entry.status == "complete" and entry.path not in reasons:

@@ -19,6 +19,7 @@ from pathlib import Path
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.run import Stamp
 from ckpttool.storage.files import is_remote, list_folder, os_errors, require_writable
+from ckpttool.storage.staging import sync_folder
 
 OUR_PREFIX = ".ckpttool-"
 TRASH_MARK = ".ckpttool-trash"
@@ -220,9 +221,5 @@ def _erase(path: Path) -> None:
 
 
 def _sync(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with suppress(OSError):  # A folder that cannot be synced does not stop a removal.
+        sync_folder(folder)
