@@ -10,7 +10,8 @@ from typing import get_args
 from ckpttool.adapters.names import stem_of
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.storage.files import PathLike, as_path, exists, is_dir, is_remote
-from ckpttool.storage.staging import nearest_existing, recover
+from ckpttool.storage.staging import recover
+from ckpttool.storage.writing import nearest_existing
 from ckpttool.writers.bundle import Packaging, Target
 from ckpttool.writers.hf_sides import is_same_file
 from ckpttool.writers.plan import Plan

@@ -1,12 +1,13 @@
-"""One process at a time in a folder."""
+"""One process at a time in a folder or on a file."""
 
 from __future__ import annotations
 
 import os
-import socket
+import platform
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ckpttool.model.errors import RefusedError
@@ -23,32 +24,38 @@ def locked(folder: Path) -> Iterator[None]:
     if is_remote(folder):  # A store has no lock that a kill releases. Prune checks what stays before each deletion.
         yield
         return
-    with os_errors(folder):
-        descriptor = _flock(folder)
-    if descriptor is None:
-        with _lock_file(folder / LOCK_NAME):
-            yield
-        return
-    try:
+    with ExitStack() as held:
+        with os_errors(folder):
+            descriptor = None if sys.platform == "win32" else os.open(folder, os.O_RDONLY)
+        if descriptor is not None:
+            held.callback(unlock_and_close, descriptor)
+        if descriptor is None or not take_lock(descriptor, wait=True):
+            held.enter_context(_lock_file(folder / LOCK_NAME))
         yield
-    finally:
-        os.close(descriptor)
 
 
-def _flock(folder: Path) -> int | None:
+def take_lock(descriptor: int, *, wait: bool) -> bool | None:
+    """Whether the kernel's lock was taken. None where there is none: on Windows, and on some network file systems."""
     try:
         import fcntl
-    except ImportError:
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except (ImportError, OSError):
         return None
-    descriptor = os.open(folder, os.O_RDONLY)
+    return True
+
+
+def unlock_and_close(descriptor: int) -> None:
+    """Closing alone would leave the lock with any process forked meanwhile, such as a data loader's worker."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    except BaseException as error:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
         os.close(descriptor)
-        if isinstance(error, OSError):  # Some network file systems lock no folders.
-            return None
-        raise
-    return descriptor
 
 
 @contextmanager
@@ -57,7 +64,7 @@ def _lock_file(path: Path) -> Iterator[None]:
     with os_errors(path):
         while True:
             with suppress(FileExistsError), path.open("x", encoding="utf-8") as file:
-                file.write(f"{socket.gethostname()} {os.getpid()}")
+                file.write(f"{platform.node()} {os.getpid()}")
                 break
             if _holder_is_dead(path):
                 path.unlink(missing_ok=True)
@@ -74,7 +81,7 @@ def _lock_file(path: Path) -> Iterator[None]:
 def _holder_is_dead(path: Path) -> bool:
     try:
         host, _, process = path.read_text(encoding="utf-8").partition(" ")
-        if host == socket.gethostname() and os.name == "posix":  # On Windows, signal 0 is not a mere test.
+        if host == platform.node() and os.name == "posix":  # On Windows, signal 0 is not a mere test.
             os.kill(int(process), 0)
     except ProcessLookupError:
         return True

@@ -19,7 +19,7 @@ from pathlib import Path
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.run import Stamp
 from ckpttool.storage.files import is_remote, list_folder, os_errors, require_writable
-from ckpttool.storage.staging import sync_folder
+from ckpttool.storage.writing import nearest_existing, sync_folder, sync_tree, write_file
 
 OUR_PREFIX = ".ckpttool-"
 TRASH_MARK = ".ckpttool-trash"
@@ -141,13 +141,10 @@ def _with_room_for(trash: Path, names: Sequence[str]) -> Path:
 def _write_journal(folder: Path, items: Sequence[_Item]) -> Path:
     draft = folder / journal_name()
     with os_errors(draft):
-        with draft.open("x", encoding="utf-8") as file:
-            json.dump({"version": _JOURNAL_VERSION, "items": [vars(item) for item in items]}, file)
-            file.flush()
-            os.fsync(file.fileno())
+        write_file(draft, json.dumps({"version": _JOURNAL_VERSION, "items": [vars(item) for item in items]}).encode())
         journal = draft.with_name(f"{draft.name}.json")
         os.rename(draft, journal)
-    _sync(folder)
+    _try_to_sync(folder)
     return journal
 
 
@@ -156,7 +153,7 @@ def _finish(journal: Path) -> None:
     for item in _read_journal(journal):
         if item.is_there(folder):
             _dispose(folder, item)
-    _sync(folder)
+    _try_to_sync(folder)
     with os_errors(journal):
         os.unlink(journal)
 
@@ -164,38 +161,53 @@ def _finish(journal: Path) -> None:
 def _dispose(folder: Path, item: _Item) -> None:
     path = folder / item.name
     with os_errors(path):
-        if item.destination is not None:
-            destination = Path(item.destination)
-            _move(path, _with_room_for(destination.parent, [destination.name]) / destination.name)
-        if _is_real_folder(path):
-            aside = folder / f"{_ASIDE}{os.urandom(6).hex()}"
-            os.rename(path, aside)
-            _sync(folder)
-            path = aside
-        _erase(path)
+        is_gone = item.destination is not None and _move_to_trash(path, Path(item.destination))
+        if not is_gone:  # Once it is gone, whatever has its name is a new save.
+            _delete(folder, path)
     for parent in Path(item.name).parents[:-1]:
         with suppress(OSError):  # Only a folder that this leaves empty.
             os.rmdir(folder / parent)
 
 
-def _move(path: Path, destination: Path) -> None:
-    """Rename; or, to another file system, make a whole and synced copy and leave the source for the caller."""
+def _delete(folder: Path, path: Path) -> None:
+    if _is_real_folder(path):
+        aside = folder / f"{_ASIDE}{os.urandom(6).hex()}"
+        os.rename(path, aside)
+        _try_to_sync(folder)
+        path = aside
+    _erase(path)
+
+
+def _move_to_trash(path: Path, wanted: Path) -> bool:
+    """Whether it could be renamed. To another file system it is copied, and the source is left for the caller."""
+    destination = _with_room_for(wanted.parent, [wanted.name]) / wanted.name
+    existing = nearest_existing(destination.parent)
     destination.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.rename(path, destination)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        partial = destination.with_name(f"{OUR_PREFIX}moving-{destination.name}")
-        _erase(partial)
-        if _is_real_folder(path):
-            shutil.copytree(path, partial, symlinks=True, copy_function=_copy_synced)
-            for inner, _, _ in os.walk(partial):
-                _sync(Path(inner))
-        else:
-            _copy_synced(path, partial)
-        os.rename(partial, destination)
-    _sync(destination.parent)
+        with os_errors(destination):
+            _copy_durably(path, destination, existing)
+        return False
+    _try_to_sync(destination.parent)
+    return True
+
+
+def _copy_durably(path: Path, destination: Path, top: Path) -> None:
+    """It is about to be the only copy, so every sync must succeed, up to that of the folder `top`."""
+    partial = destination.with_name(f"{OUR_PREFIX}moving-{destination.name}")
+    _erase(partial)
+    if _is_real_folder(path):
+        shutil.copytree(path, partial, symlinks=True, copy_function=_copy_synced)
+        sync_tree(partial)
+    else:
+        _copy_synced(path, partial)
+    os.rename(partial, destination)
+    for folder in destination.parents:
+        if folder.is_relative_to(top):
+            sync_folder(folder)
 
 
 def _copy_synced(source: str | Path, destination: str | Path) -> None:
@@ -220,6 +232,6 @@ def _erase(path: Path) -> None:
             os.unlink(path)
 
 
-def _sync(folder: Path) -> None:
-    with suppress(OSError):  # A folder that cannot be synced does not stop a removal.
+def _try_to_sync(folder: Path) -> None:
+    with suppress(OSError):  # A removal must work on a full disk, and one that is undone loses nothing.
         sync_folder(folder)

@@ -11,7 +11,6 @@ rename. Several files enter an existing folder under a journal, by which `recove
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import shutil
@@ -22,8 +21,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckpttool.model.errors import RefusedError, usage
-from ckpttool.storage.files import O_BINARY, is_dir, is_remote, lexists, os_errors, require_writable
+from ckpttool.model.errors import usage
+from ckpttool.storage.files import is_remote, require_writable
+from ckpttool.storage.locking import take_lock, unlock_and_close
+from ckpttool.storage.writing import nearest_existing, require_vacant, sync_folder, sync_tree, write_file
 
 if TYPE_CHECKING:
     from ckpttool.storage.remote.upload import UploadStage
@@ -51,7 +52,7 @@ class Stage:
     def commit(self, names: Sequence[str], *, remove: Sequence[str] = (), overwrite: bool = False) -> None:
         """Move these files in and those in `remove` out. The last name is the one that marks the set as complete."""
         new = self._root / "new"
-        _sync_tree(new)
+        sync_tree(new)
         if self._missing.parts:
             top = self._missing.parts[0]
             require_vacant(self._base / top, overwrite=False)
@@ -77,14 +78,14 @@ class Stage:
             (root / "old" / name).parent.mkdir(parents=True, exist_ok=True)
         write_file(root / "journal.part", json.dumps(journal).encode())
         os.rename(root / "journal.part", root / _JOURNAL)
-        _sync_tree(root)
+        sync_tree(root)
         sync_folder(base)
         for name in displaced:
             os.rename(base / name, root / "old" / name)
         for name in names[:-1]:
             (base / name).parent.mkdir(parents=True, exist_ok=True)
             os.rename(root / "new" / name, base / name)
-        _sync_tree(root)
+        sync_tree(root)
         for folder in {base, *((base / name).parent for name in (*displaced, *names[:-1]))}:
             sync_folder(folder)
         (base / names[-1]).parent.mkdir(parents=True, exist_ok=True)
@@ -113,7 +114,7 @@ def staging(folder: Path) -> Iterator[Stage | UploadStage]:
             with suppress(OSError):  # The journal then stays, for the next run.
                 _dismantle(root)
         finally:
-            os.close(lock)
+            unlock_and_close(lock)
             _remove_if_empty(root)
 
 
@@ -125,7 +126,7 @@ def recover(folder: Path) -> list[str]:
     try:
         roots = sorted(folder / name for name in os.listdir(folder) if name.startswith(_PREFIX))
     except OSError:
-        return []
+        return notes
     for root in roots:
         if any(os.path.islink(path) for path in (root, root / "new", root / "old", root / "lock")):
             continue
@@ -136,7 +137,7 @@ def recover(folder: Path) -> list[str]:
                 root.rmdir()
             continue
         try:
-            locked = _lock(lock, wait=False)
+            locked = take_lock(lock, wait=False)
             if not locked and (locked is False or time.time() - os.fstat(lock).st_mtime < _ABANDONED_SECONDS):
                 continue
             if _dismantle(root):
@@ -144,72 +145,9 @@ def recover(folder: Path) -> list[str]:
         except (OSError, ValueError, LookupError, TypeError) as error:
             notes.append(f"{root} is left from an interrupted write and cannot be cleared ({error}); look inside it")
         finally:
-            os.close(lock)
+            unlock_and_close(lock)
         _remove_if_empty(root)
     return notes
-
-
-def nearest_existing(folder: Path) -> Path:
-    return next((each for each in (folder, *folder.parents) if lexists(each)), folder)
-
-
-def require_vacant(path: Path, overwrite: bool) -> None:
-    require_writable(path)
-    if is_dir(path):
-        raise RefusedError(path, "exists", "it is a folder, and a file is to be written", "Name a file in it")
-    if lexists(path) and not overwrite:
-        raise RefusedError(path, "exists", "it already exists", "Write somewhere else, or replace it with --force")
-    if not is_remote(path) and os.path.exists(path) and not os.path.isfile(path):
-        raise RefusedError(path, "exists", "it is a device or a pipe, not a file", "Write to a regular file")
-
-
-def require_space(folder: Path, size: int) -> None:
-    with os_errors(folder):
-        usage = shutil.disk_usage(nearest_existing(folder))
-    if usage.total and usage.free < size:  # Some network file systems report no sizes at all.
-        detail = f"the output needs {size:,} bytes and the disk has {usage.free:,} free"
-        raise RefusedError(folder, "no_space", detail, "Free some space, or write somewhere else")
-
-
-def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
-    left = memoryview(data)
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    while left:
-        left = left[os.write(descriptor, left) :]
-
-
-@contextmanager
-def opened_to_write(path: Path, *, create: bool = True) -> Iterator[int]:
-    """A descriptor of its own for each caller, so that threads can fill different parts of one file."""
-    descriptor = os.open(path, os.O_WRONLY | (os.O_CREAT if create else 0) | O_BINARY, 0o666)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def write_file(path: Path, data: bytes) -> None:
-    with opened_to_write(path) as descriptor:
-        write_at(descriptor, 0, data)
-        os.fsync(descriptor)
-
-
-def sync_folder(folder: Path) -> None:
-    if sys.platform == "win32":
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not every file system can sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _sync_tree(top: Path) -> None:
-    for folder, _, _ in os.walk(top):
-        sync_folder(Path(folder))
 
 
 def _place_file(staged: Path, final: Path, overwrite: bool) -> None:
@@ -235,25 +173,10 @@ def _claim(base: Path) -> tuple[Path, int]:
             lock = os.open(root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         except FileNotFoundError:  # Another run took the stage for a stale one before it was locked.
             continue
-        _lock(lock, wait=True)
+        take_lock(lock, wait=True)
         if (root / "lock").exists():
             return root, lock
-        os.close(lock)
-
-
-def _lock(descriptor: int, *, wait: bool) -> bool | None:
-    """Whether the lock was taken, or None where files cannot be locked."""
-    if sys.platform == "win32":
-        return None
-    import fcntl
-
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        return False
-    except OSError:
-        return None
-    return True
+        unlock_and_close(lock)
 
 
 def _dismantle(root: Path) -> bool:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,11 +23,6 @@ from ckpttool.runs.ranking import Objective
 from ckpttool.storage import removal, staging
 from ckpttool.storage.files import list_folder, os_errors
 from ckpttool.storage.locking import locked
-
-# A data loader's worker that was forked while the folder is locked would hold that lock for as long as it lives.
-_NO_FORK = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_NO_FORK.acquire, after_in_parent=_NO_FORK.release, after_in_child=_NO_FORK.release)
 
 
 class RunFolder:
@@ -90,15 +82,16 @@ class RunFolder:
 
     def clear_leftovers(self) -> list[str]:
         """What a killed save or rotation left. Done before writing, as it takes room."""
-        if any(map(removal.is_leftover, list_folder(self.path).folders + list_folder(self.path).files)):
-            with self._locked():
+        listing = list_folder(self.path)
+        if any(map(removal.is_leftover, listing.folders + listing.files)):
+            with locked(self.path):
                 removal.finish_removals(self.path)
         return staging.recover(self.path)
 
     def supersede(self, paths: Sequence[Path]) -> None:
         """Give them oldest first: a kill part of the way then leaves the newest checkpoint as it was."""
         if paths:
-            with self._locked():
+            with locked(self.path):
                 for path in paths:
                     removal.remove(self.path, [path], self.path / layout.SUPERSEDED)
 
@@ -112,14 +105,8 @@ class RunFolder:
             else Deletion(each, each.files, each.bytes)
             for each in soundness.run.entries
         )
-        with _NO_FORK:
-            PrunePlan(self.path, steps, relied_on=tuple(soundness.relied_on)).apply()
+        PrunePlan(self.path, steps, relied_on=tuple(soundness.relied_on)).apply()
         return [*decision.warnings, *soundness.warnings]
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with _NO_FORK, locked(self.path):
-            yield
 
 
 def _brief(error: CheckpointError, checkpoint: Path) -> str:

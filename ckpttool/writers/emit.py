@@ -14,7 +14,8 @@ from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.resources import Resources
 from ckpttool.storage import crc
 from ckpttool.storage.files import is_remote, os_errors
-from ckpttool.storage.staging import opened_to_write, require_space, require_vacant, staging, write_at
+from ckpttool.storage.staging import staging
+from ckpttool.storage.writing import opened_to_write, require_space, require_vacant, write_at
 from ckpttool.writers.plan import FilePlan, Plan
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import Resources
 from ckpttool.storage.files import os_errors
-from ckpttool.storage.staging import require_space
+from ckpttool.storage.writing import require_space
 from ckpttool.writers.plan import FilePlan, Plan
 
 

@@ -19,7 +19,8 @@ from ckpttool.ops.report.diff_page import diff_chapter
 from ckpttool.ops.report.records import LeftOut, Report
 from ckpttool.ops.report.run_page import run_chapters
 from ckpttool.storage.files import PathLike, as_path, is_folder, os_errors
-from ckpttool.storage.staging import nearest_existing, recover, require_vacant, staging, write_file
+from ckpttool.storage.staging import recover, staging
+from ckpttool.storage.writing import nearest_existing, require_vacant, write_file
 from ckpttool.writers.hf_sides import is_same_file
 
 _SIGNATURE = b'<meta name="generator" content="ckpttool '

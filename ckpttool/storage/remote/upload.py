@@ -22,6 +22,7 @@ from ckpttool.model.resources import Progress
 from ckpttool.storage.remote.path import RemotePath
 from ckpttool.storage.remote.s3 import delete_keys, status_of, writable
 from ckpttool.storage.remote.store import attempt
+from ckpttool.storage.writing import already_exists
 
 _PART_BYTES = 8 * MIB
 _MOST_PARTS = 10_000
@@ -89,7 +90,7 @@ class UploadStage:
         folder = self._folder.afresh()
         taken = [name for name in (names[-1], *remove, *names[:-1]) if (folder / name).exists()]
         if taken and not overwrite:
-            raise _exists(folder / taken[0])
+            raise already_exists(folder / taken[0])
         # The old mark goes first and the new one comes last, so that a mix never passes for a whole.
         going = [name for name in taken if name in remove or (name == names[-1] and len(names) > 1)]
         for batch in (going[:1], going[1:]):
@@ -119,7 +120,7 @@ class UploadStage:
             complete()
         elif not self._is_ours(upload.path):  # An earlier attempt may have worked, and only its answer been lost.
             if status == 412:
-                raise _exists(upload.path)
+                raise already_exists(upload.path)
             raise RefusedError(upload.path, "store_error", "the store has dropped the upload", "Run it again")
 
     def _is_ours(self, path: RemotePath) -> bool:
@@ -133,10 +134,6 @@ class UploadStage:
             except CheckpointError as error:
                 if error.cause == "network_error":  # The rest would wait in vain too.
                     return
-
-
-def _exists(path: RemotePath) -> CheckpointError:
-    return RefusedError(path, "exists", "it already exists", "Write somewhere else, or replace it with --force")
 
 
 @contextmanager
