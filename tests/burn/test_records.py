@@ -98,6 +98,21 @@ def test_quantized_tensors_are_listed_without_values(tmp_path, cli):
     assert "QFloat" in cli("inspect", path).out
 
 
+def test_nothing_passes_for_the_unread_values_of_a_quantized_tensor(tmp_path, cli):
+    def record(name, byte):
+        tensor = {"bytes": bytes([byte]) * 12, "shape": [2, 4], "dtype": {"QFloat": {"value": "Q8S"}}}
+        plain = {"bytes": bytes(8), "shape": [2], "dtype": "F32"}
+        return mpk(tmp_path / name, {"weight": {"id": "a", "param": tensor}, "bias": {"id": "b", "param": plain}})
+
+    path, other = record("a.mpk", 0), record("b.mpk", 1)
+    [check] = [check for check in ckpttool.validate(path).checks if check.check == "nonfinite"]
+    assert (check.status, check.cause, check.details) == ("skipped", "unreadable", ("weight",))
+    assert "the values of weight cannot be read" in cli("validate", path).out
+    assert cli("validate", path, "--strict").code == 1
+    assert cli("inspect", path, "--hash", "--json").json["fingerprint"] is None
+    assert cli("diff", path, other).code == 2
+
+
 @pytest.mark.parametrize(
     ("tensor", "cause"),
     [
