@@ -6,11 +6,12 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from typing import TypeVar
 
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
+from ckpttool.storage.threads import LastingPool
 
 Unit = TypeVar("Unit")
 Result = TypeVar("Result")
@@ -81,7 +82,7 @@ def run_units(
                 break
         return pending.popleft().result()
 
-    executor = ThreadPoolExecutor(threads, initializer=lambda: setattr(_local, "meter", meter))
+    executor = LastingPool(threads, initializer=lambda: setattr(_local, "meter", meter))
     try:
         for unit in units:
             pending.append(executor.submit(work, unit))

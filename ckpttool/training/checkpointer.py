@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from ckpttool.model.errors import RefusedError, UnreadableError, usage
+from ckpttool.model.errors import UnreadableError, usage
 from ckpttool.model.history import Mode
 from ckpttool.model.resources import Resources
 from ckpttool.ops.opening import load_checkpoint
-from ckpttool.runs.ranking import ranked
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.training import parts, restoring, saving
-from ckpttool.training.background import Job
 from ckpttool.training.choosing import choose
 from ckpttool.training.folder import RunFolder
+from ckpttool.training.keeper import Keeper
+from ckpttool.training.notes import warn
 from ckpttool.training.parts import State
 from ckpttool.training.ranks import Ranks
 from ckpttool.training.records import MetricHistory, plain_config, plain_metrics
 from ckpttool.training.rules import OnFinish, Rules, whole_number
-from ckpttool.training.snapshot import Snapshot
 from ckpttool.training.stopping import StopSignals
 
 _RESOURCES = Resources(jobs=2)  # Enough to keep a disk busy. The other cores are the training's.
@@ -78,10 +74,7 @@ class Checkpointer:
             raise usage("require names fields of a config", "Give that config with config=")
         self._folder = RunFolder(as_path(folder).absolute(), _RESOURCES)
         self._background, self._ranks, self._history = background, Ranks(), MetricHistory()
-        self._job: Job[list[str]] | None = None
-        self._snapshot: Snapshot | None = None
-        self._abandoned: list[Path] = []  # What `resume` went back past. The next save sets it aside.
-        self._records: dict[str, float] | None = None  # The best values on disk, once they are needed.
+        self._keeper = Keeper(self._folder, self._rules, self._config, _RESOURCES, background=background)
         self._asked_to_stop: str | None = None
         self._agreed_to_stop: str | None = None
         self._has_saved = self._is_closed = False
@@ -129,10 +122,10 @@ class Checkpointer:
         if not names or any(name not in state and name != _RNG for name in names):
             raise usage(f"only={names} is not a choice of the state's parts", f"Choose from {', '.join(state)}")
         wanted = {name: part for name, part in state.items() if name in names}
-        self._ranks.together(self._collect)
+        self._ranks.together(self._keeper.wait)
         choice = self._ranks.on_first(partial(choose, self._folder, source, self._rules, _RESOURCES))
         assert choice is not None
-        _warn(choice.notes)
+        warn(choice.notes)
         if choice.path is None:
             return 0
         path, prepared = choice.path, []
@@ -142,7 +135,7 @@ class Checkpointer:
             notes = restoring.check_config(checkpoint, self._config, self._required)
             with_rng, ranks = only is None or _RNG in names, self._ranks
             prepared.append(restoring.prepare(checkpoint, wanted, with_rng=with_rng, rank=ranks.rank, ranks=ranks.size))
-            _warn([*notes, *prepared[0].notes])
+            warn([*notes, *prepared[0].notes])
             return int(checkpoint.step or 0)
 
         step = self._ranks.together(prepare)[0]
@@ -150,7 +143,7 @@ class Checkpointer:
         # Weights alone, picked from another run, begin a new training.
         is_new = only is not None and not choice.is_own and all(parts.is_network(*each) for each in wanted.items())
         self._history = MetricHistory(None if is_new else prepared[0].history)
-        self._abandoned, self._records = list(choice.later), None
+        self._keeper.abandon(choice.later)
         return 0 if is_new else step
 
     def save(self, step: int, state: State, *, metrics: Mapping[str, Any] | None = None, force: bool = False) -> bool:
@@ -166,20 +159,12 @@ class Checkpointer:
         if not any(wants for wants, _ in votes):
             self._history.record(step, numbers)
             return False
-        captured: list[saving.Contents] = []
-        ranks = self._ranks.together(partial(self._capture, step, state, captured))
-        self._history.record(step, numbers)
-        self._has_saved = True
-        write = partial(self._begin_write, step, numbers, captured, ranks)
-        if self._background:
-            write()
-        else:
-            self._ranks.together(write)
+        self._save(step, state, numbers)
         return True
 
     def wait(self) -> None:
         """Finish the save in progress, and raise its failure."""
-        self._ranks.together(self._collect)
+        self._ranks.together(self._keeper.wait)
 
     def close(self) -> None:
         """What leaving the block does: finish the last save, apply `on_finish` and give the signals back."""
@@ -194,76 +179,34 @@ class Checkpointer:
             self._agreed_to_stop = self._agreed_to_stop or next(filter(None, reasons), None)
 
     def _wants(self, step: int, metrics: Mapping[str, float], force: bool) -> bool:
-        if self._job is not None and self._job.is_done:
-            self._collect()
+        self._keeper.poll()
         if force or not self._rules.is_due(step):
             return bool(force)
-        if not self._rules.best_only:
-            return True
-        return self._ranks.rank == 0 and bool(self._rules.improvements(metrics, self._best_on_disk()))
+        return not self._rules.best_only or (self._ranks.rank == 0 and self._keeper.improves(metrics))
 
-    def _best_on_disk(self) -> dict[str, float]:
-        if self._records is None:
-            self._collect()
-            entries = [
-                e for e in self._folder.run().entries if e.status == "complete" and e.path not in self._abandoned
-            ]
-            winners = {each.metric: ranked(entries, each) for each in self._rules.objectives}
-            self._records = {metric: found[0].metrics[metric] for metric, found in winners.items() if found}
-        return self._records
+    def _save(self, step: int, state: State, metrics: Mapping[str, float]) -> None:
+        contents: saving.Contents | None = None  # Only rank 0 has them.
 
-    def _capture(self, step: int, state: State, captured: list[saving.Contents]) -> dict[str, Any]:
-        """Returns this rank's own state. Rank 0 also adds everything else to `captured`."""
-        # First and on every rank, as some state dicts are gathered from them all.
-        dicts = {name: parts.bare_state_dict(part) for name, part in state.items()}
-        if self._ranks.rank == 0:
-            self._collect()
-            self._require_newest(step)
-            self._snapshot = Snapshot(copy=self._background, previous=self._snapshot)
-            captured.append(saving.capture(state, dicts, self._snapshot))
-        return saving.capture_rank(state, dicts, is_alone=self._ranks.size == 1)
+        def capture() -> dict[str, Any]:
+            nonlocal contents
+            # First and on every rank, as some state dicts are gathered from them all.
+            dicts = {name: parts.bare_state_dict(part) for name, part in state.items()}
+            if self._ranks.rank == 0:
+                contents = self._keeper.capture(step, state, dicts)
+            return saving.capture_rank(state, dicts, is_alone=self._ranks.size == 1)
 
-    def _require_newest(self, step: int) -> None:
-        for existing, path in reversed(self._folder.steps()):
-            if existing >= step and path not in self._abandoned:
-                detail = f"step {step} cannot be saved, as the run already has step {existing}"
-                remedy = "Call resume() first, go back past it with resume(source=...), or train in another folder"
-                raise RefusedError(path, "step_exists", detail, remedy)
+        def write() -> None:
+            if contents is not None:
+                more = {"history": self._history.to_tree(), **saving.merge_ranks(by_rank)}
+                self._keeper.write(step, metrics, contents, more)
 
-    def _begin_write(
-        self, step: int, metrics: dict[str, float], captured: Sequence[saving.Contents], ranks: Sequence[Any]
-    ) -> None:
-        if self._ranks.rank != 0:
-            return
-        facts = {"step": step, "metrics": metrics, "best": self._rules.best, "history": self._history.to_tree()}
-        tree = {**facts, **captured[0].state, **saving.merge_ranks(ranks)}
-        write = partial(self._write, self._folder.path / f"step_{step}", captured[0].weights, tree)
-        if self._records is not None:
-            self._records |= self._rules.improvements(metrics, self._records)
+        by_rank = self._ranks.together(capture)
+        self._history.record(step, metrics)
+        self._has_saved = True
         if self._background:
-            self._job = Job(write)
-            return
-        records, self._records = self._records, None
-        notes = write()
-        self._records = records
-        _warn(notes)
-
-    def _write(self, path: Path, weights: Mapping[str, Any], tree: Mapping[str, Any]) -> list[str]:
-        notes = self._folder.clear_leftovers()
-        self._folder.supersede(self._abandoned)
-        self._abandoned = []
-        saving.write(path, weights, tree, self._config, _RESOURCES)
-        policy = self._rules.policy
-        return notes if policy is None else notes + self._folder.rotate(policy, self._rules.objectives)
-
-    def _collect(self) -> None:
-        if self._job is not None:
-            self._job.join()  # Interrupted here, the job is still there to be waited for.
-            job, self._job = self._job, None
-            records, self._records = self._records, None  # A failed save must not stand as the one to beat.
-            notes = job.result()
-            self._records = records
-            _warn(notes)
+            write()
+        else:
+            self._ranks.together(write)
 
     def _close(self, *, cleanly: bool) -> None:
         if self._is_closed:
@@ -275,25 +218,19 @@ class Checkpointer:
                 self._agree_to_stop(self._ranks.together(lambda: self._asked_to_stop))
                 self._ranks.on_first(self._finish)
             else:  # The other ranks may never come.
-                self._collect()
+                self._keeper.wait()
         finally:
-            self._snapshot = None
+            self._keeper.free_snapshot()
             if self._signals is not None:
                 self._signals.restore()
 
     def _finish(self) -> None:
-        rules = self._rules
         if self.stop_requested:
             return
-        if (self._has_saved or self.history) and (unseen := [name for name in rules.best if name not in self._history]):
-            _warn([f"best names {', '.join(unseen)}, which save() was never given in metrics="])
-        if rules.on_finish == "best":
-            whole = [entry for entry in self._folder.run().entries if entry.status == "complete"]
-            if unranked := [each.metric for each in rules.objectives if whole and not ranked(whole, each)]:
-                _warn([f"no checkpoint in {self._folder.path} has a score for {unranked[0]}, so all of them stay"])
-                return
-        if rules.on_finish != "keep":
-            _warn(self._folder.rotate(rules.final_policy, rules.objectives))
+        unseen = [name for name in self._rules.best if name not in self._history]
+        if unseen and (self._has_saved or self.history):
+            warn([f"best names {', '.join(unseen)}, which save() was never given in metrics="])
+        self._keeper.finish()
 
 
 def _require_torch() -> None:
@@ -306,12 +243,3 @@ def _require_torch() -> None:
 
 def _names(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def _warn(notes: Iterable[str]) -> None:
-    """The warnings are shown at the line of the user's loop."""
-    for note in notes:
-        frame, level = sys._getframe(), 1
-        while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("ckpttool."):
-            frame, level = frame.f_back, level + 1
-        warnings.warn(note, stacklevel=level)

@@ -69,16 +69,33 @@ except ckpttool.CheckpointError as error:
     assert "ckpttool[torch]" in python("-c", script, cwd=tmp_path).stdout
 
 
-def test_a_script_that_never_closes_still_saves(tmp_path):
-    script = """
-import time, torch, ckpttool
+NEVER_CLOSED = """
+import multiprocessing, sys, threading, torch, ckpttool
 from ckpttool.training import saving
-write = saving.write
-saving.write = lambda *arguments: (time.sleep(0.2), write(*arguments))
-ckpttool.Checkpointer("run").save(1, {"model": torch.nn.Linear(2, 2)})
+
+def train():
+    checkpoints = ckpttool.Checkpointer("run", keep=1)
+    checkpoints.save(1, {"model": torch.nn.Linear(2, 2)})
+    checkpoints.wait()
+    write = saving.write if sys.argv[2] == "writes" else lambda *arguments: 1 / 0
+    saving.write = lambda *arguments: (threading.main_thread().join(), write(*arguments))
+    checkpoints.save(2, {"model": torch.nn.Linear(2, 2)})
+
+multiprocessing.get_context("fork").Process(target=train).start() if sys.argv[1] == "forked" else train()
 """
-    python("-c", script, cwd=tmp_path)
-    assert ckpttool.validate(tmp_path / "run/step_1").ok
+
+
+@pytest.mark.parametrize("process", ["main", "forked"])
+def test_a_script_that_never_closes_still_saves_and_rotates(tmp_path, steps_in, process):
+    python("-c", NEVER_CLOSED, process, "writes", cwd=tmp_path)
+    assert steps_in(tmp_path / "run") == [2]
+    assert ckpttool.validate(tmp_path / "run/step_2").ok
+
+
+@pytest.mark.parametrize("process", ["main", "forked"])
+def test_a_script_that_never_closes_prints_a_failure(tmp_path, steps_in, process):
+    assert "ZeroDivisionError" in python("-c", NEVER_CLOSED, process, "fails", cwd=tmp_path).stderr
+    assert steps_in(tmp_path / "run") == [1]
 
 
 def test_the_example_in_the_docs(tmp_path, monkeypatch, steps_in):
