@@ -10,9 +10,12 @@ from ckpttool.compute.cast import Cast, cast_tensor
 from ckpttool.containers.numbers import decode
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
-from ckpttool.model.tensor import Source, Tensor
+from ckpttool.model.limits import MIB
+from ckpttool.model.tensor import CHUNK_BYTES, Source, Tensor
 from ckpttool.storage.scratch import scratch
 
+_BLOCK = 1 << 16  # Elements at a time, so that the temporaries stay in the processor's cache.
+_LARGE_CHUNK_BYTES = 24 * MIB  # For terms that are transposed or in tiles.
 _HALVES = {DType.COMPLEX32: DType.FLOAT16, DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 
 
@@ -26,24 +29,35 @@ class Mean(Source):
     def blobs(self) -> tuple[Blob, ...]:
         return tuple(blob for source, _, _ in self.terms for blob in source.blobs())
 
+    def band(self, shape: tuple[int, int], columns: range) -> Source | None:
+        terms = tuple((part, dtype, w) for source, dtype, w in self.terms if (part := source.band(shape, columns)))
+        return replace(self, terms=terms) if len(terms) == len(self.terms) else None
+
     @property
     def chunk_bytes(self) -> int:
-        return min(max(source.chunk_bytes for source, _, _ in self.terms), 2 << 20)
+        wanted = max(source.chunk_bytes for source, _, _ in self.terms)
+        return CHUNK_BYTES if wanted <= CHUNK_BYTES else _LARGE_CHUNK_BYTES
 
     def read_into(self, start: int, out: memoryview) -> None:
         import numpy as np
 
         count = len(out) // self.dtype.itemsize
         result = np.frombuffer(out, _HALVES.get(self.dtype, self.dtype).numpy)
-        total, term = (np.frombuffer(scratch(f"mean {name}", 8 * len(result)), np.float64) for name in "ab")
+        total = result if result.itemsize == 8 else np.frombuffer(scratch("mean total", 8 * len(result)), np.float64)
+        term = np.frombuffer(scratch("mean term", 8 * _BLOCK), np.float64)
         with np.errstate(all="ignore"):
             for index, (source, dtype, weight) in enumerate(self.terms):
                 raw = scratch("mean input", count * dtype.itemsize)
                 source.read_into(start, raw)
-                np.multiply(decode(raw, _HALVES.get(dtype, dtype)), weight, term if index else total, dtype=np.float64)
-                if index:
-                    total += term
-            result[:] = np.divide(total, math.fsum(weight for _, _, weight in self.terms), total)
+                real = _HALVES.get(dtype, dtype)
+                for first in range(0, len(total), _BLOCK):
+                    values = decode(raw[first * real.itemsize : (first + _BLOCK) * real.itemsize], real)
+                    sums = total[first : first + _BLOCK]
+                    if index:
+                        sums += np.multiply(values, weight, term[: len(sums)], dtype=np.float64)
+                    else:
+                        np.multiply(values, weight, sums, dtype=np.float64)
+            np.divide(total, math.fsum(weight for _, _, weight in self.terms), result)
 
 
 def mean_of(tensors: Sequence[Tensor], weights: Sequence[float], like: Tensor) -> Tensor:

@@ -87,6 +87,10 @@ class Cast(Source):
     def blobs(self) -> tuple[Blob, ...]:
         return self.stored.blobs()
 
+    def band(self, shape: tuple[int, int], columns: range) -> Source | None:
+        stored = self.stored.band(shape, columns)
+        return stored and replace(self, stored=stored)
+
     @property
     def chunk_bytes(self) -> int:
         return max(self.stored.chunk_bytes * self.target.itemsize // max(self.source.itemsize, self.target.itemsize), 8)

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
+from ckpttool.compute.bands import in_bands
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.compare_records import Comparison, Distance, Tolerance
 from ckpttool.compute.spans import Row, Span, map_spans
@@ -46,23 +47,29 @@ def compare(
         return []
     numbers: dict[Hashable, int] = {}
     places: list[int] = []
-    rows: list[Row] = []
+    rows: list[Row] = []  # The context of each is the number of its pair, among those that are not tied.
     for a, b in pairs:
-        places.append(numbers.setdefault((a.memory or a, b.memory or b), len(rows)))
-        if places[-1] == len(rows):
-            rows.append(Row(in_stored_order(dequantized(a), dequantized(b))))
-    found: list[Comparison | None] = [None] * len(rows)
+        known = len(numbers)
+        places.append(numbers.setdefault((a.memory or a, b.memory or b), known))
+        if places[-1] == known:
+            rows += [Row(parts, known) for _, parts in in_bands(*in_stored_order(dequantized(a), dequantized(b)))]
+    found: list[Comparison | None] = [None] * len(numbers)
+    numbers.clear()
+    equal: list[tuple[Row, range]] = []
     ledger, stopped = Ledger(), None
     with closing(map_spans(partial(_compare, tolerance, quick), rows, resources, "comparing", ledger=ledger)) as spans:
-        for index, part in spans:
-            total = found[index] = _joined(found[index], part)
+        for index, (part, skipped) in spans:
+            row = rows[index]
+            total = found[row.context] = _joined(found[row.context], part)
+            if skipped:
+                equal.append((row, skipped))
             if quick and total.differs:
                 total.complete, stopped = False, index
                 break
     # Damage must not be reported as a difference, so even a quick comparison checks the records that it read.
     read = rows if stopped is None else rows[: stopped + 1]
     ledger.require_sound((tensor for row in read for tensor in row.tensors), resources)
-    _measure_equal_ranges(rows, found, resources)
+    _measure_equal_ranges(equal, found, resources)
     return [found[place] for place in places]
 
 
@@ -73,7 +80,8 @@ def _joined(total: Comparison | None, part: Comparison) -> Comparison:
     return total
 
 
-def _compare(tolerance: Tolerance | None, quick: bool, span: Span) -> Comparison:
+def _compare(tolerance: Tolerance | None, quick: bool, span: Span) -> tuple[Comparison, range]:
+    """Also gives the elements at the start that are the same bytes, and which the distance leaves out."""
     type_a, type_b = (tensor.dtype for tensor in span.row.tensors)
     tolerance = tolerance if tolerance and takes_tolerance(type_a, type_b) else None
     found = Comparison(None, _rounds(type_a, type_b), _rounds(type_b, type_a))
@@ -91,9 +99,7 @@ def _compare(tolerance: Tolerance | None, quick: bool, span: Span) -> Comparison
         if quick and found.differs:
             found.complete = False
             break
-    if equal_until > span.start:
-        found.unmeasured = ((span.start, equal_until),)
-    return found
+    return found, range(span.start, equal_until)
 
 
 def _rounds(source: DType, target: DType) -> bool:
@@ -134,16 +140,16 @@ class _From(Source):
         self.whole.read_into(self.first + start, out)
 
 
-def _measure_equal_ranges(rows: Sequence[Row], found: Sequence[Comparison | None], resources: Resources) -> None:
+def _measure_equal_ranges(
+    equal: Sequence[tuple[Row, range]], found: Sequence[Comparison | None], resources: Resources
+) -> None:
     """Equal bytes are passed over unmeasured. If their tensor differs elsewhere, its length needs them after all."""
     ranges, totals = [], []
-    for row, each in zip(rows, found, strict=True):
-        a = row.tensors[0]
+    for row, elements in equal:
+        a, each = row.tensors[0], found[row.context]
         if each and each.complete and each.distance and each.distance.changed and a.source:
-            ranges += [
-                Row((Tensor(a.dtype, (stop - i,), _From(a.source, i), name=a.name),)) for i, stop in each.unmeasured
-            ]
-            totals += [each.distance] * len(each.unmeasured)
+            ranges.append(Row((Tensor(a.dtype, (len(elements),), _From(a.source, elements.start), name=a.name),)))
+            totals.append(each.distance)
     if not ranges:
         return
     # The first pass has checked the CRCs, so this ledger is thrown away.

@@ -65,7 +65,6 @@ class Comparison:
     distance: Distance | None = None  # None while every byte is the same.
     cast_to_b: bool = False  # Casting A's values to B's dtype gives B's.
     cast_to_a: bool = False
-    unmeasured: tuple[tuple[int, int], ...] = ()  # Ranges of equal elements that `distance` does not count yet.
     complete: bool = True  # False if it stopped at the first difference.
 
     @property
@@ -84,5 +83,4 @@ class Comparison:
             self.distance.add(other.distance)
         self.cast_to_b &= other.cast_to_b
         self.cast_to_a &= other.cast_to_a
-        self.unmeasured += other.unmeasured
         self.complete &= other.complete

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.quantized import dequantized
+from ckpttool.containers.sources import Strided
+from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor, untied
+
+_LARGEST_CHUNK_BYTES = 100 * MIB
 
 
 def _digest(span: Span) -> str:
@@ -18,10 +23,17 @@ def _digest(span: Span) -> str:
     return digest.hexdigest()
 
 
+def _in_large_chunks(tensor: Tensor) -> Tensor:
+    """A hash needs its bytes in order, so a wide transposed tensor cannot be cut into bands: it gets the memory."""
+    if not isinstance(tensor.source, Strided):
+        return tensor
+    return replace(tensor, source=replace(tensor.source, largest_chunk=_LARGEST_CHUNK_BYTES))
+
+
 def hash_tensors(tensors: Sequence[Tensor], resources: Resources) -> list[str | None]:
     """Each tensor's SHA-256, or None where it has no data. Tied tensors are read once."""
     distinct = untied(tensor for tensor in tensors if tensor.has_data)
-    results = map_spans(_digest, [Row((tensor,)) for tensor in distinct], resources, "hashing", whole=True)
+    results = map_spans(_digest, [Row((_in_large_chunks(t),)) for t in distinct], resources, "hashing", whole=True)
     digests = {distinct[index].memory or distinct[index]: digest for index, digest in results}
     return [digests.get(tensor.memory or tensor) for tensor in tensors]
 

@@ -45,6 +45,12 @@ class Row:
         size = max(tensor.source.chunk_bytes if tensor.source else CHUNK_BYTES for tensor in self.tensors)
         return size // max(tensor.dtype.itemsize for tensor in self.tensors)
 
+    @property
+    def buffer_bytes(self) -> int:
+        """Behind a large chunk, a cast or a mean may hold each element once more, as a float64."""
+        count = self.chunk_elements
+        return count * (self.width + 8 * (count > CHUNK_BYTES))
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -91,16 +97,13 @@ def map_spans(
         for tensor in row.tensors:
             _require_bounded(tensor)
     collected = ledger or Ledger()
-    buffers = max((row.chunk_elements * row.width for row in rows), default=0)
-    if buffers > 4 * CHUNK_BYTES:  # A source that asks for large chunks may need as much again, or more, behind them.
-        buffers *= 3
     batches = run_units(
         partial(_run_batch, work),
         _batches(rows, whole),
         resources,
         label=label,
         total_bytes=sum(row.numel * row.width for row in rows),
-        memory_per_thread=buffers + WORK_BYTES,
+        memory_per_thread=max((row.buffer_bytes for row in rows), default=0) + WORK_BYTES,
     )
     try:
         for results, recorded in batches:

@@ -157,6 +157,10 @@ class _Transposed(Source):
     def blobs(self) -> tuple[Blob, ...]:
         return self.stored.blobs()
 
+    def band(self, shape: tuple[int, int], columns: range) -> Source | None:
+        turned = self.turned.band(shape, columns)
+        return turned and replace(self, turned=turned)
+
     @property
     def chunk_bytes(self) -> int:
         return self.turned.chunk_bytes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,13 +16,13 @@ from ckpttool.model.limits import MAX_DIMENSIONS, MIB, require_memory
 from ckpttool.model.tensor import CHUNK_BYTES, Source, Tensor
 from ckpttool.storage import crc
 from ckpttool.storage.blobs import MemoryBlob
+from ckpttool.storage.files import is_remote
 from ckpttool.storage.scratch import scratch
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _WINDOW_BYTES = 2 * MIB
-_LARGEST_CHUNK_BYTES = 32 * MIB
 _BYTES_WORTH_A_READ = 2000  # Not a power of two, whose multiples would fight over the same cache lines.
 # A gap shorter than this is read through, since one more system call would cost more.
 _SKIPPABLE_GAP_BYTES = 8192
@@ -46,6 +46,12 @@ class Contiguous(Source):
     def verbatim(self) -> tuple[Blob, int]:
         return self.blob, self.offset
 
+    def band(self, shape: tuple[int, int], columns: range) -> Source | None:
+        if is_remote(self.blob.path):  # A store is read in large ranges, so each band would fetch all of it.
+            return None
+        strides = shape[1] * self.itemsize, self.itemsize
+        return Strided(self.blob, self.offset, self.itemsize, shape, strides, max_memory=0).band(shape, columns)
+
 
 @dataclass(frozen=True, slots=True)
 class Strided(Source):
@@ -57,17 +63,24 @@ class Strided(Source):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     max_memory: int
+    largest_chunk: int = field(default=32 * MIB, compare=False)
 
     def blobs(self) -> tuple[Blob, ...]:
         return (self.blob,)
 
+    def band(self, shape: tuple[int, int], columns: range) -> Strided | None:
+        if shape != self.shape or self.blob.sequential:
+            return None
+        return replace(self, offset=self.offset + columns.start * self.strides[1], shape=(shape[0], len(columns)))
+
     @property
     def chunk_bytes(self) -> int:
         """Each chunk of a transposed tensor visits every stored row, so it takes a good piece of each."""
-        if self.strides[0] == max(self.strides):
+        along = min(range(len(self.shape)), key=lambda axis: self.strides[axis] or math.inf)
+        columns = math.prod(self.shape[along + 1 :])
+        size = min(columns * min(_BYTES_WORTH_A_READ, self.shape[along] * self.itemsize), self.largest_chunk)
+        if size <= CHUNK_BYTES or not self.strides[along]:
             return CHUNK_BYTES
-        columns = math.prod(self.shape[1:])
-        size = min(max(columns * _BYTES_WORTH_A_READ, CHUNK_BYTES), _LARGEST_CHUNK_BYTES)
         return size - size % (columns * self.itemsize) or size  # Part of a row costs as many reads as many rows.
 
     def read_into(self, start: int, out: memoryview) -> None:
@@ -149,6 +162,10 @@ class Adjusted(Source):
 
     def blobs(self) -> tuple[Blob, ...]:
         return self.stored.blobs()
+
+    def band(self, shape: tuple[int, int], columns: range) -> Source | None:
+        stored = self.stored.band(shape, columns)
+        return stored and replace(self, stored=stored)
 
     @property
     def chunk_bytes(self) -> int:

@@ -39,6 +39,10 @@ class Source(ABC):
         """The blob and offset at which the elements lie exactly as `read_into` gives them, if they do."""
         return None
 
+    def band(self, shape: tuple[int, int], columns: range) -> Source | None:
+        """Taking the elements as a matrix: these columns of it, if they can be read without the others."""
+        return None
+
     @property
     def chunk_bytes(self) -> int:
         """How much is best asked for at once."""

@@ -27,6 +27,11 @@ def combine(first: int, second: int, second_size: int) -> int:
     return zlib_ng.crc32_combine(first, second, second_size)
 
 
+def share(data: memoryview, bytes_after: int) -> int:
+    """A CRC is linear: that of a run of bytes is the exclusive or of its pieces' shares, taken in any order."""
+    return combine(crc32(data), 0, bytes_after)
+
+
 def crc_of_range(blob: Blob, start: int, stop: int, crc: int = 0) -> int:
     for offset in range(start, stop, CHUNK_BYTES):
         chunk = scratch("crc", min(CHUNK_BYTES, stop - offset))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from ckpttool.compute.bands import in_bands
 from ckpttool.compute.cluster_wire import on_worker
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.quantized import dequantized
@@ -55,17 +57,23 @@ def _build(plan: Plan, paths: Sequence[Path], resources: Resources, verify: bool
 
 
 def _write(files: Sequence[FilePlan], paths: Sequence[Path], resources: Resources) -> None:
-    rows = []
+    rows, owners, count = [], [], 0
     for file, path in zip(files, paths, strict=True):
         with opened_to_write(path) as descriptor:
             os.ftruncate(descriptor, file.size)
             for offset, data in file.pieces:
                 write_at(descriptor, offset, data)
         location = path.absolute()
-        rows += [Row((tensor,), (location, offset, file.closing is not None)) for offset, tensor in file.tensors]
-    crcs = [0] * len(rows)
-    for index, (value, size) in map_spans(_write_span, rows, resources, "writing"):
-        crcs[index] = crc.combine(crcs[index], value, size)
+        for offset, tensor in file.tensors:
+            size, end = tensor.dtype.itemsize, None if file.closing is None else offset + tensor.nbytes
+            for column, (band,) in in_bands(tensor):
+                gap = 0 if band is tensor else (tensor.shape[1] - band.shape[1]) * size
+                rows.append(Row((band,), _Place(location, offset + column * size, gap, end)))
+                owners.append(count)
+            count += 1
+    crcs = [0] * count
+    for index, share in map_spans(_write_span, rows, resources, "writing"):
+        crcs[owners[index]] ^= share
     first = 0
     for file, path in zip(files, paths, strict=True):
         with opened_to_write(path) as descriptor:
@@ -75,17 +83,37 @@ def _write(files: Sequence[FilePlan], paths: Sequence[Path], resources: Resource
         first += len(file.tensors)
 
 
-def _write_span(span: Span) -> tuple[int, int]:
-    """The CRC-32 of the bytes written, if it is wanted, and their number."""
-    path, offset, with_crc = span.row.context
-    itemsize, value = span.row.width, 0
-    with opened_to_write(path, create=False) as descriptor:  # On a cluster, a unit may outlive its stage.
-        for start, (chunk,) in span.chunks():
-            write_at(descriptor, offset + start * itemsize, chunk)
-            value = crc.crc32(chunk, value) if with_crc else 0
+class _Place(NamedTuple):
+    path: Path
+    offset: int
+    gap: int  # The bytes between the rows of a band, which the other bands fill.
+    end: int | None  # Where the whole tensor ends, if its CRC-32 is wanted.
+
+
+def _write_span(span: Span) -> int:
+    """Gives these bytes' share of their tensor's CRC-32."""
+    place: _Place = span.row.context
+    share = 0
+    with opened_to_write(place.path, create=False) as descriptor:  # On a cluster, a unit may outlive its stage.
+        for offset, data in _pieces(span, place):
+            write_at(descriptor, offset, data)
+            if place.end is not None:
+                share ^= crc.share(data, place.end - offset - len(data))
         if on_worker():
             os.fsync(descriptor)
-    return value, (span.stop - span.start) * itemsize
+    return share
+
+
+def _pieces(span: Span, place: _Place) -> Iterator[tuple[int, memoryview]]:
+    (tensor,) = span.row.tensors
+    itemsize = tensor.dtype.itemsize
+    run = tensor.shape[1] * itemsize if place.gap else tensor.nbytes
+    for start, (chunk,) in span.chunks():
+        position = start * itemsize
+        while chunk:
+            row, within = divmod(position, run)
+            yield place.offset + position + row * place.gap, chunk[: run - within]
+            position, chunk = position + run - within, chunk[run - within :]
 
 
 def _verify(plan: Plan, paths: Sequence[Path], resources: Resources) -> None:
@@ -103,7 +131,7 @@ def _verify(plan: Plan, paths: Sequence[Path], resources: Resources) -> None:
             if (meant.dtype, meant.shape, meant.layout) != (found.dtype, found.shape, found.layout):
                 raise not_as_written(plan.folder / file.name, f"{meant.name} has another dtype or shape")
             if meant.has_data:
-                rows.append(Row((meant, found), plan.folder / file.name))
+                rows += [Row(parts, plan.folder / file.name) for _, parts in in_bands(meant, found)]
     for index, is_same in map_spans(_same_bytes, rows, resources, "verifying"):
         if not is_same:
             raise not_as_written(rows[index].context, f"{rows[index].tensors[0].name} has other values")

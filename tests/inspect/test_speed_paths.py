@@ -1,14 +1,17 @@
 """The fast paths give what the plain ones give."""
 
 import sys
+import zipfile
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import raw_bytes
 
 import ckpttool
 from ckpttool.compute import simd_casts
+from ckpttool.compute.bands import BAND_COLUMNS, in_bands
 from ckpttool.compute.cast import cast_into
 from ckpttool.containers.sources import in_stored_order
 from ckpttool.model.dtypes import DType
@@ -63,3 +66,47 @@ def test_the_bfloat16_path_of_diff_agrees_with_float64(tmp_path, change):
         list(map(float, expected)), rel=1e-5, abs=1e-7 * (change == "unrelated")
     )
     assert found.changed == (a != b).sum()
+
+
+@pytest.fixture
+def wide(tmp_path):
+    """One matrix of two bands and a bit, in both orders, and another that differs from it in the last band only."""
+    matrix = torch.randn(2 * BAND_COLUMNS + 5, 300, generator=torch.Generator().manual_seed(0)).T
+    other = matrix.contiguous()
+    other[7:, -3:] += 1
+    for name, tensor in {"turned": matrix, "plain": matrix.contiguous(), "other": other}.items():
+        torch.save({"first.weight": torch.ones(3), "wide.weight": tensor}, tmp_path / f"{name}.pt")
+    assert len(in_bands(ckpttool.open(tmp_path / "turned.pt").by_role()["wide.weight"])) == 3
+    return matrix, other
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_matrix_written_in_bands_has_torchs_values_and_a_sound_crc(cli, tmp_path, wide, dtype):
+    for name, load in (("out.pt", torch.load), ("out.safetensors", load_file)):
+        assert cli("convert", tmp_path / "turned.pt", tmp_path / name, "--dtype", dtype, "--verify").code == 0
+        assert torch.equal(load(tmp_path / name)["wide.weight"], wide[0].to(getattr(torch, dtype)))
+    with zipfile.ZipFile(tmp_path / "out.pt") as archive:
+        assert archive.testzip() is None
+
+
+def test_a_matrix_compared_in_bands_is_measured_whole(tmp_path, wide):
+    assert ckpttool.diff(tmp_path / "turned.pt", tmp_path / "plain.pt").verdict == "identical"
+    found = ckpttool.diff(tmp_path / "turned.pt", tmp_path / "other.pt").tensors[-1]
+    a, b = (each.double() for each in wide)
+    assert (found.changed, found.rel_l2) == ((a != b).sum(), pytest.approx(float((a - b).norm() / a.norm())))
+
+
+def test_a_matrix_averaged_in_bands_has_torchs_values(cli, tmp_path, wide):
+    assert cli("average", tmp_path / "turned.pt", tmp_path / "other.pt", "-o", tmp_path / "out.pt").code == 0
+    expected = ((wide[0].double() + wide[1].double()) / 2).float()
+    assert torch.equal(torch.load(tmp_path / "out.pt")["wide.weight"], expected)
+
+
+@pytest.mark.parametrize("damaged", ["turned.pt", "plain.pt"])
+def test_damage_is_found_in_a_matrix_read_in_bands(tmp_path, wide, damaged):
+    data = bytearray((tmp_path / damaged).read_bytes())
+    data[len(data) // 2] ^= 1
+    (tmp_path / damaged).write_bytes(data)
+    with pytest.raises(ckpttool.CheckpointError) as raised:
+        ckpttool.diff(tmp_path / "turned.pt", tmp_path / "plain.pt")
+    assert raised.value.cause == "crc_mismatch"
