@@ -24,6 +24,7 @@ class Save:
     step: int | float | None = None
     epoch: int | float | None = None
     unfinished: str | None = None  # Why, when the names alone show it.
+    is_assumed: bool = False  # The name does not say that its number is an epoch, so the files must not belie it.
 
 
 class Adapter(Protocol):

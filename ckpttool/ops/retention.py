@@ -99,6 +99,7 @@ def decide(
                 "folder may have been reused, so the newest by step and by time both stay; --order settles it"
             )
     if not policy.delete_all:
+        keep(_beside_the_best(lines.values(), objectives, policy))
         keep(_companions(run, reasons, also or {}))
     while targets := list(_link_targets(run, reasons)):
         keep(iter(targets))
@@ -210,6 +211,15 @@ def _spares_broken(entry: Entry, policy: Policy, now: float) -> str | None:
         if not is_known_unfinished or entry.error.cause == "permission_denied":
             return f"but it may only be unreadable here ({entry.error.cause})"
     return None
+
+
+def _beside_the_best(lines: Collection[Sequence[Entry]], objectives: Sequence[Objective], policy: Policy) -> _Kept:
+    """A generator's score is its discriminator's too: what has none of its own is not dropped from beside a winner."""
+    for objective in objectives if policy.drop_unscored else ():
+        winners = {best.number: best for line in lines for best in ranked(line, objective)[: policy.keep_best]}
+        for entry in (entry for line in lines for entry in line if objective.metric not in entry.metrics):
+            if entry.number is not None and (best := winners.get(entry.number)) and best.series != entry.series:
+                yield entry, f"goes with {best.name}"
 
 
 def _companions(run: Run, reasons: Reasons, fallbacks: Collection[Path]) -> _Kept:

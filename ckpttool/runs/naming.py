@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckpttool.adapters.names import NameFacts, number_of, stem_of
-from ckpttool.adapters.words import is_setting_name, words
+from ckpttool.adapters.names import NameFacts, number_of, parse_name, stem_of
+from ckpttool.adapters.words import LOWER_IS_BETTER, is_score_name, is_setting_name, words
 from ckpttool.model.errors import usage
 from ckpttool.model.run import Kind
 
@@ -16,12 +16,14 @@ _NEVER_TENSORS = re.compile(
     r"|gif|svg|webp|bmp|tiff?|pdf|wav|mp[34]|flac|ogg|avi|np[yz]|parquet|arrow|onnx|lock|db|sqlite)$|^events\.out\.",
     re.IGNORECASE,
 )
+_OTHER_FORMATS = re.compile(r"\.(zip|msgpack|index|pdparams|params|caffemodel|t7|nemo|gguf|joblib|eqx|jld2|ot)$")
 _COUNTING = {
     "step", "steps", "global", "epoch", "epochs", "ep", "iter", "iters", "iteration", "it", "itr", "update", "updates",
     "k", "v",
 }  # fmt: skip
 _ROLLING = {"checkpoint", "ckpt", "chkpt", "snapshot", "resume", "current", "state"}
 _MODEL = {"model", "weights", "pytorch", "net", "params"}
+_BEST_OF = (*_ROLLING, *_MODEL, "val", "eval", "dev", "test", "train", "acc", "ema", "ep", "step", "iter", "so", "f")
 _DATA = {
     "feature", "features", "feats", "logits", "pred", "preds", "prediction", "predictions", "output", "outputs",
     "activations", "embeddings", "latents", "samples", "stats", "statistics", "cache", "grads", "gradients", "batch",
@@ -38,6 +40,11 @@ _CLASH_SUFFIX = re.compile(r"-v\d+(?=\.ckpt$)")  # Lightning's, for a name that 
 
 def may_hold_tensors(name: str) -> bool:
     return not name.startswith(".") and _NEVER_TENSORS.search(name) is None
+
+
+def names_another_format(name: str) -> bool:
+    """Whether it ends as the checkpoints of a framework that cannot be read do."""
+    return _OTHER_FORMATS.search(name) is not None
 
 
 def is_temporary(name: str) -> bool:
@@ -65,9 +72,18 @@ def names_only_a_checkpoint(name: str) -> bool:
     return set(_subject(name)) <= {*_ROLLING, *_MODEL, "best", "last", "latest", "final"}
 
 
+def _says_best(word: str, name: str) -> bool:
+    """`bestloss_step5.pt` is a best file, but `bestrq_step5.pt` is a save of a model that is so called."""
+    if not word.startswith("best"):
+        return word == "modelbest"
+    rest = word.removeprefix("best")
+    is_known = not rest or rest.startswith(_BEST_OF) or is_score_name(rest) or rest.endswith(tuple(LOWER_IS_BETTER))
+    return is_known or counted_by(parse_name(name)) is None
+
+
 def special_kind(name: str) -> Kind | None:
     found = set(words(stem_of(name)))
-    if any(word.startswith("best") or word == "modelbest" for word in found):
+    if any(_says_best(word, name) for word in found):
         return "best"
     if found & {"last", "latest", "lastmodel", "newest"}:
         return "last"
@@ -96,14 +112,14 @@ def counted_by(facts: NameFacts) -> int | float | None:
     return next((value for value in (facts.step, facts.epoch, facts.count) if value is not None), None)
 
 
-def possible_counts(name: str) -> Iterator[tuple[str, int]]:
-    """For a name that does not say what it counts: each whole number, with the series that it would make."""
+def whole_numbers(name: str) -> Iterator[tuple[tuple[int, int], int]]:
+    """Each whole number in a name that could count saves, after its span."""
     stem = stem_of(name)
     decimals = [match.span() for match in _DECIMAL.finditer(stem)]
     for match in _INTEGER.finditer(stem):
         in_decimal = any(start <= match.start() < end for start, end in decimals)
         if not in_decimal and not _NOT_A_COUNT.search(stem[: match.start()]) and "-of-" not in stem:
-            yield series_name(name, (match.span(),), unnamed_scores=True), int(match[0])
+            yield match.span(), int(match[0])
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ckpttool.adapters.names import NameFacts, has_checkpoint_ending, parse_name
-from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.errors import DamagedError
 from ckpttool.runs import naming
 from ckpttool.runs.candidates import Candidate
+from ckpttool.runs.doubts import is_contradicted, is_doubtful
 from ckpttool.runs.naming import Pattern
-from ckpttool.storage.files import open_file
+
+_Families = dict[str, list[tuple[Candidate, NameFacts]]]
 
 
 def classify(candidates: Sequence[Candidate], patterns: Sequence[Pattern]) -> tuple[list[Candidate], list[str]]:
     """The candidates that are checkpoints, with kind, series and number set; and notes on the series left alone."""
     for candidate in candidates:
         candidate.update(log_step=candidate.summary.log_step if candidate.summary else None)
+    _withdraw_doubtful_epochs(candidates)
     vouched = [each for each in candidates if _follow_layout(each)]
     taken = set(map(id, vouched))
     for pattern in patterns:
@@ -29,7 +33,21 @@ def classify(candidates: Sequence[Candidate], patterns: Sequence[Pattern]) -> tu
     notes = _number_by_words(rest)
     notes += _number_by_contents([each for each in rest if each.entry.kind == "unnumbered"])
     readable = {each.entry.series for each in rest if each.summary is not None and each.entry.series}
-    return [*vouched, *(each for each in rest if _belongs(each, readable))], list(dict.fromkeys(notes))[:3]
+    members = [*vouched, *(each for each in rest if _belongs(each, readable))]
+    notes += [*_all_protected(members), *_not_understood([each for each in rest if not _belongs(each, readable)])]
+    return members, list(dict.fromkeys(notes))[:3]
+
+
+def _withdraw_doubtful_epochs(candidates: Sequence[Candidate]) -> None:
+    """Such a series is left to the general rules, and to the user's patterns."""
+    assumed: dict[str, list[tuple[Candidate, float]]] = {}
+    for each in candidates:
+        if each.save is not None and each.save.is_assumed and naming.special_kind(each.name) is None:
+            assumed.setdefault(each.save.series, []).append((each, each.save.epoch or 0))
+    for members in filter(is_doubtful, assumed.values()):
+        for each, _ in members:
+            each.save = None
+            each.update(epoch=None)
 
 
 def _take_counters(candidate: Candidate, facts: NameFacts) -> None:
@@ -97,7 +115,7 @@ def _belongs(candidate: Candidate, readable_series: set[str]) -> bool:
 
 def _number_by_words(candidates: Sequence[Candidate]) -> list[str]:
     """Names that say step, epoch or checkpoint, unless the files themselves show that the number is something else."""
-    families: dict[str, list[tuple[Candidate, NameFacts]]] = {}
+    families: _Families = {}
     for candidate in candidates:
         facts, name = parse_name(candidate.name), candidate.name
         is_whole_save = "-of-" not in name and not naming.names_length(name, candidate.entry.is_folder)
@@ -105,9 +123,9 @@ def _number_by_words(candidates: Sequence[Candidate]) -> list[str]:
             _take_counters(candidate, facts)
             if candidate.entry.kind == "unnumbered":
                 families.setdefault(naming.series_name(name, facts.spans, True), []).append((candidate, facts))
-    notes = []
+    notes, families = [], _joined_by_recorded_step(families)
     for series, members in families.items():
-        if _is_contradicted(members):
+        if is_contradicted([(each, naming.counted_by(facts) or 0) for each, facts in members]):
             notes.append(_suggestion(members[0][0].name, series))
             continue
         # If two files have one number, the decimal in their names is a setting and no score: keep them apart.
@@ -117,25 +135,25 @@ def _number_by_words(candidates: Sequence[Candidate]) -> list[str]:
     return [*notes, *_series_of_one(families)]
 
 
-def _is_contradicted(members: Sequence[tuple[Candidate, NameFacts]]) -> bool:
-    readable = [(each, naming.counted_by(facts) or 0) for each, facts in members if each.summary is not None]
-    recorded = {(each.recorded("step"), each.recorded("epoch")) for each, _ in readable}
-    # Different models that all ended at one step, as `warmup_step100` and `warmup_step200` do, are a sweep.
-    if len(recorded) == 1 and recorded != {(None, None)} and len({number for _, number in readable}) > 1:
-        return len({_ends_of_files(each) for each, _ in readable}) > 1
-    # The 0.91 of `checkpoint_0.91.pt` is likelier a loss than a count.
-    return any(n * 4 % 1 and n not in (each.recorded("step"), each.recorded("epoch")) for each, n in readable)
+def _joined_by_recorded_step(families: _Families) -> _Families:
+    """`checkpoint_1_500.pt` and `checkpoint_1_900.pt` are one series if each second number is the step inside."""
+    widened: dict[str, _Families] = {}
+    for series, members in families.items():
+        for each, facts in members:
+            step = each.recorded("step") if facts.step is None else None
+            spans = [span for span, n in naming.whole_numbers(each.name) if n == step and span not in facts.spans]
+            if len(members) == 1 and spans:
+                wider = replace(facts, step=step, spans=tuple(sorted((*facts.spans, spans[-1]))))
+                widened.setdefault(naming.series_name(each.name, wider.spans, True), {})[series] = [(each, wider)]
+    joined = dict(families)
+    for series, alone in widened.items():
+        if len(alone) > 1:
+            joined = {name: members for name, members in joined.items() if name not in alone}
+            joined[series] = [*joined.get(series, ()), *(member for members in alone.values() for member in members)]
+    return joined
 
 
-def _ends_of_files(candidate: Candidate) -> object:
-    """Enough to tell mere copies of one checkpoint: a zip ends with the checksums of all that it holds."""
-    try:
-        return hash(tuple(blob.read(max(blob.size - (1 << 16), 0)) for blob in map(open_file, candidate.entry.files)))
-    except CheckpointError:
-        return candidate.name
-
-
-def _series_of_one(families: Mapping[str, Sequence[tuple[Candidate, NameFacts]]]) -> list[str]:
+def _series_of_one(families: _Families) -> list[str]:
     """A date or another count in the names makes each file a series of its own, in which it is the newest."""
     alike = Counter(re.sub(r"\d+", "*", series) for series, members in families.items() if len(members) == 1)
     return [
@@ -150,8 +168,8 @@ def _number_by_contents(candidates: Sequence[Candidate]) -> list[str]:
     """Other names: a number counts only if, in every file of the series, it is the recorded step or epoch."""
     families: dict[str, list[tuple[Candidate, int]]] = {}
     for candidate in candidates:
-        for series, number in naming.possible_counts(candidate.name):
-            families.setdefault(series, []).append((candidate, number))
+        for span, number in naming.whole_numbers(candidate.name):
+            families.setdefault(naming.series_name(candidate.name, (span,), True), []).append((candidate, number))
     notes = []
     for series, members in sorted(families.items(), key=lambda family: -len(family[1])):
         if any(each.entry.kind != "unnumbered" for each, _ in members):
@@ -167,9 +185,43 @@ def _number_by_contents(candidates: Sequence[Candidate]) -> list[str]:
     return notes
 
 
-def _suggestion(example: str, series: str) -> str:
+def _pattern_for(example: str, series: str) -> str:
     start = next(index for index, (a, b) in enumerate(zip(example, series, strict=False)) if a != b)
     rest = series[start + 1 :]
-    pattern = f"{series[:start]}{{step}}{rest if example.endswith(rest) else rest.replace('N', '*')}"
+    return f"--pattern '{series[:start]}{{step}}{rest if example.endswith(rest) else rest.replace('N', '*')}'"
+
+
+def _suggestion(example: str, series: str) -> str:
     doubt = f"nothing shows that the N in {series} is a step, so those files are never pruned"
-    return f"{doubt}; if it is, give --pattern '{pattern}'"
+    return f"{doubt}; if it is, give {_pattern_for(example, series)}"
+
+
+def _by_name(candidates: Sequence[Candidate]) -> dict[str, list[Candidate]]:
+    """The series that the names alone would make."""
+    series: dict[str, list[Candidate]] = {}
+    for each in candidates:
+        if naming.counted_by(facts := parse_name(each.name)) is not None:
+            series.setdefault(naming.series_name(each.name, facts.spans, True), []).append(each)
+    return series
+
+
+def _all_protected(members: Sequence[Candidate]) -> list[str]:
+    """An experiment may well be called `final_run` or `best_rq`."""
+    if any(each.entry.kind == "numbered" for each in members):
+        return []
+    return [
+        f"the files like {series} are each taken for a {alike[0].entry.kind} file, and never pruned; if they are one "
+        f"series, give {_pattern_for(alike[0].name, series)}"
+        for series, alike in _by_name([m for m in members if m.save is None and m.entry.kind != "unnumbered"]).items()
+        if len(alike) > 3
+    ]
+
+
+def _not_understood(rejected: Sequence[Candidate]) -> list[str]:
+    """Files that are named like checkpoints, in a format that cannot be read, are not passed over in silence."""
+    unread = [each for each in rejected if each.summary is None and naming.names_another_format(each.name)]
+    return [
+        f"the {len(alike):,} files like {series} are not listed, and never pruned: {alike[0].entry.why}"
+        for series, alike in _by_name(unread).items()
+        if len(alike) > 1
+    ]

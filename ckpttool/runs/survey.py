@@ -106,7 +106,10 @@ class _Walk:
         parts = {file for each in candidates if not each.entry.is_folder for file in each.entry.files[1:]}
         candidates = [each for each in candidates if each.save is not None or each.entry.path not in parts]
         members, notes = classify([each for each in candidates if _exists(each.entry)], self.patterns)
-        return [_Folder(folder, members, notes), *below] if members else below
+        if not members:
+            self.notes += notes
+            return below
+        return [_Folder(folder, members, notes), *below]
 
     def _subfolder(self, folder: Probe, parent: Probe, save: Save | None, below: list[_Folder]) -> list[Candidate]:
         """The folder as a candidate, unless it is a run: the runs in it are added to `below`."""

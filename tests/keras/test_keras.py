@@ -194,3 +194,33 @@ def test_logs_that_disagree_are_not_chosen_between(cli, tmp_path):
     assert not any(row["metrics"] for row in rows_of(cli, run))
     outcome = cli("ls", run)
     assert "different scores" in outcome.out + outcome.err
+
+
+def weights_file(path, value, step=None, width=2):
+    with h5py.File(path, "w") as file:
+        file["layers/dense/vars/0"] = np.full(width, float(value))
+        if step is not None:
+            file["optimizer/vars/0"] = np.int64(step)
+
+
+@pytest.mark.parametrize(
+    ("files", "are_epochs"),
+    [
+        ({256: {}, 512: {}}, False),
+        ({256: {"step": 900}, 512: {"step": 1300}}, False),
+        ({10: {"step": 900}, 20: {"step": 900}}, False),
+        ({10: {"step": 900}, 20: {"step": 700}}, False),
+        ({1: {"width": 1}, 2: {"width": 2}}, False),
+        ({256: {"step": 768}, 512: {"step": 1536}}, True),
+        ({10: {}, 20: {}}, True),
+        ({7: {"step": 700}, 8: {"step": 100}}, True),
+    ],
+)
+def test_a_bare_number_is_an_epoch_unless_the_files_belie_it(cli, tmp_path, files, are_epochs):
+    for number, facts in files.items():
+        weights_file(tmp_path / f"unet_{number}.weights.h5", number, **facts)
+    first = f"unet_{min(files)}.weights.h5"
+    assert doomed(cli, tmp_path) == ([first] if are_epochs else [])
+    assert {row["epoch"] for row in rows_of(cli, tmp_path)} == (set(files) if are_epochs else {None})
+    told = ckpttool.prune(tmp_path, ckpttool.Policy(keep=1), patterns=["unet_{epoch}.weights.h5"])
+    assert [each.entry.name for each in told.delete] == [first]

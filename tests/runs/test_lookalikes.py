@@ -157,3 +157,44 @@ def test_trainer_with_a_named_adapter(tmp_path):
     assert ckpttool.open(f"{tmp_path}@latest").config["r"] == 2
     ckpttool.prune(tmp_path, Policy(keep=1), apply=True)
     assert names(tmp_path) == ["checkpoint-12"]
+
+
+def test_the_best_generator_keeps_its_unscored_discriminator(tmp_path):
+    for step, fid in enumerate((9.0, 2.0, 5.0, 7.0), start=1):
+        save(tmp_path / f"G_step{step}.pt", step, fid=fid)
+        save(tmp_path / f"D_step{step}.pt", step)
+    policy = Policy(keep=1, keep_best=1, drop_unscored=True)
+    assert going(tmp_path, policy) == ["D_step1.pt", "D_step3.pt", "G_step1.pt", "G_step3.pt"]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "is_best"),
+    [("bestrq", False), ("bestiary", False), ("best", True), ("bestmodel", True), ("bestvalloss", True),
+     ("bestdice", True), ("bestf1", True), ("bestsofar", True)],
+)  # fmt: skip
+def test_a_word_that_only_starts_with_best(tmp_path, prefix, is_best):
+    for step in (1, 2):
+        save(tmp_path / f"{prefix}_step_{step}.pt", step)
+    assert going(tmp_path) == ([] if is_best else [f"{prefix}_step_1.pt"])
+
+
+def test_an_experiment_called_final_gets_a_pattern_suggested(tmp_path):
+    for step in range(4):
+        save(tmp_path / f"final_run_step{step}.pt", step)
+    assert going(tmp_path) == []
+    assert "--pattern 'final_run_step{step}.pt'" in ckpttool.ls(tmp_path).notes[0]
+    assert len(going(tmp_path, patterns=["final_run_step{step}.pt"])) == 3
+
+
+def test_a_second_number_counts_only_if_it_is_the_recorded_step(tmp_path):
+    for epoch, step in ((1, 50), (1, 90), (2, 130)):
+        save(tmp_path / f"checkpoint_{epoch}_{step}.pt", step, step=step)
+        save(tmp_path / f"epoch{epoch}_{step}.pt", step, step=step + 1)
+    assert going(tmp_path) == ["checkpoint_1_50.pt", "checkpoint_1_90.pt"]
+
+
+def test_saves_in_an_unknown_format_are_mentioned(tmp_path):
+    for step in (1, 2):
+        (tmp_path / f"step_{step}.msgpack").write_bytes(b"\x82\xa6params\x00")
+    listing = ckpttool.ls(tmp_path)
+    assert (listing.checkpoints, "2 files like step_N.msgpack are not listed" in listing.notes[0]) == ([], True)

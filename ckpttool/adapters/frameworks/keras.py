@@ -70,14 +70,16 @@ class Keras(Adapter):
             # nnabla and others use .h5 too. The first file that opens speaks for its series.
             if next((ours for name in epochs if (ours := _is_ours(folder / name)) is not None), False):
                 for name, epoch in epochs.items():
-                    yield Save(folder.path / name, series, (folder.path / name, *shards.pop(name, ())), epoch=epoch)
+                    files, named = (folder.path / name, *shards.pop(name, ())), parse_name(name)
+                    is_assumed = named.epoch is None and named.count is None
+                    yield Save(files[0], series, files, epoch=epoch, is_assumed=is_assumed)
         # Left to the general rules, the shards of `checkpoint.weights.json` would pass for a series to prune.
-        for index, files in shards.items():
+        for index, parts in shards.items():
             if index in folder.files:
                 series = index if parse_name(index).step is None else re.sub(r"\d+", "N", index)
-                yield Save(folder.path / index, series, (folder.path / index, *files), parse_name(index).step)
+                yield Save(folder.path / index, series, (folder.path / index, *parts), parse_name(index).step)
             else:
-                yield from (Save(file, file.name, (file,)) for file in files)
+                yield from (Save(file, file.name, (file,)) for file in parts)
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
         return read_history(folder)
