@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 # A number that ends a part of a name. With a leading zero it would not be written back the same.
-_INDEX = re.compile(r"(?<!\d)(0|[1-9]\d{0,8})(?=[./]|$)")
+_INDEX = re.compile(r"(?<!\d)(0|[1-9]\d{0,8})(?=[./]|$)", re.ASCII)
+_MOST_INDICES = 16  # In one name. Each costs a pass.
+# A name as text and numbers by turns, what its members have alike, and their positions.
+_Group = tuple[list[str], Hashable, list[int]]
 
 
 def ranges(numbers: Iterable[int], dash: str = "..") -> str:
@@ -29,28 +33,25 @@ def fold(
 
     Expanding a folded name gives exactly the names in its group, never one that is absent.
     """
-    families: dict[Hashable, dict[tuple[str, ...], list[int]]] = {}
-    for position, item in enumerate(items):
-        pieces = _INDEX.split(name(item))
-        family = families.setdefault((tuple(pieces[::2]), alike(item)), {})
-        family.setdefault(tuple(pieces[1::2]), []).append(position)
-    folded = []
-    for key, family in families.items():
-        texts: tuple[str, ...] = key[0]  # type: ignore[index]
-        for axis in reversed(range(len(texts) - 1)):
-            family = _fold_axis(family, axis)
-        for numbers, positions in family.items():
-            label = "".join(text + number for text, number in zip(texts, (*numbers, ""), strict=True))
-            folded.append((min(positions), label, [items[position] for position in sorted(positions)]))
-    return [(label, members) for _, label, members in sorted(folded, key=lambda entry: entry[0])]
+    finished: dict[Hashable, tuple[str, list[int]]] = {}
+    groups: Iterable[_Group] = (
+        (_INDEX.split(name(item), _MOST_INDICES), alike(item), [position]) for position, item in enumerate(items)
+    )
+    for at in range(-2, -2 * _MOST_INDICES - 3, -2):  # Each number in turn, from the last of a name to its first.
+        lines: defaultdict[tuple[Any, ...], tuple[set[int], list[int]]] = defaultdict(lambda: (set(), []))
+        for pieces, kind, positions in groups:
+            if len(pieces) < -at:
+                finished.setdefault((kind, *pieces), ("".join(pieces), []))[1].extend(positions)
+            else:
+                number, pieces[at] = int(pieces[at]), ""
+                numbers, held = lines[kind, tuple(pieces)]
+                numbers.add(number)
+                held += positions
+        groups = [_folded(pieces, at, numbers, kind, held) for (kind, pieces), (numbers, held) in lines.items()]
+    ordered = sorted((sorted(positions), label) for label, positions in finished.values())
+    return [(label, [items[position] for position in positions]) for positions, label in ordered]
 
 
-def _fold_axis(family: dict[tuple[str, ...], list[int]], axis: int) -> dict[tuple[str, ...], list[int]]:
-    lines: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
-    for numbers in family:
-        lines.setdefault((*numbers[:axis], *numbers[axis + 1 :]), []).append(numbers)
-    merged = {}
-    for rest, line in lines.items():
-        label = line[0][axis] if len(line) == 1 else "{" + ranges(int(numbers[axis]) for numbers in line) + "}"
-        merged[(*rest[:axis], label, *rest[axis:])] = [position for numbers in line for position in family[numbers]]
-    return merged
+def _folded(pieces: Sequence[str], at: int, numbers: set[int], kind: Hashable, positions: list[int]) -> _Group:
+    label = str(*numbers) if len(numbers) == 1 else "{" + ranges(numbers) + "}"
+    return [*pieces[:at], label, *pieces[at + 1 :]], kind, positions
