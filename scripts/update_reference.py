@@ -10,7 +10,11 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "commands.md"
 HEAD = """# Commands
 
 This page is made from `--help` by `scripts/update_reference.py`. Results go to stdout; progress, notes and errors to
-stderr. `NO_COLOR` turns colour off. [Guarantees and limits](guarantees.md) has the exit codes.
+stderr. [Guarantees and limits](guarantees.md) has the exit codes.
+
+On a terminal, output is fitted to the width and no name is cut: the start that neighbouring names share becomes a
+heading, and the least needed columns are left out. In a pipe, each row is one whole line with every column, unless
+`COLUMNS` sets a width. `NO_COLOR` turns colour off. What the locale cannot show is written as `\\u4e2d`.
 
 For shell completion, add the line for your shell to its start-up file:
 

@@ -59,7 +59,7 @@ def attempt(parser, data, path):
         checkpoint = ckpttool.open(path, resources=_RESOURCES)
         values = sum(tensor.nbytes for tensor in checkpoint.tensors) <= _READ_UP_TO
         found = ckpttool.inspect(checkpoint, hash=values, stats=values, state=True, resources=_RESOURCES)
-        strict_json.dumps(found.to_json())
+        strict_json.write(found.to_json(), io.StringIO())
     except ckpttool.CheckpointError as error:
         assert str(error)
         return False

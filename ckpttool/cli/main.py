@@ -8,7 +8,8 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import click
@@ -24,8 +25,16 @@ EXIT_INTERRUPTED = 130
 EXIT_PIPE_CLOSED = 141
 
 
-class _PipeClosed(Exception):
+class _PipeClosed(BaseException):
     """Carries a broken pipe past click, which would exit 1: that code is an answer here."""
+
+
+@contextmanager
+def _carrying_a_closed_pipe() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError as error:
+        raise _PipeClosed from error
 
 
 class _Commands(click.Group):
@@ -40,19 +49,21 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _carrying_a_closed_pipe():  # --help and --version print here.
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _carrying_a_closed_pipe():
             return super().invoke(ctx)
-        except BrokenPipeError as error:
-            raise _PipeClosed from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="ckpttool", message="%(prog)s %(version)s")
 @click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error.")
 def cli() -> None:
-    """Look inside, compare, convert and clean up model checkpoints, without their framework and without running
-    anything in them.
+    """Look inside, compare, validate, convert and clean up model checkpoints, without their framework and without
+    running anything in them.
 
     \b
     Examples:
@@ -65,14 +76,20 @@ def cli() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and give its exit code. A command returns its own code, or None for 0."""
+    try:
+        return _run(arguments)
+    except (_PipeClosed, BrokenPipeError):
+        for stream in sys.stdout, sys.stderr:  # Python flushes them once more on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return EXIT_PIPE_CLOSED
+
+
+def _run(arguments: Sequence[str]) -> int:
     flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
     try:
         return cli.main(list(arguments), "ckpttool", standalone_mode=False) or 0
     except (click.Abort, KeyboardInterrupt):
         return EXIT_INTERRUPTED
-    except _PipeClosed:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more on exit.
-        return EXIT_PIPE_CLOSED
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return EXIT_FAILED
@@ -82,9 +99,9 @@ def run(arguments: Sequence[str]) -> int:
 
             traceback.print_exc()
         failure = _as_failure(error)
-        Screen(sys.stderr).line(Styled("error: ", "bad"), str(failure))
+        Screen(sys.stderr).labelled(Styled("error:", "bad"), str(failure))
         if "--json" in flags:
-            sys.stdout.write(strict_json.dumps(strict_json.error_fields(failure)) + "\n")
+            strict_json.write(strict_json.error_fields(failure), sys.stdout)
         return EXIT_FAILED
 
 

@@ -48,6 +48,11 @@ class Pair(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return left, right
 
 
+def comma_separated(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    """The callback of a flag that takes a list, or is repeated."""
+    return tuple(word.strip() for listed in values for word in listed.split(","))
+
+
 def with_options(command: Command, wrapper: Command, *options: Callable[[Command], Command]) -> Command:
     """`wrapper` in the command's place, with these options added in this order."""
     result: Command = functools.wraps(command)(wrapper)
@@ -94,15 +99,14 @@ def selection_options(command: Command) -> Command:
     """Passes `selection`."""
 
     def wrapper(include: Any, ema: bool, part: str | None, select: Any, exclude: Any, **rest: Any) -> Any:
-        roles: Any = [role.strip() for listed in include for role in listed.split(",")]
-        roles = "all" if "all" in roles else tuple(roles) or None
+        roles: Any = "all" if "all" in include else include or None
         return command(selection=Selection(include=roles, ema=ema, part=part, select=select, exclude=exclude), **rest)
 
     roles_help = "Roles to use: model, ema, optimizer, scheduler, rng, other; or all."
     return with_options(
         command,
         wrapper,
-        click.option("--include", multiple=True, metavar="ROLE,...", help=roles_help),
+        click.option("--include", multiple=True, callback=comma_separated, metavar="ROLE,...", help=roles_help),
         click.option("--ema", is_flag=True, help="Use the EMA weights in place of the model's."),
         click.option("--part", metavar="KEY", help="Use one model of several, without its prefix."),
         click.option("--select", multiple=True, metavar="GLOB", help="Use only the tensors that match (repeatable)."),

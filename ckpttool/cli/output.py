@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from ckpttool.model.errors import usage
 from ckpttool.render import strict_json
 from ckpttool.render.screen import Screen, Styled
 
@@ -25,12 +26,22 @@ class Output:
     def result(self, result: Result, show: Callable[[Screen, Result], None]) -> None:
         """Print to stdout, as JSON or through `show`."""
         if self.as_json:
-            sys.stdout.write(strict_json.dumps(result.to_json()) + "\n")
+            strict_json.write(result.to_json(), sys.stdout)
         else:
             show(Screen(), result)
+            sys.stdout.flush()
+
+    def require_no_json(self, markdown: bool) -> None:
+        if markdown and self.as_json:
+            raise usage("--markdown and --json both print to stdout", "Give one of them")
+
+    def markdown(self, text: str) -> None:
+        """What the locale cannot encode becomes a character reference, which renders the same."""
+        encoding = sys.stdout.encoding or "ascii"
+        sys.stdout.write(text.encode(encoding, "xmlcharrefreplace").decode(encoding))
         sys.stdout.flush()
 
     def notes(self, notes: Iterable[str]) -> None:
         screen = Screen(sys.stderr)
         for note in notes:
-            screen.line(Styled("note: ", "warn"), note)
+            screen.labelled(Styled("note:", "warn"), note)

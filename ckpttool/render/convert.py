@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from ckpttool.model.folding import fold
 from ckpttool.ops.convert import Conversion
 from ckpttool.render import units
-from ckpttool.render.screen import Screen, Styled
+from ckpttool.render.screen import Screen, Styled, Table
 
 _INDENT = 10
 _MOST_OBJECTS = 12
@@ -26,14 +26,14 @@ def show_conversion(screen: Screen, result: Conversion) -> None:
     screen.line(verb, Styled(str(result.path), "bold"), f": {', '.join(contents)}")
     for label, text in _details(result):
         screen.labelled(Styled(label, "dim"), text, _INDENT)
-    if result.dry_run:
+    if result.dry_run and result.tensors:
         screen.line()
         groups = fold(result.tensors, lambda tensor: tensor.name, lambda t: (t.role, t.dtype, t.shape))
         rows = [
             (same[0].role, name, same[0].dtype, units.shape(same[0].shape), units.size(sum(t.nbytes for t in same)))
             for name, same in groups
         ]
-        screen.table(("role", "name", "dtype", "shape", "size"), rows, right={4})
+        screen.table(Table(("role", "name", "dtype", "shape", "size"), rows, right={4}, name=1, split="./"))
 
 
 def conversion_notes(result: Conversion) -> list[str]:

@@ -6,33 +6,30 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 from ckpttool.model.folding import fold
-from ckpttool.model.tensor import ROLES
 from ckpttool.ops.diff import Diff, FieldDiff, TensorDiff
 from ckpttool.ops.diff.wording import percent
+from ckpttool.ops.severity import mark_of, prominence, severity
 from ckpttool.render import markdown, units
-from ckpttool.render.screen import Cell, Screen, Style, Styled
+from ckpttool.render.screen import Screen, Style, Styled, Table
 
 DEFAULT_TOP = 8
 _MOST_OTHER_ROWS = 6
 _MOST_FIELDS = 4
 _LABEL_WIDTH = 10
+_BAR_WIDTH = 10
 _LONGEST_VALUE = 32
 _EVERYTHING = 10**9
 _STYLES: dict[str, Style] = {"added": "good", "removed": "bad", "reshaped": "warn", "unchecked": "warn"}
 
 
-@dataclass(frozen=True)
-class _Table:
-    header: Sequence[str]
-    rows: list[list[Cell]]
-    right: Sequence[int] = ()
-    hidden: int = 0  # Tensors in the rows that were cut.
-    spare: Sequence[int] = ()  # The columns that a narrow screen does without, first to last.
+class _Part(NamedTuple):
+    table: Table
+    hidden: int  # Tensors in the rows that were left out.
 
 
 def show_diff(screen: Screen, diff: Diff, top: int | None = None, everything: bool = False) -> None:
@@ -40,11 +37,10 @@ def show_diff(screen: Screen, diff: Diff, top: int | None = None, everything: bo
     screen.labelled(Styled(f"{diff.verdict}:", style), Styled(diff.summary, "bold"))
     for label, text in _header(diff):
         screen.labelled(Styled(label, "dim"), text, _LABEL_WIDTH)
-    tables = _tables(diff, top, everything, screen.bar)
-    for table in tables:
+    tables = _tables(diff, top, everything, "█" if screen.unicode else "#")
+    for table, _ in tables:
         screen.line()
-        fitted = table if everything else _fitted(table, screen.width)
-        screen.table(fitted.header, fitted.rows, fitted.right)
+        screen.table(table._replace(split="", spare=()) if everything else table)
     footer = list(_footer(diff, tables, everything))
     if footer and tables:
         screen.line()
@@ -52,44 +48,13 @@ def show_diff(screen: Screen, diff: Diff, top: int | None = None, everything: bo
         screen.labelled(Styled(label, "dim"), text, _LABEL_WIDTH)
 
 
-def _text(cell: Cell) -> str:
-    return cell if isinstance(cell, str) else cell.text
-
-
-def _width(table: _Table) -> int:
-    widths = [max(len(_text(cell)) for cell in cells) for cells in zip(table.header, *table.rows, strict=True)]
-    return sum(each + 2 for each in widths if each) - 2
-
-
-def _fitted(table: _Table, width: int) -> _Table:
-    """So that no row wraps: without the start that all names share, then without the spare columns."""
-    if table.spare and _width(table) > width:
-        paths = [_text(row[0]).split(".") for row in table.rows]
-        # The name of the layers and their numbers always stay.
-        limit = min(next((i for i, part in enumerate(path) if re.search(r"\d", part)), len(path) - 1) for path in paths)
-        shared = 0
-        while shared < limit - 1 and len({path[shared] for path in paths}) == 1:
-            shared += 1
-        start = "".join(f"{part}." for part in paths[0][:shared])
-        if start:
-            rows: list[list[Cell]] = [[_text(row[0]).removeprefix(start), *row[1:]] for row in table.rows]
-            table = replace(table, header=[f"{table.header[0]} in {start[:-1]}", *table.header[1:]], rows=rows)
-    for column in table.spare:
-        if _width(table) > width:
-            header, *rows = ([*row[:column], "", *row[column + 1 :]] for row in (table.header, *table.rows))
-            table = replace(table, header=list(map(_text, header)), rows=rows)
-    return table
-
-
 def diff_markdown(diff: Diff, top: int | None = None, everything: bool = False) -> str:
     def bullets(lines: Iterator[tuple[str, str]]) -> str:
         return "\n".join(f"- **{label}:** {markdown.escape(text)}" for label, text in lines)
 
-    tables = _tables(diff, top, everything, lambda share: "█" * max(round(10 * share), int(share > 0)))
+    tables = _tables(diff, top, everything, "█")
     blocks = [f"### ckpttool diff: {diff.verdict}", markdown.escape(diff.summary), bullets(_header(diff))]
-    for table in tables:
-        rows = [list(map(_text, row)) for row in table.rows]
-        blocks.append(markdown.table(table.header, rows, table.right))
+    blocks += [markdown.table(table.header or (), table.rows, table.right) for table, _ in tables]
     blocks.append(bullets(_footer(diff, tables, everything)))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -111,7 +76,7 @@ def _header(diff: Diff) -> Iterator[tuple[str, str]]:
         yield "tensors", ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
 
 
-def _footer(diff: Diff, tables: Sequence[_Table], everything: bool) -> Iterator[tuple[str, str]]:
+def _footer(diff: Diff, tables: Sequence[_Part], everything: bool) -> Iterator[tuple[str, str]]:
     for section in ("progress", "metrics", "config", "state"):
         # What both sides have, with another value, says more than what one side lacks.
         fields = sorted((f for f in diff.fields if f.section == section), key=lambda f: f.status != "changed")
@@ -124,14 +89,14 @@ def _footer(diff: Diff, tables: Sequence[_Table], everything: bool) -> Iterator[
     yield from (("note", note) for note in diff.notes)
     if diff.needs and not diff.ok:
         yield "hint", f"--allow {','.join(diff.needs)} accepts this"
-    if hidden := sum(table.hidden for table in tables):
+    if hidden := sum(part.hidden for part in tables):
         yield "hint", f"--all lists every tensor; {hidden:,} that differ {'is' if hidden == 1 else 'are'} not shown"
 
 
 def _field(field: FieldDiff, longest: int) -> str:
     if not field.key:
         return f"only {'B' if field.status == 'added' else 'A'} has one"
-    key, a, b = _cut(field.key, 2 * longest), _value(field.a, longest), _value(field.b, longest)
+    key, (a, b) = field.key, units.abridged(_value(field.a), _value(field.b), longest)
     if field.status != "changed":
         return f"{key} {a} only in A" if field.status == "removed" else f"{key} {b} only in B"
     if a == b and isinstance(field.a, float):  # They part after the digits shown.
@@ -139,17 +104,11 @@ def _field(field: FieldDiff, longest: int) -> str:
     return f"{key} {a} -> {b}"
 
 
-def _value(value: Any, longest: int) -> str:
-    if isinstance(value, float):
-        return units.number(value, 6)
-    return _cut(json.dumps(value, ensure_ascii=False, default=str), longest)
+def _value(value: Any) -> str:
+    return units.number(value, 6) if isinstance(value, float) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _cut(text: str, longest: int) -> str:
-    return text if len(text) <= longest else f"{text[: longest - 3]}..."
-
-
-def _tables(diff: Diff, top: int | None, everything: bool, bar: Callable[[float], str]) -> list[_Table]:
+def _tables(diff: Diff, top: int | None, everything: bool, block: str) -> list[_Part]:
     def is_measured(entry: TensorDiff) -> bool:
         return entry.status in ("changed", "close") and entry.changed is not None
 
@@ -162,66 +121,44 @@ def _tables(diff: Diff, top: int | None, everything: bool, bar: Callable[[float]
     changes = [entry for entry in diff.tensors if is_measured(entry)]
     others = [e for e in diff.tensors if not is_measured(e) and (everything or not is_explained(e))]
     most = top if top is not None else _EVERYTHING if everything else DEFAULT_TOP
-    tables = [_changes(changes, most, everything, roles, bar), _others(others, everything, roles)]
-    return [table for table in tables if table.rows]
+    tables = [_changes(changes, most, everything, roles, block), _others(others, everything, roles)]
+    return [part for part in tables if part.table.rows]
 
 
 def _label(entry: TensorDiff, roles: bool) -> str:
     return f"{entry.role}: {entry.name}" if roles else entry.name or '""'
 
 
-def _rank(entry: TensorDiff) -> tuple[int, float]:
-    """Lowest first: NaN and Inf, then floats by relative distance, then counters and raw bits."""
-    if isinstance(entry.max_abs, float) and not math.isfinite(entry.max_abs):
-        return 0, -(entry.new_nan + entry.new_inf)
-    if entry.rel_l2 is None or (entry.a and entry.a.dtype.category in ("int", "bool")):
-        return 3, -(entry.rel_l2 or 0)
-    # A tensor that was all zeros has moved infinitely far, however small the step.
-    return (1, -entry.rel_l2) if math.isfinite(entry.rel_l2) else (2, -(entry.max_abs or 0))
-
-
-def _order(group: tuple[TensorDiff, str, list[TensorDiff]]) -> tuple[bool, int, int, float]:
-    """An optimizer's moments move far more than the weights, and would push them off the screen."""
-    kind, size = _rank(group[0])
-    return kind > 0, ROLES.index(group[0].role), kind, size
-
-
-def _changes(
-    entries: Sequence[TensorDiff], most: int, unfolded: bool, roles: bool, bar: Callable[[float], str]
-) -> _Table:
+def _changes(entries: Sequence[TensorDiff], most: int, unfolded: bool, roles: bool, block: str) -> _Part:
     """A folded row shows its most changed layer, so that one layer's jump is not averaged away."""
     if unfolded:
-        groups = [(_label(entry, roles), [entry]) for entry in entries]
+        groups = [(entry, _label(entry, roles), [entry]) for entry in entries]
     else:
-        groups = fold(entries, lambda entry: _label(entry, roles), lambda entry: _rank(entry)[0])
-    ranked = sorted(((min(members, key=_rank), name, members) for name, members in groups), key=_order)
-    shown = ranked[:most]
-    longest = max((worst.rel_l2 or 0 for worst, _, _ in shown if _rank(worst)[0] == 1), default=0)
-    rows: list[list[Cell]] = []
+        folded = fold(entries, lambda entry: _label(entry, roles), mark_of)
+        groups = [(min(members, key=severity), name, members) for name, members in folded]
+    groups.sort(key=lambda group: prominence(group[0]))
+    shown = groups[:most]
+    longest = max((worst.rel_l2 or 0 for worst, _, _ in shown if mark_of(worst) == "moved"), default=0)
+    styled = cache(Styled)  # There are few different bars and remarks, which the rows can share.
+    rows = []
     for worst, name, members in shown:
         rel_l2 = worst.rel_l2
         share = 0 if not rel_l2 else min(rel_l2 / longest, 1) if longest and math.isfinite(rel_l2) else 1
-        rows.append([
+        bar = block * max(round(share * _BAR_WIDTH), int(share > 0))
+        rows.append((
             name,
-            Styled(_which(worst, members), "dim"),
+            Styled(_which(worst, members), "dim") if len(members) > 1 else "",
             "-" if rel_l2 is None else percent(rel_l2),
-            Styled(bar(share), "bad" if _rank(worst)[0] == 0 else "accent"),
+            styled(bar, "bad" if mark_of(worst) == "nonfinite" else "accent"),
             units.number(worst.max_abs, 3),
             "-" if worst.cosine is None else f"{worst.cosine:.4f}",
             percent((worst.changed or 0) / max(worst.compared, 1)),
-            _remark(worst, members),
-        ])  # fmt: skip
-    header = [
-        "largest changes",
-        "worst" if any(_text(row[1]) for row in rows) else "",
-        "rel L2",
-        "",
-        "max abs",
-        "cosine",
-        "changed",
-        "",
-    ]
-    return _Table(header, rows, (1, 2, 4, 5, 6), sum(len(members) for _, _, members in ranked[most:]), spare=(6, 5, 4))
+            styled(*_remark(worst, members)),
+        ))  # fmt: skip
+    which = "worst" if any(row[1] for row in rows) else ""
+    header = ["largest changes", which, "rel L2", "", "max abs", "cosine", "changed", ""]
+    table = Table(header, rows, (1, 2, 4, 5, 6), remark=True, split="./", spare=(6, 5, 4))
+    return _Part(table, sum(len(members) for _, _, members in groups[most:]))
 
 
 def _which(worst: TensorDiff, members: Sequence[TensorDiff]) -> str:
@@ -230,17 +167,17 @@ def _which(worst: TensorDiff, members: Sequence[TensorDiff]) -> str:
     return ",".join(numbers[0] for numbers in columns if len(set(numbers)) > 1)
 
 
-def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> Cell:
+def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> tuple[str, Style]:
     counts = (sum(e.new_nan for e in members), "NaN"), (sum(e.new_inf for e in members), "Inf")
     if alarms := [f"{count:,} new {kind}" for count, kind in counts if count]:
-        return Styled(", ".join(alarms), "bad")
+        return ", ".join(alarms), "bad"
     remarks = ["close"] if worst.status == "close" else []
     if worst.a and worst.b and worst.a.dtype is not worst.b.dtype:
         remarks.append(f"{worst.a.dtype} -> {worst.b.dtype}")
-    return Styled(", ".join(remarks), "dim")
+    return ", ".join(remarks), "dim"
 
 
-def _others(entries: Sequence[TensorDiff], everything: bool, roles: bool) -> _Table:
+def _others(entries: Sequence[TensorDiff], everything: bool, roles: bool) -> _Part:
     if everything:
         groups = [(_label(entry, roles), [entry]) for entry in entries]
     else:
@@ -251,7 +188,7 @@ def _others(entries: Sequence[TensorDiff], everything: bool, roles: bool) -> _Ta
     # Each kind of difference gets a row before any gets a second.
     turns = sorted((turn, order) for order, kind in enumerate(by_status.values()) for turn in range(len(kind)))
     chosen = set(turns if everything else turns[:_MOST_OTHER_ROWS])
-    rows: list[list[Cell]] = []
+    rows: list[list[str]] = []
     hidden = 0
     for order, (status, kind) in enumerate(by_status.items()):
         for turn, (name, members) in enumerate(kind):
@@ -260,7 +197,7 @@ def _others(entries: Sequence[TensorDiff], everything: bool, roles: bool) -> _Ta
                 rows.append([Styled(status, _STYLES.get(status, "plain")), name, Styled(detail, "dim")])
             else:
                 hidden += len(members)
-    return _Table(["status", "tensor", ""], rows, (), hidden)
+    return _Part(Table(["status", "tensor", ""], rows, name=1, split="./", remark=True), hidden)
 
 
 def _detail(entry: TensorDiff, names: bool = True) -> str:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from ckpttool.model.checkpoint import Checkpoint
@@ -12,7 +14,7 @@ from ckpttool.model.folding import fold
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.ops.inspect import Inspection, TensorGroup
 from ckpttool.render import units
-from ckpttool.render.screen import Cell, Screen, Styled
+from ckpttool.render.screen import Screen, Styled, Table
 
 MAX_ROWS = 24
 _LABEL_WIDTH = 12
@@ -28,9 +30,9 @@ _TENSOR_PLUMBING = ("torch._utils._rebuild_", "collections.OrderedDict", "_codec
 def show_inspection(screen: Screen, inspection: Inspection, everything: bool = False) -> None:
     checkpoint = inspection.checkpoint
     most = 10**9 if everything else 6
-    summary = f"  {checkpoint.format}, {units.size(inspection.bytes)}"
+    summary = f"{checkpoint.format}, {units.size(inspection.bytes)}"
     files = f" in {len(checkpoint.files):,} files" if len(checkpoint.files) > 1 else ""
-    screen.line(Styled(str(checkpoint.path), "bold"), summary, files)
+    screen.title(checkpoint.path, summary, files)
     for problem in checkpoint.problems[:most]:
         screen.labelled(Styled("problem", "bad"), str(problem.error), _LABEL_WIDTH)
     for label, text in (*_header(inspection, most), *_remarks(inspection, most)):
@@ -43,7 +45,7 @@ def show_inspection(screen: Screen, inspection: Inspection, everything: bool = F
         _show_tree(screen, "state", inspection.state)
 
 
-def _header(inspection: Inspection, most: int) -> Iterator[tuple[str, Cell]]:
+def _header(inspection: Inspection, most: int) -> Iterator[tuple[str, str]]:
     checkpoint = inspection.checkpoint
     model = [tensor for tensor in inspection.tensors if tensor.role == "model"]
     if model:
@@ -83,7 +85,7 @@ def _config(config: Mapping[str, Any], most: int) -> str:
     simple = [key for key, value in config.items() if isinstance(value, (str, int, float)) and len(str(value)) <= 50]
     main = [key for key in _MAIN_CONFIG if key in simple]
     keys = main if len(main) > 3 and most < 100 else [*main, *(k for k in simple if k not in main and k[:1] != "_")]
-    shown = [f"{key[:50]}={config[key]}" for key in keys[:most]]
+    shown = [f"{key}={config[key]}" for key in keys[:most]]
     rest = len(config) - len(shown)
     return ", ".join(shown) + (f"{' and ' if shown else ''}{rest:,} more" if rest else "")
 
@@ -95,7 +97,7 @@ def _optimizers(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"{name}{optimizer.kind or 'of unknown kind'}" + (f" (lr {rates})" if rates else "")
 
 
-def _remarks(inspection: Inspection, most: int) -> Iterator[tuple[str, Cell]]:
+def _remarks(inspection: Inspection, most: int) -> Iterator[tuple[str, str]]:
     checkpoint, tensors = inspection.checkpoint, inspection.tensors
     ties = [" = ".join(names[:most]) + (" = ..." if len(names) > most else "") for names in inspection.tied]
     yield "tied", units.listing(ties, most // 3)
@@ -115,7 +117,7 @@ def _remarks(inspection: Inspection, most: int) -> Iterator[tuple[str, Cell]]:
         yield "note", f"{len(checkpoint.notes) - most:,} more; --all shows them"
 
 
-def _pickles(checkpoint: Checkpoint, most: int) -> Cell:
+def _pickles(checkpoint: Checkpoint, most: int) -> str:
     if not checkpoint.pickles:
         return ""
     refused = sorted({name for use in checkpoint.pickles for name in use.refused}, key=lambda n: (n[:5] == "numpy", n))
@@ -161,26 +163,44 @@ def _show_groups(screen: Screen, inspection: Inspection, groups: Sequence[Tensor
     else:
         header += ["elements"]
     numeric = range(4, len(header) - inspection.has_statistics)
+    described = cache(_described)  # A large model has few kinds of tensor, whose rows can share these cells.
+    hashes = any(group.sha256 for group in groups)  # A folded row has none.
     rows = []
     for group in groups:
         first = group.tensors[0]
-        dtype = first.dtype if first.layout in ("dense", "quantized") else f"{first.dtype} {first.layout}"
-        row: list[Cell] = [
-            first.role if roles else "",
-            group.name or '""',
-            Styled(dtype, "dim"),
-            units.shape(first.shape),
-        ]
-        row += (
-            _statistics(screen, group) if inspection.has_statistics else [units.count(first.numel * len(group.tensors))]
-        )
-        if inspection.has_hashes:
+        dtype, shape, elements = described(first.dtype, first.layout, first.shape, len(group.tensors))
+        row = [first.role if roles else "", group.name or '""', dtype, shape]
+        row += _statistics(screen, group) if inspection.has_statistics else [elements]
+        if hashes:
             row.append(Styled((group.sha256 or "-")[: None if everything else 12], "dim"))
         rows.append(row)
-    screen.table([*header, *(["sha256"] if inspection.has_hashes else [])], rows, numeric)
+    header += ["sha256"] * hashes
+    if everything:
+        screen.table(Table(header, rows, numeric, name=1))
+        return
+    spare = [header.index(title) for title in _spare_titles(inspection, groups)]
+    if dropped := screen.table(Table(header, rows, numeric, name=1, split="./", spare=spare)):
+        titles = ", ".join(header[column] for column in sorted(dropped))
+        screen.line(Styled(f"No room for: {titles}. --all or a pipe shows them.", "dim"))
+    if inspection.has_hashes and any(len(group.tensors) > 1 for group in groups):
+        screen.line(Styled("--all gives the hash of each tensor in a folded row.", "dim"))
 
 
-def _statistics(screen: Screen, group: TensorGroup) -> list[Cell]:
+def _described(dtype: str, layout: str, shape: tuple[int, ...], copies: int) -> tuple[str, str, str]:
+    kind = dtype if layout in ("dense", "quantized") else f"{dtype} {layout}"
+    return Styled(kind, "dim"), units.shape(shape), units.count(math.prod(shape) * copies)
+
+
+def _spare_titles(inspection: Inspection, groups: Sequence[TensorGroup]) -> list[str]:
+    """A count of NaN or Inf goes only if it is 0 in every row."""
+    if not inspection.has_statistics:
+        return ["elements", "dtype"] if inspection.has_hashes else []
+    found = [group.statistics for group in groups if group.statistics]
+    clean = ["NaN"] * (not any(each.nan for each in found)) + ["Inf"] * (not any(each.inf for each in found))
+    return ["dtype", "shape", *clean, "histogram", "zeros"]
+
+
+def _statistics(screen: Screen, group: TensorGroup) -> list[str]:
     found = group.statistics
     if found is None:
         return ["-"] * 8
@@ -214,7 +234,8 @@ def _show_modules(screen: Screen, tensors: Sequence[Tensor]) -> None:
         shapes = {tensor.shape for tensor in held}
         shape = units.shape(held[0].shape) if len(shapes) == 1 else ""
         rows.append([name, f"{len(held):,}", shape, units.count(sum(tensor.numel for tensor in held))])
-    screen.table(["module", "tensors", "shape" if any(row[2] for row in rows) else "", "elements"], rows, (1, 3))
+    header = ["module", "tensors", "shape" if any(row[2] for row in rows) else "", "elements"]
+    screen.table(Table(header, rows, (1, 3), split="./"))
     if len(best) > MAX_ROWS:
         screen.line(Styled(f"... and {len(best) - MAX_ROWS:,} more", "dim"))
 
@@ -235,4 +256,5 @@ def _show_node(screen: Screen, key: str, node: Any, depth: int) -> None:
         for inner, value in node.items() if isinstance(node, Mapping) else enumerate(node):
             _show_node(screen, str(inner), value, depth + 1)
     else:
-        screen.line(label, node if isinstance(node, str) else json.dumps(node, ensure_ascii=False))
+        text = node if isinstance(node, str) else json.dumps(node, ensure_ascii=False)
+        screen.line(label, text, indent=2 * depth + 4)

@@ -6,12 +6,11 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ckpttool.model.errors import CheckpointError
+from ckpttool.model.printable import printable
 from ckpttool.ops.validate.results import Validation
-from ckpttool.render.screen import printable
 from ckpttool.render.validate import field_cells
 
 _NAME = "ckpttool validate"
-_NOT_IN_XML = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
 
 
 def junit_report(result: Validation) -> bytes:
@@ -42,7 +41,7 @@ def junit_error(error: CheckpointError) -> bytes:
 
 
 def _text(value: object) -> str:
-    return printable(str(value)).translate(_NOT_IN_XML)
+    return printable(str(value))
 
 
 def _finished(root: Element) -> bytes:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ckpttool.model.run import Entry, Run
 from ckpttool.render import units
-from ckpttool.render.screen import Cell, Screen, Styled
+from ckpttool.render.screen import Screen, Styled, Table
 
 if TYPE_CHECKING:
     from ckpttool.ops.listing import RunListing
@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     from ckpttool.ops.prune import PrunePlan
 
 _MAX_ROWS = 30
+_MOST_METRICS = 4
 _SPARK_WIDTH = 40
 
 
 def show_listing(screen: Screen, listing: RunListing, everything: bool = False) -> None:
     if not listing.runs:
-        screen.line(Styled(str(listing.path), "bold"), "  no checkpoints")
+        screen.title(listing.path, "no checkpoints")
     for index, run in enumerate(listing.runs):
         if index:
             screen.line()
@@ -35,19 +36,18 @@ def _show_run(screen: Screen, listing: RunListing, run: Run, everything: bool) -
     entries = run.entries
     broken = [entry for entry in entries if entry.status != "complete"]
     size = sum({stamp.inode: stamp.size for entry in entries for stamp in entry.stamps}.values())
-    summary = f"  {units.plural(len(entries), 'checkpoint')}, {units.size(size)}"
-    screen.line(Styled(str(run.path), "bold"), summary, Styled(f", {len(broken):,} not whole" if broken else "", "bad"))
-    metrics = listing.main_metrics[run.path]
-    columns = metrics if everything else _fitting(metrics, screen.width - 52 - max(len(e.name) for e in entries))
+    summary = f"{units.plural(len(entries), 'checkpoint')}, {units.size(size)}"
+    screen.title(run.path, summary, Styled(f", {len(broken):,} not whole" if broken else "", "bad"))
+    metrics = listing.main_metrics[run.path][: None if everything else _MOST_METRICS]
     counters = [axis for axis in ("step", "epoch") if any(getattr(entry, axis) is not None for entry in entries)]
     notable = {*listing.latest, *listing.best, *(e.path for e in entries if e.kind != "numbered" or e.why)}
     shown = [e for i, e in enumerate(entries) if everything or i >= len(entries) - _MAX_ROWS or e.path in notable]
     now = time.time()
-    rows: list[list[Cell]] = [
+    rows: list[list[str]] = [
         [
             entry.name,
             *(units.counter(getattr(entry, axis)) for axis in counters),
-            *(units.number(entry.metrics.get(metric)) for metric in columns),
+            *(units.number(entry.metrics.get(metric)) for metric in metrics),
             units.size(entry.bytes),
             units.age(now - entry.modified) if entry.modified else "",
             Styled(entry.status, "dim" if entry.status == "complete" else "bad"),
@@ -55,20 +55,16 @@ def _show_run(screen: Screen, listing: RunListing, run: Run, everything: bool) -
         ]
         for entry in shown
     ]
-    header = ["checkpoint", *counters, *columns, "size", "age", "status", ""]
-    screen.table(header, rows, right=range(1, len(header) - 2))
+    header = ["checkpoint", *counters, *metrics, "size", "age", "status", ""]
+    size_at = len(header) - 4
+    # The sparklines show the later metrics too, and the first line says when any is not complete.
+    spare = [*range(size_at - 1, size_at - len(metrics), -1), *[size_at + 2] * (not broken), size_at + 1]
+    screen.table(Table(header, rows, range(1, size_at + 2), remark=True, spare=() if everything else spare))
     if len(shown) < len(entries):
         screen.line(Styled(f"{len(entries) - len(shown):,} older ones are not shown; --all lists them.", "dim"))
     for entry in broken[-(10**9 if everything else 5) :]:
         screen.labelled(Styled(f"{entry.name}:", "bad"), entry.why or "")
-    _show_curves(screen, run, metrics[: None if everything else 4])
-
-
-def _fitting(metrics: Sequence[str], room: int) -> Sequence[str]:
-    count = 1
-    while count < min(len(metrics), 4) and sum(max(len(name), 7) + 2 for name in metrics[: count + 1]) <= room:
-        count += 1
-    return metrics[:count]
+    _show_curves(screen, run, metrics)
 
 
 def _marks(listing: RunListing, entry: Entry) -> str:
@@ -81,7 +77,7 @@ def _marks(listing: RunListing, entry: Entry) -> str:
 
 
 def _show_curves(screen: Screen, run: Run, metrics: Sequence[str]) -> None:
-    rows: list[list[Cell]] = []
+    rows: list[list[str]] = []
     for metric in metrics:
         lines = [[e.metrics.get(metric, math.nan) for e in line] for line in run.series().values()]
         values = max(lines, key=lambda line: sum(map(math.isfinite, line)), default=[])
@@ -94,28 +90,25 @@ def _show_curves(screen: Screen, run: Run, metrics: Sequence[str]) -> None:
             rows.append([metric, Styled(screen.levels(shares), "accent"), Styled(span, "dim")])
     if rows:
         screen.line()
-        screen.table(None, rows)
+        screen.table(Table(None, rows, remark=True))
 
 
 def show_paths(screen: Screen, picks: Picks) -> None:
-    """One path a line, for a shell to read. Only a terminal gets it escaped, as only there could it do harm."""
     for pick in picks.checkpoints:
-        if screen.stream.isatty() or not hasattr(screen.stream, "buffer"):
-            screen.line(str(pick.path))
-        else:
-            screen.stream.flush()
-            screen.stream.buffer.write(os.fsencode(str(pick.path)) + b"\n")
+        screen.path(pick.path)
 
 
 def show_ranking(screen: Screen, picks: Picks) -> None:
-    rows = []
-    for _, group in groupby(picks.checkpoints, key=lambda pick: (pick.metric, pick.mode)):
+    rankings = groupby(picks.checkpoints, key=lambda pick: (pick.metric, pick.mode))
+    for index, ((metric, mode), group) in enumerate(rankings):
+        if index:
+            screen.line()
+        header = ["rank", (metric or "value") + (f" ({mode})" if mode else ""), "step", "epoch", "checkpoint"]
+        rows = []
         for rank, pick in enumerate(group, start=1):
-            metric = f"{pick.metric or '-'}{f' ({pick.mode})' if pick.mode else ''}"
-            counters = [units.counter(pick.entry.step), units.counter(pick.entry.epoch)]
-            rows.append([metric, str(rank), units.number(pick.value, 6), *counters, str(pick.path)])
-    if rows:
-        screen.table(["metric", "rank", "value", "step", "epoch", "checkpoint"], rows, right=range(1, 5))
+            counters = units.counter(pick.entry.step), units.counter(pick.entry.epoch)
+            rows.append([str(rank), units.number(pick.value, 6), *counters, str(pick.path)])
+        screen.table(Table(header, rows, right=range(4), name=4, split="/"))
 
 
 def show_plan(screen: Screen, plan: PrunePlan) -> None:
@@ -123,7 +116,7 @@ def show_plan(screen: Screen, plan: PrunePlan) -> None:
 
     verb = "trash" if plan.trash else "delete"
     for run, steps in groupby(plan.steps, key=lambda step: step.entry.run):
-        rows: list[list[Cell]] = []
+        rows: list[list[str]] = []
         for step in steps:
             entry = step.entry
             if isinstance(step, Kept):
@@ -132,7 +125,7 @@ def show_plan(screen: Screen, plan: PrunePlan) -> None:
                 action, reason = Styled(verb, "bad"), entry.why or ""
             rows.append([action, entry.name, units.counter(entry.position), units.size(entry.bytes), reason])
         screen.line(Styled(str(run), "bold"))
-        screen.table(None, rows, right=(2, 3), indent=2)
+        screen.table(Table(None, rows, right=(2, 3), name=1, remark=True, indent=2))
     if not plan.delete:
         screen.line(f"Nothing to delete: {units.plural(len(plan.keep), 'checkpoint')} kept.")
     else:

@@ -1,45 +1,66 @@
-"""Lines and tables for a terminal. Every string passes through `printable`, so text from a file stays text."""
+"""Lines and tables for a terminal or a pipe. Every string is made printable, so text from a file stays text.
+
+`inspect` starts here, so what only too wide or unprintable text needs is imported when that turns up.
+"""
 
 from __future__ import annotations
 
 import os
-import shutil
 import sys
-import textwrap
-import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TextIO
 
 import click
 
 Style = Literal["plain", "bold", "dim", "good", "warn", "bad", "accent"]
+GAP = 2  # Between columns.
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red", "accent": "cyan"}
-# Controls, invisible format marks such as right-to-left overrides, lone surrogates and line separators.
-_UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 _LEVELS = {True: "▁▂▃▄▅▆▇█", False: "_.:-=+*#"}
+_HANGING_INDENT = 2
+_WIDEST_PADDING = 200  # One absurd name must not pad every row.
 
 
-class Styled(NamedTuple):
-    text: str
+class Styled(str):
+    __slots__ = ("style",)
     style: Style
 
-
-Cell = str | Styled
-
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    unsafe = {char for char in text if unicodedata.category(char) in _UNSAFE_CATEGORIES}
-    return text.translate({ord(char): ascii(char)[1:-1] for char in unsafe})
+    def __new__(cls, text: str, style: Style) -> Styled:
+        styled = super().__new__(cls, text)
+        styled.style = style
+        return styled
 
 
-def _width(text: str) -> int:
+def like(model: str, text: str) -> str:
+    """`text`, in the style of `model`."""
+    return Styled(text, model.style) if isinstance(model, Styled) else text
+
+
+def width_of(text: str) -> int:
+    """In a terminal's columns."""
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
 
     return cell_len(text)
+
+
+class Table(NamedTuple):
+    header: Sequence[str] | None
+    rows: Sequence[Sequence[str]]
+    right: Collection[int] = ()  # The columns of numbers.
+    name: int = 0  # The column of names. One that is too long has a line to itself.
+    split: str = ""  # Or else its start, up to one of these characters, becomes a heading that its neighbours share.
+    remark: bool = False  # The last column is prose, which wraps.
+    spare: Sequence[int] = ()  # The columns that a narrow screen does without, first to last.
+    indent: int = 0
+
+
+def _columns(stream: TextIO) -> int:
+    """A pipe has no width, so that each row is one whole line, unless COLUMNS gives it one."""
+    asked = os.environ.get("COLUMNS", "")
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return (os.get_terminal_size(stream.fileno()).columns or 80) if stream.isatty() else sys.maxsize
 
 
 class Screen:
@@ -48,56 +69,96 @@ class Screen:
         self.colour = self.stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self.encoding = self.stream.encoding or "ascii"
         self.unicode = self.encoding.lower().replace("-", "").startswith("utf")
-        self.width = shutil.get_terminal_size((100, 24)).columns
+        self.width = _columns(self.stream)
 
-    def _safe(self, cell: Cell) -> Styled:
-        text, style = cell if isinstance(cell, Styled) else Styled(cell, "plain")
-        text = printable(text)
-        return Styled(
-            text if self.unicode else text.encode(self.encoding, "backslashreplace").decode(self.encoding), style
-        )
+    def _safe(self, pieces: Sequence[str]) -> Sequence[str]:
+        whole = "".join(pieces)
+        if whole.isprintable() and (self.unicode or whole.isascii()):
+            return pieces
+        from ckpttool.model.printable import printable
 
-    def _painted(self, cell: Styled) -> str:
-        if not self.colour or cell.style == "plain" or not cell.text:
-            return cell.text
-        return click.style(
-            cell.text, _COLOURS.get(cell.style), bold=cell.style == "bold" or None, dim=cell.style == "dim" or None
-        )
+        return [
+            like(piece, printable(piece).encode(self.encoding, "backslashreplace").decode(self.encoding))
+            for piece in pieces
+        ]
 
-    def line(self, *cells: Cell) -> None:
-        self.stream.write("".join(self._painted(self._safe(cell)) for cell in cells).rstrip(" ") + "\n")
+    def _write(self, pieces: Iterable[str]) -> None:
+        self.stream.write("".join(map(_painted, pieces) if self.colour else pieces).rstrip(" ") + "\n")
 
-    def labelled(self, label: Cell, text: Cell, indent: int = 0) -> None:
-        """A label, and text that wraps at spaces under itself. No word or path is ever cut."""
-        label, text = self._safe(label), self._safe(text)
-        indent = max(indent, _width(label.text) + 1)
-        lines = textwrap.wrap(text.text, max(self.width - indent, 20), break_long_words=False, break_on_hyphens=False)
-        for index, line in enumerate(lines):
-            start = Styled("", "plain") if index else label
-            self.line(start, " " * (indent - _width(start.text)), Styled(line, text.style))
+    def line(self, *pieces: str, indent: int = _HANGING_INDENT) -> None:
+        """What does not fit goes on in further lines, after `indent`."""
+        safe = self._safe(pieces)
+        if sum(map(width_of, safe)) <= self.width:
+            self._write(safe)
+            return
+        from ckpttool.render.wrapping import wrapped
 
-    def table(
-        self, header: Sequence[str] | None, rows: Iterable[Sequence[Cell]], right: Collection[int] = (), indent: int = 0
-    ) -> None:
-        """Aligned columns; `right` lists those of numbers. Nothing is cut: a row too wide for the screen wraps."""
-        cells = [[self._safe(cell) for cell in row] for row in rows]
-        if header:
-            cells.insert(0, [self._safe(Styled(title, "dim")) for title in header])
-        columns = max(map(len, cells), default=0)
-        widths = [max(_width(row[index].text) for row in cells if index < len(row)) for index in range(columns)]
-        widths = [min(width, max(self.width, 100)) for width in widths]  # One absurd name must not pad every row.
-        for row in cells:
-            parts = []
-            for index, cell in enumerate(row):
-                padding = " " * (widths[index] - _width(cell.text))
-                if widths[index]:
-                    parts.append(padding + self._painted(cell) if index in right else self._painted(cell) + padding)
-            self.stream.write((" " * indent + "  ".join(parts)).rstrip(" ") + "\n")
+        for line in wrapped(safe, self.width, indent):
+            self._write(line)
+
+    def title(self, path: object, *summary: str) -> None:
+        """A path and a few words on it, which stay together."""
+        name = Styled(str(path), "bold")
+        if sum(map(width_of, self._safe([name, *summary]))) + GAP <= self.width:
+            self.line(name, " " * GAP, *summary)
+        else:
+            self.line(name)
+            self.line(" " * GAP, *summary)
+
+    def labelled(self, label: str, text: str, indent: int = 0) -> None:
+        """A label, and text that wraps under itself."""
+        length = width_of(self._safe([label])[0])
+        indent = max(indent, length + 1)
+        self.line(label, " " * (indent - length), text, indent=indent if indent < self.width // 2 else _HANGING_INDENT)
+
+    def path(self, path: object) -> None:
+        """Alone and unbroken, for a shell to read. Only a terminal gets it escaped, as only there could it do harm."""
+        if self.stream.isatty() or not hasattr(self.stream, "buffer"):
+            self._write(self._safe([str(path)]))
+        else:
+            self.stream.flush()
+            self.stream.buffer.write(os.fsencode(str(path)) + b"\n")
+
+    def table(self, table: Table) -> Sequence[int]:
+        """Gives the spare columns that there was no room for."""
+        header = [[Styled(title, "dim") for title in table.header]] if table.header else []
+        table = table._replace(header=None, rows=list(map(self._safe, (*header, *table.rows))))
+        columns = range(len(table.rows[0]))
+        widths = [min(max(width_of(row[column]) for row in table.rows), _WIDEST_PADDING) for column in columns]
+        lines: Iterable[list[str]] = _aligned(table, widths)
+        dropped: Sequence[int] = ()
+        if table.indent + span(widths) > self.width:
+            from ckpttool.render.narrow_table import narrowed
+
+            lines, dropped = narrowed(table, widths, self.width)
+        for line in lines:
+            self._write(line)
+        return dropped
 
     def levels(self, shares: Iterable[float | None]) -> str:
         """A sparkline of values from 0 to 1, with a space for None."""
         glyphs = _LEVELS[self.unicode]
         return "".join(" " if share is None else glyphs[min(int(share * 8), 7)] for share in shares)
 
-    def bar(self, share: float, width: int = 10) -> str:
-        return ("█" if self.unicode else "#") * max(round(min(share, 1) * width), int(share > 0))
+
+def span(widths: Sequence[int]) -> int:
+    return sum(each + GAP for each in widths if each) - GAP
+
+
+def _aligned(table: Table, widths: Sequence[int]) -> Iterator[list[str]]:
+    columns = [(column, each, column in table.right) for column, each in enumerate(widths) if each]
+    for row in table.rows:
+        line: list[str] = []
+        gap = table.indent
+        for column, length, is_right in columns:
+            padding = max(length - width_of(row[column]), 0)
+            line += " " * (gap + padding * is_right), row[column]
+            gap = GAP + padding * (not is_right)
+        yield line
+
+
+def _painted(piece: str) -> str:
+    if not isinstance(piece, Styled) or piece.style == "plain" or not piece:
+        return piece
+    style = piece.style
+    return click.style(piece, _COLOURS.get(style), bold=style == "bold" or None, dim=style == "dim" or None)

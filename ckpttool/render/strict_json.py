@@ -5,28 +5,43 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TextIO
 
 from ckpttool.model.errors import CheckpointError
 
 SCHEMA = 1
+_SLICE = 500
+_PLAIN = (str, int, type(None))
 
 
 def _strict(value: Any) -> Any:
-    if value is None or isinstance(value, (str, int)):
+    if isinstance(value, _PLAIN):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if isinstance(value, Mapping):
-        return {str(key): _strict(each) for key, each in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_strict(each) for each in value]
+        return [each if isinstance(each, _PLAIN) else _strict(each) for each in value]
+    if isinstance(value, (dict, Mapping)):
+        return {str(key): each if isinstance(each, _PLAIN) else _strict(each) for key, each in value.items()}
     return str(value)
 
 
-def dumps(fields: Mapping[str, Any]) -> str:
+def _text(value: Any) -> str:
+    return json.dumps(_strict(value), allow_nan=False, check_circular=False)
+
+
+def write(fields: Mapping[str, Any], stream: TextIO) -> None:
     """Non-finite numbers become "nan", "inf" and "-inf". All of it is ASCII, so no terminal acts on any of it."""
-    return json.dumps({"schema": SCHEMA, **_strict(fields)}, allow_nan=False)
+    pieces = [f'{{"schema": {SCHEMA}']
+    for key, value in fields.items():
+        pieces.append(f", {_text(key)}: ")
+        if isinstance(value, (list, tuple)):  # In slices, so that only the text of a long list is held beside it.
+            starts = range(0, len(value), _SLICE)
+            pieces += "[", *(", " * bool(at) + _text(value[at : at + _SLICE])[1:-1] for at in starts), "]"
+        else:
+            pieces.append(_text(value))
+    stream.writelines([*pieces, "}\n"])  # Only now, so that a failure leaves no half of an object.
+    stream.flush()
 
 
 def error_fields(error: CheckpointError) -> dict[str, Any]:

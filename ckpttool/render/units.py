@@ -45,6 +45,15 @@ def listing(items: Sequence[str], most: int) -> str:
     return ", ".join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
+def abridged(a: str, b: str, longest: int) -> tuple[str, str]:
+    """Two values of at most this length, which still differ if they did."""
+    shared = next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    if a != b and shared > longest - 8 and max(len(a), len(b)) > longest:
+        a, b = (f"...{text[shared - longest // 3 :]}" for text in (a, b))
+    a, b = (text if len(text) <= longest else f"{text[: longest - 3]}..." for text in (a, b))
+    return a, b
+
+
 def age(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= length:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import os
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Validation
 from ckpttool.render import markdown
-from ckpttool.render.screen import Cell, Screen, Style, Styled
-from ckpttool.render.units import listing, plural
+from ckpttool.render.screen import Screen, Style, Styled, Table
+from ckpttool.render.units import abridged, listing, plural
 
 _MARKS = {"pass": Styled("pass", "good"), "fail": Styled("FAIL", "bad"), "skipped": Styled("skip", "warn")}
 _VERDICTS: dict[str, Style] = {"same": "good", "differs": "bad", "note": "warn", "not_compared": "dim"}
@@ -35,7 +37,7 @@ def headline(result: Validation) -> tuple[str, str]:
 def show_validation(screen: Screen, result: Validation, everything: bool = False) -> None:
     """Every check of one checkpoint. Of several, a line each and their failures."""
     verdict, summary = headline(result)
-    screen.line(Styled(f"{verdict}: ", "good" if result.ok else "bad"), summary)
+    screen.labelled(Styled(f"{verdict}:", "good" if result.ok else "bad"), summary)
     groups = result.by_path()
     if len(groups) == 1:
         _show_checks(screen, result.checks, everything)
@@ -50,7 +52,8 @@ def show_validation(screen: Screen, result: Validation, everything: bool = False
         screen.line(_MARKS["pass"], f" {plural(len(passed) - len(shown), 'earlier checkpoint')} (--all lists them)")
     for path in shown:
         skips = dict.fromkeys(c.check for c in groups[path] if c.status == "skipped" and c.cause != NOT_APPLICABLE)
-        screen.line(_MARKS["pass"], f" {path}", Styled(f"  skipped: {listing(list(skips), 4)}" * bool(skips), "dim"))
+        skipped = Styled(f"  skipped: {listing(list(skips), 4)}" * bool(skips), "dim")
+        screen.line(_MARKS["pass"], f" {path}", skipped, indent=7)
         if everything:
             _show_checks(screen, groups[path], everything)
 
@@ -60,12 +63,13 @@ def _show_checks(screen: Screen, checks: Sequence[Check], everything: bool) -> N
     for check in sorted(checks, key=lambda check: check.status != "fail"):
         mark = _MARKS[check.status]
         style: Style = "dim" if check.cause == NOT_APPLICABLE else mark.style
-        text = Styled(check.message, "dim" if check.status == "skipped" else "plain")
-        screen.labelled(Styled(f"  {mark.text}  {check.check}", style), text, indent)
+        message = check.message.removeprefix(f"{check.path}{os.sep}")  # The folder is named above.
+        text = Styled(message, "dim" if check.status == "skipped" else "plain")
+        screen.labelled(Styled(f"  {mark}  {check.check}", style), text, indent)
         details = [detail for detail in check.details if everything or not _is_said(detail, check)]
         shown = details if everything else details[: _DETAILS_SHOWN * (check.status == "fail")]
         for detail in shown:
-            screen.line(" " * (indent + 2), detail)
+            screen.line(" " * (indent + 2), detail, indent=indent + 4)
         if 0 < len(shown) < len(details):
             screen.line(" " * (indent + 2), Styled(f"and {len(details) - len(shown):,} more (--all lists them)", "dim"))
         _show_fields(screen, check.fields, everything)
@@ -80,24 +84,23 @@ def _show_fields(screen: Screen, fields: Sequence[ConfigField], everything: bool
     minor = [index for index, field in enumerate(fields) if field.verdict in ("note", "not_compared")]
     notes = [index for index in minor if fields[index].verdict == "note"]
     hidden = set() if everything else {*notes[_DETAILS_SHOWN:], *[i for i in minor if i not in notes][_DETAILS_SHOWN:]}
-    rows: list[list[Cell]] = [
+    rows: list[list[str]] = [
         [*cells[:3], Styled(cells[3], _VERDICTS[field.verdict])]
         for index, field in enumerate(fields)
-        if index not in hidden and (cells := field_cells(field))
+        if index not in hidden and (cells := field_cells(field, sys.maxsize if everything else _VALUE_WIDTH))
     ]
     if rows:
-        screen.table(_FIELD_HEADER, rows, indent=8)
+        screen.table(Table(_FIELD_HEADER, rows, indent=8))
     if hidden:
         screen.line(" " * 8, Styled(f"and {len(hidden):,} more (--all lists them)", "dim"))
 
 
-def field_cells(field: ConfigField) -> list[str]:
-    return [field.key, _value(field.saved), _value(field.given), field.verdict.replace("_", " ")]
+def field_cells(field: ConfigField, longest: int = _VALUE_WIDTH) -> list[str]:
+    return [field.key, *abridged(_value(field.saved), _value(field.given), longest), field.verdict.replace("_", " ")]
 
 
 def _value(value: Any) -> str:
-    text = "-" if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
-    return text if len(text) <= _VALUE_WIDTH else text[: _VALUE_WIDTH - 3] + "..."
+    return "-" if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def validation_markdown(result: Validation) -> str:

@@ -51,8 +51,7 @@ def test_python_examples(workspace, block):
     assert len(namespace) > 1
 
 
-def test_the_readme_shows_real_output(workspace, cli, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "100")
+def test_the_readme_shows_real_output(workspace, cli):
     sessions = re.findall(r"^\$ ckpttool (.*)\n((?:[^$`].*\n|\n)*)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
     assert len(sessions) == 3
     for command, shown in sessions:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from support import FIXTURES, MEMORY_BOUND, peak_memory, real_model
 
+from ckpttool.model.printable import printable
 from ckpttool.render import markdown
-from ckpttool.render.screen import printable
 
 TRAINER = FIXTURES / "hf" / "trainer"
 
@@ -76,7 +76,7 @@ def test_a_large_model_fits_one_screen(cli, save, monkeypatch, tmp_path, columns
     assert lines[0].startswith(f"different: new NaN in {names[0]}")
     first, second = [line for line in lines if "█" in line][:2]
     assert first.endswith("1 new NaN")
-    assert re.search(r"layers.\{0..79\}.mlp.c_proj.weight +17 +200%  █{10}", second)
+    assert re.search(r"\{0..79\}.mlp.c_proj.weight +17 +200%  █{10}", second)
     assert sum("█" in line for line in cli("diff", *paths, "--top", "3").out.splitlines()) == 3
     assert set(names) <= set(cli("diff", *paths, "--all").out.split())
 

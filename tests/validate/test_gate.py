@@ -1,5 +1,6 @@
 """Damage, values, run folders and the reports."""
 
+import errno
 import json
 import re
 import shlex
@@ -188,6 +189,23 @@ def test_junit_and_markdown_keep_names_as_text(cli, saved, tmp_path):
     assert outcome.code == 1 and outcome.out.startswith("**FAILED**")
     assert "<b>" not in outcome.out and "\x1b" not in outcome.out + cli("validate", bad).out
     assert {len(re.findall(r"(?<!\\)\|", line)) for line in outcome.out.splitlines() if line[:1] == "|"} == {5}
+
+
+def test_junit_is_whole_or_as_it_was_and_a_link_to_it_stays_one(cli, saved, tmp_path, monkeypatch):
+    def disk_full(path, data):
+        path.write_bytes(data[:20])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path, folder = saved(), tmp_path / "reports"
+    folder.mkdir()
+    (report := folder / "a.xml").write_text("earlier")
+    (link := tmp_path / "link.xml").symlink_to(report)
+    with monkeypatch.context() as patch:
+        patch.setattr("ckpttool.writers.one_file.write_file", disk_full)
+        assert cli("validate", path, "--junit", link).code == 2
+    assert [file.read_text() for file in folder.iterdir()] == ["earlier"]
+    assert cli("validate", path, "--junit", link).code == 0
+    assert link.is_symlink() and report.read_text().endswith("</testsuites>\n")
 
 
 def test_junit_replaces_an_old_report_on_an_error_but_never_a_checkpoint(cli, saved, tmp_path):

@@ -38,7 +38,7 @@ def command(sources: tuple[str, ...], destination: str, output: Output, **argume
     Examples:
       ckpttool average a.pt b.pt c.pt -o soup.safetensors
       ckpttool average run --last 5 -o averaged.pt
-      ckpttool average run --best 3 --metric val_loss --weights 1,1,2 -o averaged/ --to hf
+      ckpttool average run --best 3 --metric val_loss --weights 1,1,2 -o mean/
     """
     result = average(sources, destination, **arguments)
     output.notes(conversion_notes(result))

@@ -60,7 +60,7 @@ def command(
       ckpttool best runs/a
       ckpttool best sweep --metric eval_f1 --top 5
       ckpttool best runs/a --out model.safetensors --dtype bfloat16
-      ckpttool best runs/a --metric val_loss:min --metric val_acc:max --out winners
+      ckpttool best runs/a --metric val_loss:min --metric val_acc:max -o best/
     """
     if out is None:
         _refuse_conversion_flags(click.get_current_context())

@@ -26,7 +26,8 @@ def command(source: str, destination: str | None, output: Output, **arguments: A
     \b
     Examples:
       ckpttool convert model.pt --to safetensors
-      ckpttool convert run@best release/ --to hf --config config.json --unwrap --dtype bfloat16
+      ckpttool convert run@best release/ --to hf --config config.json
+      ckpttool convert model.pt small.safetensors --unwrap --dtype bfloat16
       ckpttool convert my-model/ resharded/ --to hf --max-shard-size 2GB
       ckpttool convert last.pt last.safetensors --include all --verify
     """

@@ -1,11 +1,10 @@
 from __future__ import annotations
 
-import sys
 from functools import partial
 
 import click
 
-from ckpttool.cli.options import common_options, renaming_options, selection_options
+from ckpttool.cli.options import comma_separated, common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.compute.renaming import Renaming
 from ckpttool.compute.selection import Selection
@@ -19,7 +18,13 @@ from ckpttool.render.diff import DEFAULT_TOP, diff_markdown, show_diff
 @click.argument("b")
 @click.option("--atol", type=float, default=0.0, metavar="X", help="Floats are close if |a - b| <= atol + rtol * |b|.")
 @click.option("--rtol", type=float, default=0.0, metavar="X", help="The relative tolerance. Both default to 0.")
-@click.option("--allow", multiple=True, metavar="rename,cast", help="Exit 0 if only names or dtypes differ.")
+@click.option(
+    "--allow",
+    multiple=True,
+    callback=comma_separated,
+    metavar="rename,cast",
+    help="Exit 0 if only names or dtypes differ.",
+)
 @click.option("--quick", is_flag=True, help="Stop at the first difference.")
 @click.option(
     "--top", type=click.IntRange(min=1), metavar="N", help=f"Largest changes to show (default: {DEFAULT_TOP})."
@@ -56,25 +61,20 @@ def command(
       ckpttool diff run@1000 run@latest --select '*.mlp.*' --top 20
       ckpttool diff first.ckpt resumed.ckpt --include all --atol 1e-6 --quick
     """
-    if markdown and output.as_json:
-        raise click.UsageError("--markdown and --json cannot both be printed")
-    allowed = [word.strip() for listed in allow for word in listed.split(",")]
+    output.require_no_json(markdown)
     result = diff(
         a,
         b,
         atol=atol,
         rtol=rtol,
-        allow=allowed,
+        allow=allow,
         quick=quick,
         selection=selection,
         renaming=renaming,
         resources=resources,
     )
     if markdown:
-        encoding = sys.stdout.encoding or "ascii"
-        click.echo(
-            diff_markdown(result, top, everything).encode(encoding, "xmlcharrefreplace").decode(encoding), nl=False
-        )
+        output.markdown(diff_markdown(result, top, everything))
     else:
         output.result(result, partial(show_diff, top=top, everything=everything))
     return 0 if result.ok else 1

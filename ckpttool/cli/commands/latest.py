@@ -20,7 +20,8 @@ def command(run: str, patterns: tuple[str, ...], output: Output, resources: Reso
     Exits 1 if there is none, or no such folder.
 
     \b
-    Example:
+    Examples:
+      ckpttool latest runs/a
       python train.py --resume "$(ckpttool latest runs/a)"
     """
     picks = latest(run, patterns=patterns, resources=resources)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import common_options, renaming_options, selection_options
+from ckpttool.cli.options import comma_separated, common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import metrics_file_option, mode_option, pattern_option
 from ckpttool.ops.report import report
@@ -23,11 +23,17 @@ from ckpttool.render.report import show_report
 @metrics_file_option
 @click.option("--atol", type=float, default=0.0, metavar="X", help="For A and B: the absolute tolerance, as in diff.")
 @click.option("--rtol", type=float, default=0.0, metavar="X", help="For A and B: the relative tolerance.")
-@click.option("--allow", multiple=True, metavar="rename,cast", help="For A and B: accept other names or dtypes.")
+@click.option(
+    "--allow",
+    multiple=True,
+    callback=comma_separated,
+    metavar="rename,cast",
+    help="For A and B: accept other names or dtypes.",
+)
 @selection_options
 @renaming_options
 @common_options
-def command(allow: tuple[str, ...], output: Output, **arguments: Any) -> None:
+def command(output: Output, **arguments: Any) -> None:
     """Write one HTML file that works offline: on the run folder RUN, or on how checkpoint B differs from A.
 
     Exits 0 once the page is written, whatever it says. Needs the extra ckpttool[report].
@@ -38,5 +44,5 @@ def command(allow: tuple[str, ...], output: Output, **arguments: Any) -> None:
       ckpttool report base/ finetuned/ -o change.html
       ckpttool report run@1000 run@best -o change.html --select '*.mlp.*' --force
     """
-    result = report(allow=[word.strip() for listed in allow for word in listed.split(",")], **arguments)
+    result = report(**arguments)
     output.result(result, show_report)

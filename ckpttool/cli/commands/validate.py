@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-import sys
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ import click
 
 from ckpttool.cli.options import common_options, selection_options
 from ckpttool.cli.output import Output
-from ckpttool.model.errors import CheckpointError, RefusedError, usage
+from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.ops.validate import validate
+from ckpttool.ops.validate.results import Validation
 from ckpttool.render.validate import show_validation, validation_markdown
 from ckpttool.storage.files import as_path, os_errors
 
@@ -48,23 +49,16 @@ def command(
       ckpttool validate run@latest --resumable --config train.yaml
       ckpttool validate model.pt --model models.gpt:build
     """
-    if markdown and output.as_json:
-        raise usage("--markdown and --json both print to stdout", "Give one of them")
+    output.require_no_json(markdown)
     report = None if junit is None else _report_path(junit)
     try:
         result = validate(paths or ".", **options)
     except CheckpointError as error:
-        if report is not None:
-            from ckpttool.render.junit import junit_error
-
-            _write(report, junit_error(error))
+        _write_report(report, error)
         raise
-    if report is not None:
-        from ckpttool.render.junit import junit_report
-
-        _write(report, junit_report(result))
+    _write_report(report, result)
     if markdown:
-        sys.stdout.write(validation_markdown(result))
+        output.markdown(validation_markdown(result))
     else:
         output.result(result, partial(show_validation, everything=everything))
         output.notes(result.notes)
@@ -73,17 +67,24 @@ def command(
 
 def _report_path(text: str) -> Path:
     """In `validate --junit *.pt`, the flag takes the first checkpoint for its value."""
+    from ckpttool.storage.writing import require_vacant
+
     path = as_path(text)
     with os_errors(path):
-        if path.is_file() and path.suffix.lower() != ".xml":
-            with path.open("rb") as file:
+        target = Path(os.path.realpath(path))  # A link stays one, and a URL is refused.
+        require_vacant(path, overwrite=True)
+        if target.is_file() and target.suffix.lower() != ".xml":
+            with target.open("rb") as file:
                 head = file.read(16)
             if head and not head.startswith((b"<?xml", b"<testsuite")):
-                raise RefusedError(path, "output_exists", "--junit would overwrite this file", "Name an .xml file")
-    return path
+                raise RefusedError(path, "exists", "--junit would overwrite this file", "Name an .xml file")
+    return target
 
 
-def _write(path: Path, report: bytes) -> None:
-    with os_errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(report)
+def _write_report(path: Path | None, outcome: Validation | CheckpointError) -> None:
+    if path is not None:
+        from ckpttool.render.junit import junit_error, junit_report
+        from ckpttool.writers.one_file import write_whole
+
+        report = junit_error(outcome) if isinstance(outcome, CheckpointError) else junit_report(outcome)
+        write_whole(path, report, overwrite=True)

@@ -2,39 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import get_args
 
 from ckpttool.ops.diff import TensorDiff
 from ckpttool.ops.diff.wording import percent
 from ckpttool.ops.report.layers import by_module, in_ranges, places, qualified
-from ckpttool.writers.page.content import Grid, Heat, HeatMap, Mark
+from ckpttool.ops.severity import mark_of, severity
+from ckpttool.writers.page.content import Grid, Heat, HeatMap
 
 _MOST_LAYERS = 64
 _MOST_MODULES = 40
-_MARKS: tuple[Mark, ...] = get_args(Mark)
-
-
-def mark_of(entry: TensorDiff) -> Mark:
-    if entry.cosine is not None and math.isnan(entry.cosine):  # Some value became, or stopped being, NaN or Inf.
-        return "nonfinite"
-    if entry.a is None or entry.status in ("removed", "reshaped"):
-        return "structure"
-    if entry.status == "unchecked":
-        return "unchecked"
-    if not entry.changed and entry.status != "changed":
-        return "same"
-    if not entry.rel_l2 or entry.a.dtype.category in ("int", "bool"):  # A step counter would swamp the weights.
-        return "differs"
-    return "moved" if entry.rel_l2 < math.inf else "from_zero"
-
-
-def severity(entry: TensorDiff) -> tuple[int, float]:
-    """A sort key that puts first what most needs a look."""
-    mark = mark_of(entry)
-    size = entry.new_nan + entry.new_inf if mark == "nonfinite" else entry.rel_l2 if mark == "moved" else entry.max_abs
-    return _MARKS.index(mark), -(size or 0)
 
 
 def change_map(entries: Sequence[TensorDiff]) -> tuple[HeatMap, dict[TensorDiff, int]]:

@@ -11,9 +11,10 @@ from typing import Any
 from ckpttool.model.resources import Resources
 from ckpttool.ops.diff import Diff, FieldDiff, TensorDiff
 from ckpttool.ops.diff.wording import percent
-from ckpttool.ops.report.change_map import change_map, mark_of, severity
+from ckpttool.ops.report.change_map import change_map
 from ckpttool.ops.report.histograms import histogram_of
 from ckpttool.ops.report.layers import qualified
+from ckpttool.ops.severity import mark_of, prominence
 from ckpttool.writers.page.content import Chapter, Histogram, Histograms, Number, Section, Table, TableRow, Tone
 
 _HISTOGRAMS = 6
@@ -21,8 +22,7 @@ _TONES: dict[str, Tone] = {"nonfinite": "bad", "structure": "warn", "unchecked":
 
 
 def diff_chapter(diff: Diff, resources: Resources) -> Chapter:
-    # An optimizer's moments move far more than the weights, and would push them out of sight.
-    ranked = sorted(diff.tensors, key=lambda e: (_is_routine(e), e.role != "model", severity(e)))
+    ranked = sorted(diff.tensors, key=prominence)
     sections = []
     groups: dict[TensorDiff, int] = {}
     if any(mark_of(entry) != "same" for entry in ranked):
@@ -38,11 +38,6 @@ def diff_chapter(diff: Diff, resources: Resources) -> Chapter:
     tone: Tone = "good" if diff.ok else "warn" if diff.verdict == "equivalent" else "bad"
     subject = " \u2192 ".join(side.path.absolute().name for side in (diff.a, diff.b))
     return Chapter(subject, diff.verdict, tone, diff.summary, list(_facts(diff)), sections)
-
-
-def _is_routine(entry: TensorDiff) -> tuple[bool, bool]:
-    mark = mark_of(entry)
-    return mark == "same", mark != "nonfinite"
 
 
 def _facts(diff: Diff) -> Iterator[tuple[str, str]]:

@@ -19,9 +19,9 @@ from ckpttool.ops.report.diff_page import diff_chapter
 from ckpttool.ops.report.records import LeftOut, Report
 from ckpttool.ops.report.run_page import run_chapters
 from ckpttool.storage.files import PathLike, as_path, is_folder, os_errors
-from ckpttool.storage.staging import recover, staging
-from ckpttool.storage.writing import nearest_existing, require_vacant, write_file
+from ckpttool.storage.writing import require_vacant
 from ckpttool.writers.hf_sides import is_same_file
+from ckpttool.writers.one_file import write_whole
 
 _SIGNATURE = b'<meta name="generator" content="ckpttool '
 
@@ -89,10 +89,7 @@ def report(
 
     answer = chapters[0]
     page = render(chapters, f"{answer.subject}: {answer.verdict}")
-    recover(nearest_existing(path.parent))
-    with os_errors(path), staging(path.parent) as stage:
-        write_file(stage.path(path.name), page)
-        stage.commit([path.name], overwrite=force)
+    write_whole(path, page, overwrite=force)
     return Report(path, len(page), ": ".join(filter(None, (answer.verdict, answer.summary))), tuple(omitted))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 Tone = Literal["plain", "good", "warn", "bad"]
-# What a heat map's cell shows. Of several in one cell, the first here wins.
+# What a heat map's cell shows.
 Mark = Literal["nonfinite", "structure", "unchecked", "moved", "from_zero", "differs", "same"]
 Point = tuple[float, float]
 

@@ -15,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ckpttool._version import __version__
+from ckpttool.model.printable import printable
 from ckpttool.writers.page.content import Chapter, HeatMap, Number, Table
 from ckpttool.writers.page.plots import curve_svg, histogram_svg
 
@@ -49,10 +50,7 @@ def render(chapters: Sequence[Chapter], title: str) -> bytes:
 
 
 def _visible(value: Any) -> Any:
-    """Spell out what a browser would hide or obey, such as a newline or a right-to-left override in a name."""
-    if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
-        return value
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in value)
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _table_data(table: Table) -> dict[str, Any]:
@@ -60,7 +58,7 @@ def _table_data(table: Table) -> dict[str, Any]:
 
     def cell(value: str | Number | None) -> Any:
         if not isinstance(value, Number):
-            return _visible(value or "")
+            return printable(value or "")
         finite = isinstance(value.value, int) or math.isfinite(value.value)
         return [value.text, value.value if finite else "-Infinity" if value.value < 0 else "Infinity"]
 

@@ -1,0 +1,83 @@
+"""Every command on a terminal, in a pipe, in an ASCII locale, and with a reader that has gone."""
+
+import io
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support import FIXTURES
+
+from ckpttool.cli.main import run
+
+COMMANDS = [
+    "inspect hf/lora --stats --hash",
+    "inspect hf/lora --all",
+    "diff hf/trainer@6 hf/trainer@latest --include all",
+    "diff hf/llama hf/lora",
+    "validate hf/trainer@6 --config hf/trainer@latest --all",
+    "convert hf/lora unwritten.pt --dry-run",
+    "average hf/trainer --last 2 -o unwritten/ --dry-run",
+    "ls hf/trainer",
+    "ls torch/timm --all",
+    "best hf/trainer --top 3 --metric eval_loss --metric eval_accuracy",
+    "prune torch/timm --keep 1 --keep-best 1 --dry-run",
+]
+
+
+class Stream(io.TextIOWrapper):
+    def __init__(self, encoding, terminal):
+        super().__init__(io.BytesIO(), encoding)
+        self.terminal = terminal
+
+    def isatty(self):
+        return self.terminal
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    def invoke(command, encoding="utf-8", terminal=False, **environment):
+        with monkeypatch.context() as patch:
+            patch.chdir(FIXTURES)
+            patch.setattr(sys, "stdout", stream := Stream(encoding, terminal))
+            for name, value in {"TERM": "xterm", "NO_COLOR": "", **environment}.items():
+                patch.setenv(name, value)
+            assert run(command.split()) in (0, 1)
+        stream.seek(0)
+        return stream.read()
+
+    return invoke
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_output_fits_80_columns_and_is_coloured_only_on_a_terminal(shown, command):
+    plain = shown(command, "ascii", terminal=True, COLUMNS="80", NO_COLOR="1")
+    assert max(map(len, plain.splitlines())) <= 80 and "\\u" not in plain
+    assert "\x1b" not in plain + shown(command)
+    assert "\x1b[" in shown(command, terminal=True, COLUMNS="200")
+
+
+def test_a_pipe_gets_each_row_whole(shown):
+    (row,) = [line for line in shown("inspect hf/lora --stats").splitlines() if "q_proj.lora_A" in line]
+    assert row.startswith("base_model.model.model.layers.{0..1}.self_attn.q_proj.lora_A.weight  float32  [2, 16]")
+
+
+def test_names_that_the_locale_lacks_are_spelled_out(shown, tmp_path):
+    save_file({name: np.ones(1, "f4") for name in "重軽"}, path := tmp_path / "a.safetensors")
+    assert {"\\u91cd", "\\u8efd"} <= set(shown(f"inspect {path}", "ascii").split())
+    assert "&#37325;" in shown(f"diff {path} hf/lora --markdown", "ascii")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["--help", "ls --help", "ls torch/timm", "latest torch/timm", "inspect hf/lora --json", "inspect absent --json"],
+)
+def test_a_closed_pipe_is_exit_141_and_no_traceback(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    program = [sys.executable, "-c", "from ckpttool.cli.main import main; main()", *command.split()]
+    done = subprocess.run(program, cwd=FIXTURES, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert done.returncode == 141 and "BrokenPipe" not in done.stderr
