@@ -60,6 +60,8 @@ class Facts:
                 if not (isinstance(value, Tensor) and (is_weights or value.numel != 1))
             }
             for key, child in mapping.items():
+                if isinstance(child, Tensor):
+                    continue
                 is_section = isinstance(key, str) and _PROGRESS_WORDS & set(words(key)) and hint_of(key) is None
                 if (is_section or len(mapping) == 1) and len(pending) < _MAX_SECTIONS and hint_of(key) is None:
                     pending.append(child)

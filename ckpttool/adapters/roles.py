@@ -63,7 +63,7 @@ class _Search:
     groups: list[_Group] = field(default_factory=list)
     loose: list[tuple[Hint | None, Where, Tensor]] = field(default_factory=list)
     optimizers: list[tuple[Where, Any]] = field(default_factory=list)
-    _taken: set[tuple[int, Any]] = field(default_factory=set)
+    _taken: dict[int, set[Any]] = field(default_factory=dict)  # By a container's id, its keys that are in a group.
     _work: int = 0
 
     def run(self, root: Any) -> None:
@@ -87,7 +87,7 @@ class _Search:
                 grouped.add(id(node))
             for key, child in () if again else children(node):
                 if isinstance(child, Tensor):
-                    if (id(node), key) not in self._taken:
+                    if key not in self._taken.get(id(node), ()):
                         self._count(1)
                         self.loose.append((_inherit(hint, key, None), (*where, key), child))
                 elif isinstance(child, CONTAINERS):
@@ -121,15 +121,14 @@ class _Search:
         mapping = mapping_of(node)
         if mapping is None and not (isinstance(node, (list, tuple)) and (named or hint == "ema")):
             return None
-        entries = list(children(node))
-        direct = [(key, child) for key, child in entries if isinstance(child, Tensor)]
-        stored, pure = is_stored_state_dict(node), len(direct) == len(entries)
+        direct = [entry for entry in children(node) if isinstance(entry[1], Tensor)]
+        stored, pure = is_stored_state_dict(node), all(isinstance(child, Tensor) for _, child in children(node))
         if not stored and not named:
             direct = [(key, tensor) for key, tensor in direct if not _is_training_state(key, tensor, pure)]
         if not direct or (mapping is None and not pure):
             return None
         self._count(len(direct))
-        self._taken.update((id(node), key) for key, _ in direct)
+        self._taken.setdefault(id(node), set()).update(key for key, _ in direct)
         members = [(key_text(key), (*where, key), tensor) for key, tensor in direct]
         dotted = [name for name, _, _ in members if "." in name]
         flat = stored or where in self.declared or (bool(dotted) and (pure or any(map(is_parameter_name, dotted))))
@@ -150,7 +149,7 @@ class _Search:
                 self._count(1)
                 skipped = kind == "_buffers" and isinstance(transient, (set, frozenset)) and key in transient
                 if isinstance(tensor, Tensor) and not skipped:
-                    self._taken.add((id(held), key))
+                    self._taken.setdefault(id(held), set()).add(key)
                     yield f"{prefix}{key_text(key)}", (*where, kind, key), tensor
         above = (*above, id(module))
         for key, inner in children(lookup(module, "_modules")):
@@ -263,9 +262,9 @@ def _named(entries: list[tuple[Role, str, Where, Tensor]]) -> tuple[Tensor, ...]
     """Order by role, and number the names that different keys would otherwise share."""
     tensors = []
     for role in ROLES:
-        own = [entry[1:] for entry in entries if entry[0] == role]
-        copies = dict.fromkeys((name for name, _, _ in own), 0)
-        for name, where, tensor in own:
+        own = [entry for entry in entries if entry[0] == role]
+        copies = dict.fromkeys((name for _, name, _, _ in own), 0)
+        for _, name, where, tensor in own:
             copies[name] += 1
             while copies[name] > 1 and f"{name}#{copies[name]}" in copies:
                 copies[name] += 1

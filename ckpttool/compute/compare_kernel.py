@@ -90,7 +90,7 @@ def _bfloat16(a: memoryview, b: memoryview) -> Distance | None:
     xy = (xx - gaps) / 2 + yy / 2 if gaps <= min(xx, yy) / 2 else simd_casts.bfloat16_dot(a, b, _BLOCK)
     changed = int(np.count_nonzero(np.not_equal(gap, 0, out=y.view(bool)[:count])))
     peak = max(float(gap.max()), -float(gap.min()))
-    return Distance(changed, True, peak, Decimal(xx), Decimal(yy), Decimal(xy), Decimal(gaps))
+    return Distance(changed, True, peak, xx, yy, xy, gaps)
 
 
 def _plain(
@@ -117,7 +117,7 @@ def _plain(
             return None
     # Between near neighbours the product follows from the three lengths, and more exactly than by summing it.
     xy = (xx - gaps) / 2 + yy / 2 if gaps <= min(xx, yy) / 2 else _dots(rows[:1], rows[1:2], block)[0]
-    found = Distance(aa=Decimal(xx), bb=Decimal(yy), ab=Decimal(xy), gaps=Decimal(gaps))
+    found = Distance(aa=xx, bb=yy, ab=xy, gaps=gaps)
     if gaps:
         mask = np.frombuffer(scratch("compare mask", count), bool)
         found.changed = int(np.count_nonzero(np.not_equal(gap, 0, out=mask)))

@@ -6,9 +6,15 @@ import math
 from dataclasses import dataclass
 from decimal import Context, Decimal
 
-# Sums of squares are decimals because those of float64 values can lie far outside float64's range.
+# A sum of squares of float64 values can lie far outside float64's range, and is then a decimal.
+Sum = float | Decimal
 WIDE = Context(prec=20, Emin=-9999, Emax=9999, traps=[])
-_ZERO = Decimal(0)
+
+
+def _plus(x: Sum, y: Sum) -> Sum:
+    if isinstance(x, float) and isinstance(y, float) and math.isfinite(x + y):
+        return x + y
+    return WIDE.add(Decimal(x), Decimal(y))
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +32,10 @@ class Distance:
     changed: int = 0
     beyond: bool = False  # Some change is outside the tolerance.
     max_abs: int | float = 0
-    aa: Decimal = _ZERO
-    bb: Decimal = _ZERO
-    ab: Decimal = _ZERO
-    gaps: Decimal = _ZERO  # The sum of |a - b| squared.
+    aa: Sum = 0.0
+    bb: Sum = 0.0
+    ab: Sum = 0.0
+    gaps: Sum = 0.0  # The sum of |a - b| squared.
     nan_changes: int = 0  # Changes to or from NaN.
     inf_changes: int = 0  # The other changes to or from Inf.
     new_nan: int = 0
@@ -39,8 +45,8 @@ class Distance:
         self.changed += other.changed
         self.beyond |= other.beyond
         self.max_abs = max(self.max_abs, other.max_abs)
-        self.aa, self.bb = WIDE.add(self.aa, other.aa), WIDE.add(self.bb, other.bb)
-        self.ab, self.gaps = WIDE.add(self.ab, other.ab), WIDE.add(self.gaps, other.gaps)
+        self.aa, self.bb = _plus(self.aa, other.aa), _plus(self.bb, other.bb)
+        self.ab, self.gaps = _plus(self.ab, other.ab), _plus(self.gaps, other.gaps)
         self.nan_changes += other.nan_changes
         self.inf_changes += other.inf_changes
         self.new_nan += other.new_nan
@@ -53,10 +59,11 @@ class Distance:
         if self.nan_changes or self.inf_changes:
             size = math.nan if self.nan_changes else math.inf
             return size, size, math.nan
-        rel_l2 = float(WIDE.sqrt(WIDE.divide(self.gaps, self.aa))) if self.gaps else 0.0
-        if not (self.aa and self.bb):
+        aa, bb, ab, gaps = map(Decimal, (self.aa, self.bb, self.ab, self.gaps))
+        rel_l2 = float(WIDE.sqrt(WIDE.divide(gaps, aa))) if gaps else 0.0
+        if not (aa and bb):
             return self.max_abs, rel_l2, None
-        cosine = float(WIDE.divide(self.ab, WIDE.sqrt(WIDE.multiply(self.aa, self.bb))))
+        cosine = float(WIDE.divide(ab, WIDE.sqrt(WIDE.multiply(aa, bb))))
         return self.max_abs, rel_l2, max(-1.0, min(cosine, 1.0))
 
 

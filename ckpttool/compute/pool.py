@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, wait
 from typing import TypeVar
 
+from ckpttool.compute.cores import usable_cores
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
 from ckpttool.storage.threads import LastingPool
@@ -20,12 +20,6 @@ Result = TypeVar("Result")
 _BUFFER_BUDGET = 112 * MIB
 _REPORT_SECONDS = 0.1
 _local = threading.local()
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 class _Meter:

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.pool import advance, run_units
+from ckpttool.model.blob import Blob
 from ckpttool.model.errors import UnreadableError
 from ckpttool.model.limits import MAX_EXPANDED_BYTES, MAX_EXPANSION_RATIO, MIB
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import CHUNK_BYTES, Tensor
 from ckpttool.storage import crc
+from ckpttool.storage.files import is_remote
 from ckpttool.storage.scratch import scratch
 
 Result = TypeVar("Result")
 
 _SPAN_BYTES = 32 * MIB
 _SPANS_AT_ONCE = 512
+_TINY_ROW_BYTES = 8192
 # What a work function may allocate for itself, beyond the chunks that it is given.
 WORK_BYTES = 10 * MIB
 
@@ -30,6 +33,9 @@ class Row:
 
     tensors: tuple[Tensor, ...]
     context: Any = None
+
+    def blobs(self) -> Iterator[Blob]:
+        return (blob for tensor in self.tensors if tensor.source for blob in tensor.source.blobs())
 
     @property
     def numel(self) -> int:
@@ -96,13 +102,16 @@ def map_spans(
     for row in rows:
         for tensor in row.tensors:
             _require_bounded(tensor)
-    collected = ledger or Ledger()
+    collected, total_bytes = ledger or Ledger(), sum(row.numel * row.width for row in rows)
+    # Work on tiny tensors is nearly all the interpreter's, and threads would only take turns at its lock.
+    if resources.jobs is None and total_bytes < len(rows) * _TINY_ROW_BYTES and not any(map(_is_remote, rows)):
+        resources = replace(resources, jobs=1)
     batches = run_units(
         partial(_run_batch, work),
         _batches(rows, whole),
         resources,
         label=label,
-        total_bytes=sum(row.numel * row.width for row in rows),
+        total_bytes=total_bytes,
         memory_per_thread=max((row.buffer_bytes for row in rows), default=0) + WORK_BYTES,
     )
     try:
@@ -146,7 +155,11 @@ def _batches(rows: Sequence[Row], whole: bool) -> Iterator[list[tuple[int, Span]
 
 
 def _is_sequential(row: Row) -> bool:
-    return any(blob.sequential for tensor in row.tensors if tensor.source for blob in tensor.source.blobs())
+    return any(blob.sequential for blob in row.blobs())
+
+
+def _is_remote(row: Row) -> bool:
+    return any(is_remote(blob.path) for blob in row.blobs())
 
 
 def _run_batch(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 BINS = 10
 _ELEMENTS_AT_ONCE = 1 << 16
+_WORTH_A_TALLY = 1 << 18  # Elements.
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,26 @@ def merge(a: Statistics, b: Statistics) -> Statistics:
     return replace(counts, min=min(a.min, b.min), max=max(a.max, b.max), mean=mean, std=std)
 
 
-def _values(span: Span) -> Iterator[NDArray[Any]]:
+def _tallied(span: Span) -> Iterator[tuple[memoryview, NDArray[Any] | None]]:
+    """Elements, and how often each occurs if not once. A narrow type has few patterns, and counting them is quick."""
+    import numpy as np
+
+    size = span.row.width
+    if size > 2 or span.stop - span.start < _WORTH_A_TALLY:
+        yield from ((chunk, None) for _, (chunk,) in span.chunks(_ELEMENTS_AT_ONCE))
+        return
+    counts = np.zeros(1 << 8 * size, np.int64)
+    for _, (chunk,) in span.chunks(2 * _WORTH_A_TALLY):
+        counts += np.bincount(np.frombuffer(chunk, f"<u{size}"), minlength=len(counts))
+    patterns = np.flatnonzero(counts)
+    yield patterns.astype(f"<u{size}").data.cast("B"), counts[patterns]
+
+
+def _values(span: Span) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:
     import numpy as np
 
     dtype = span.row.tensors[0].dtype
-    for _, (chunk,) in span.chunks(_ELEMENTS_AT_ONCE):
+    for chunk, weights in _tallied(span):
         values = decode(chunk, dtype)
         with np.errstate(all="ignore"):
             if dtype.category == "complex":
@@ -66,26 +82,40 @@ def _values(span: Span) -> Iterator[NDArray[Any]]:
                 values = values.astype(np.uint8)
             elif values.dtype == np.float16:
                 values = values.astype(np.float32)
-        yield values
+        yield values, weights
+
+
+def _how_many(mask: NDArray[Any], weights: NDArray[Any] | None) -> int:
+    import numpy as np
+
+    return int(np.count_nonzero(mask) if weights is None else weights[mask].sum())
+
+
+def _finite(values: NDArray[Any], weights: NDArray[Any] | None) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    import numpy as np
+
+    mask = np.isfinite(values)
+    return values[mask], None if weights is None else weights[mask]
 
 
 def _summarise(span: Span) -> Statistics:
     import numpy as np
 
     total = Statistics()
-    for values in _values(span):
-        part = Statistics(values.size, values.size - int(np.count_nonzero(values)))
+    for values, weights in _values(span):
+        part = Statistics(values.size if weights is None else int(weights.sum()), _how_many(values == 0, weights))
         low, high = values.min().item(), values.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):
-            nan, values = int(np.isnan(values).sum()), values[np.isfinite(values)]
-            part = Statistics(values.size, part.zeros, nan, part.finite - values.size - nan)
+            nan, inf = _how_many(np.isnan(values), weights), _how_many(np.isinf(values), weights)
+            part = Statistics(part.finite - nan - inf, part.zeros, nan, inf)
+            values, weights = _finite(values, weights)
             low, high = (values.min().item(), values.max().item()) if values.size else (None, None)
         if values.size:
             scale = math.ldexp(0.5, math.frexp(max(-low, high))[1])  # A power of two, so dividing is exact.
             scaled = np.divide(values, scale, dtype=np.float64)
-            mean = float(scaled.mean())
+            mean = float(np.average(scaled, weights=weights))
             scaled -= mean
-            std = math.sqrt(float(np.square(scaled, out=scaled).mean()))
+            std = math.sqrt(float(np.average(np.square(scaled, out=scaled), weights=weights)))
             part = replace(part, min=low, max=high, mean=mean * scale, std=std * scale)
         total = merge(total, part)
     return total
@@ -96,10 +126,11 @@ def _count_bins(span: Span) -> list[int]:
 
     low, high = span.row.context
     counts = np.zeros(BINS, np.int64)
-    for values in _values(span):
-        halves = np.multiply(values[np.isfinite(values)], 0.5, dtype=np.float64)  # The full range may overflow.
+    for each in _values(span):
+        values, weights = _finite(*each)
+        halves = np.multiply(values, 0.5, dtype=np.float64)  # The full range may overflow.
         bins = (halves - low / 2) / ((high / 2 - low / 2) or 1) * BINS
-        counts += np.bincount(np.clip(bins.astype(np.intp), 0, BINS - 1), minlength=BINS)
+        counts += np.bincount(np.clip(bins.astype(np.intp), 0, BINS - 1), weights, BINS).astype(np.int64)
     return [int(count) for count in counts]
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import codecs
 import pickle
+import re
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 from ckpttool.containers.document import parsing
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import corrupt, require_within, truncated, unsupported
-from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_KEY_PARTS, over_limit, require_memory
+from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_KEY_PARTS, MIB, over_limit, require_memory
 from ckpttool.model.tree import Global, OrderedState, PickledObject
 from ckpttool.storage.blobs import slice_of, stream
 
@@ -58,6 +59,20 @@ class PickleMachine:
         self._stack: list[Any] = []
         self._marks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
+        self._unused = bytearray()  # By memo index: 1 where no opcode asks for the value again.
+
+    def spare_the_memo(self) -> None:
+        """Look ahead for the values that are used again, and keep no others: a pickler remembers eight a tensor.
+
+        The search ignores where opcodes begin, so it finds too many and never too few.
+        """
+        self._unused = bytearray(256) + b"\1" * min(self.blob.size // 8, 1 << 23)
+        data = b""
+        for start in range(0, self.blob.size, MIB):
+            data = data[-4:] + self.blob.read(start, MIB)
+            for written in re.findall(b"(?s)%b(?=(...\0))" % pickle.LONG_BINGET, data):
+                if (index := int.from_bytes(written, "little")) < len(self._unused):
+                    self._unused[index] = 0
 
     def load(self) -> Any:
         self._stack, self._marks, self._memo = [], [], {}
@@ -207,6 +222,18 @@ class PickleMachine:
     @_on(pickle.POP_MARK)
     def _pop_mark(self) -> None:
         self._since_mark()
+
+    @_on(pickle.LONG_BINPUT)
+    def _remember(self) -> None:
+        index = self._unsigned(4)
+        if index >= len(self._unused) or not self._unused[index]:
+            self._memo[index] = self._stack[-1]
+
+    @_on(pickle.MEMOIZE)
+    def _remember_next(self) -> None:
+        if self._unused and pickle.LONG_BINPUT in self.opcodes:  # The count would be short by those not kept.
+            raise ValueError("it numbers its memo in two ways")
+        self._memo[len(self._memo)] = self._stack[-1]
 
     @_on(pickle.INT)
     def _text_int(self) -> None:
@@ -371,8 +398,6 @@ _HANDLERS.update({
     pickle.SETITEMS: lambda m: m._set_items(m._since_mark()),
     pickle.PUT: lambda m: m._memo.__setitem__(int(m._line()), m._stack[-1]),
     pickle.BINPUT: lambda m: m._memo.__setitem__(m._take(1)[0], m._stack[-1]),
-    pickle.LONG_BINPUT: lambda m: m._memo.__setitem__(m._unsigned(4), m._stack[-1]),
-    pickle.MEMOIZE: lambda m: m._memo.__setitem__(len(m._memo), m._stack[-1]),
     pickle.GET: lambda m: m._stack.append(m._memo[int(m._line())]),
     pickle.BINGET: lambda m: m._stack.append(m._memo[m._take(1)[0]]),
     pickle.LONG_BINGET: lambda m: m._stack.append(m._memo[m._unsigned(4)]),

@@ -201,7 +201,13 @@ def checked_sizes(path: Path, sizes: Any, what: str = "shape") -> tuple[int, ...
     valid = isinstance(sizes, (tuple, list)) and len(sizes) <= MAX_DIMENSIONS
     if not valid or not all(type(size) is int and 0 <= size < 1 << 63 for size in sizes):
         raise corrupt(path, f"a tensor's {what} is not a list of at most {MAX_DIMENSIONS} whole numbers")
-    return tuple(sizes)
+    return _shared(tuple(sizes))
+
+
+@lru_cache(maxsize=1024)
+def _shared(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """A model has many tensors and few shapes."""
+    return sizes
 
 
 def view(

@@ -21,6 +21,7 @@ from ckpttool.storage.blobs import slice_of
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MAGIC_SPELLINGS = (_LEGACY_MAGIC.to_bytes(10, "little"), str(_LEGACY_MAGIC).encode())
+_MANY_RECORDS = 2000
 
 
 def _machine(blob: Blob, max_memory: int) -> PickleMachine:
@@ -54,21 +55,20 @@ def read_zip(archive: Blob, members: Mapping[str, Member], root: str, max_memory
         raise corrupt(path, "its byteorder record says neither little nor big")
     crc.verify(main)
     machine = _machine(main, max_memory)
-    storages: dict[tuple[Any, Any], PickledObject] = {}
+    if len(members) > _MANY_RECORDS:
+        machine.spare_the_memo()
 
     def storage(identifier: Any) -> PickledObject:
         kind, storage_class, key, _location, count = identifier
         if kind != "storage" or not isinstance(key, str):
             raise unsupported(path, "the pickle refers to outside objects that are not storages")
         dtype = storage_dtype(machine, storage_class)
-        if (key, dtype) not in storages:
-            member = members.get(f"{root}data/{key}")
-            if member is None:
-                raise corrupt(path, f"the record data/{key}, which holds a tensor's values, is missing")
-            if member.size != count * dtype.itemsize:
-                raise corrupt(path, f"{member.label} has {member.size:,} bytes, not {count * dtype.itemsize:,}")
-            storages[key, dtype] = as_record(Storage(member, dtype, byteorder == b"big"), machine)
-        return storages[key, dtype]
+        member = members.get(f"{root}data/{key}")
+        if member is None:
+            raise corrupt(path, f"the record data/{key}, which holds a tensor's values, is missing")
+        if member.size != count * dtype.itemsize:
+            raise corrupt(path, f"{member.label} has {member.size:,} bytes, not {count * dtype.itemsize:,}")
+        return as_record(Storage(member, dtype, byteorder == b"big"))
 
     machine.persistent = storage
     tree = machine.load()
@@ -140,7 +140,7 @@ def read_legacy(file: Blob, max_memory: int) -> Document:
             if min(start, size) < 0:
                 raise ValueError("a storage view has a negative offset or size")
             blob = slice_of(blob, start, size, f"a view of storage {key}")
-        return as_record(Storage(blob, dtype), machine)  # Always little-endian: torch swaps as it writes.
+        return as_record(Storage(blob, dtype))  # Always little-endian: torch swaps as it writes.
 
     magic, _version, _system = machine.load(), machine.load(), machine.load()
     if magic != _LEGACY_MAGIC:

@@ -9,7 +9,7 @@ from typing import Any, cast
 from ckpttool.containers.numbers import decode_one
 from ckpttool.containers.pickle_machine import Builder, PickleMachine
 from ckpttool.containers.quantized import Quantized, Unpacked
-from ckpttool.containers.sources import Adjusted, c_strides, checked_sizes, little_endian, view
+from ckpttool.containers.sources import Adjusted, Contiguous, c_strides, checked_sizes, little_endian, view
 from ckpttool.containers.sparse import Compressed, Coordinates, Sparse
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, DType
@@ -28,6 +28,7 @@ STORAGE_DTYPES = {
 }  # fmt: skip
 _PACKED_BITS = {DType.QUINT4X2: 4, DType.QUINT2X4: 2}
 _SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+_STORAGE = Global("torch", "Storage")
 _REQUIRES_GRAD = {"requires_grad": True}
 
 
@@ -45,12 +46,12 @@ def storage_dtype(machine: PickleMachine, storage_class: Any) -> DType:
     return STORAGE_DTYPES[name]
 
 
-def as_record(storage: Storage, machine: PickleMachine) -> PickledObject:
+def as_record(storage: Storage) -> PickledObject:
     """What a pickle holds for a storage. Saved by itself, outside any tensor, it shows as its flat contents."""
     count = storage.blob.size // storage.dtype.itemsize
-    source = view(storage.blob, storage.dtype, (count,), (1,), 0, machine.max_memory)
+    source = Contiguous(storage.blob, 0, storage.dtype.itemsize)
     flat = Tensor(storage.dtype, (count,), little_endian(source, storage.dtype, storage.big_endian))
-    return PickledObject(Global("torch", "Storage"), state=storage, value=flat)
+    return PickledObject(_STORAGE, state=storage, value=flat)
 
 
 class TensorBuilders:

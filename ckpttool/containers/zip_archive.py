@@ -134,6 +134,7 @@ def read_directory(archive: Blob) -> dict[str, Member]:
     try:
         with parsing(path, "the zip directory"), zipfile.ZipFile(stream(archive)) as directory:
             entries = directory.infolist()
+        del directory
     except (zipfile.BadZipFile, OSError) as error:
         if b"PK\x05\x06" in archive.read(max(archive.size - 65_557, 0))[:-18]:
             raise corrupt(path, f"its zip directory cannot be read ({error})") from error
@@ -148,7 +149,9 @@ def read_directory(archive: Blob) -> dict[str, Member]:
     if entries and min(entry.header_offset for entry in entries) != 0:
         raise corrupt(path, "the zip directory does not describe the start of the file")
     members: dict[str, Member] = {}
-    for entry in entries:
+    entries.reverse()
+    while entries:  # Each is let go once it is used, as it is twice the size of a member.
+        entry = entries.pop()
         if entry.filename in members:
             raise corrupt(path, f"two zip records are named {entry.filename}")
         if not entry.filename.endswith("/"):

@@ -1,4 +1,4 @@
-"""Bounds on what a file may make us do. Each is far above real use; docs/limits.md lists them."""
+"""Bounds on what a file may make us do. Each is far above real use; docs/guarantees.md lists them."""
 
 from __future__ import annotations
 

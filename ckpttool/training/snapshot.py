@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckpttool.compute.pool import usable_cores
+from ckpttool.compute.cores import usable_cores
 from ckpttool.containers.sources import Contiguous
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME

@@ -13,6 +13,7 @@ import ckpttool
 from ckpttool.compute import simd_casts
 from ckpttool.compute.bands import BAND_COLUMNS, in_bands
 from ckpttool.compute.cast import cast_into
+from ckpttool.compute.cores import quota_cores
 from ckpttool.containers.sources import in_stored_order
 from ckpttool.model.dtypes import DType
 
@@ -110,3 +111,50 @@ def test_damage_is_found_in_a_matrix_read_in_bands(tmp_path, wide, damaged):
     with pytest.raises(ckpttool.CheckpointError) as raised:
         ckpttool.diff(tmp_path / "turned.pt", tmp_path / "plain.pt")
     assert raised.value.cause == "crc_mismatch"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e5m2, torch.int16, torch.bool])
+def test_statistics_from_a_tally_of_bit_patterns_agree_with_float64(tmp_path, dtype):
+    values = (torch.randn(600_000, generator=torch.Generator().manual_seed(0)) * 9 + 2).round(decimals=1)
+    if dtype.is_floating_point:
+        values[:3], values[3:10] = torch.nan, -torch.inf
+    torch.save({"w": values.to(dtype)}, tmp_path / "a.pt")
+    found = ckpttool.inspect(tmp_path / "a.pt", stats=True).groups[0].statistics
+    exact = values.to(dtype).double().numpy()
+    finite = exact[np.isfinite(exact)]
+    counts = len(finite), (exact == 0).sum(), np.isnan(exact).sum(), np.isinf(exact).sum()
+    assert (found.finite, found.zeros, found.nan, found.inf) == counts
+    assert [found.min, found.max, found.mean, found.std] == pytest.approx(
+        [finite.min(), finite.max(), finite.mean(), finite.std()], rel=1e-12
+    )
+    assert found.histogram == tuple(np.histogram(finite, 10)[0])
+
+
+def test_values_that_a_long_pickle_uses_twice_are_still_found(tmp_path):
+    state = {f"layers.{index}.proj.weight": torch.full((2,), float(index)) for index in range(2100)}
+    state["head.weight"] = state["layers.2000.proj.weight"]
+    torch.save({"model": state, "ema": state}, tmp_path / "a.pt")
+    found = ckpttool.open(tmp_path / "a.pt")
+    assert found.by_role()["head.weight"].memory == found.by_role("ema")["layers.2000.proj.weight"].memory
+    assert found.by_role()["head.weight"].numpy().tolist() == [2000, 2000]
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/jobs/one", {"jobs/cpu.max": "300000 100000", "jobs/one/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        (
+            "3:cpu,cpuacct:/docker/f0",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            1,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_a_containers_cpu_quota_is_counted_in_cores(tmp_path, groups, files, cores):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert quota_cores(tmp_path) == cores

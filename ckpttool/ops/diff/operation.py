@@ -62,13 +62,17 @@ def diff(
 
     settled = quick and (bool(deciding) or any(_judge(pair, None, None).status in _DIFFERENT for pair in pairs))
     results = [None] * len(pairs) if settled else _compare(pairs, tolerance, quick, resources)
-    judged = [(_judge(pair, result, tolerance), result) for pair, result in zip(pairs, results, strict=True)]
+    judged = [_judge(pair, result, tolerance) for pair, result in zip(pairs, results, strict=True)]
     complete = not any(_skipped(pair, result) for pair, result in zip(pairs, results, strict=True))
     entries = [
         (entry, result.distance if result else None)
-        for entry, result in judged
+        for entry, result in zip(judged, results, strict=True)
         if complete or entry.status != "unchecked"
     ]
+    casts_to_a = {
+        entry for entry, each in zip(judged, results, strict=True) if each and each.cast_to_a and not each.cast_to_b
+    }
+    del pairs, results  # With very many tensors, the words below need their room.
     tensors = [entry for entry, _ in entries]
 
     differs = not complete or bool(deciding) or any(entry.status in _DIFFERENT for entry in tensors)
@@ -80,7 +84,6 @@ def diff(
         verdict = "equivalent"
     if verdict != "different":
         _require_checked(tensors, first, second)
-    casts_to_a = {entry for entry, result in judged if result and result.cast_to_a and not result.cast_to_b}
     return Diff(
         first,
         second,
