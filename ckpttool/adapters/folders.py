@@ -19,6 +19,7 @@ from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role
 
 PLACEHOLDERS = "placeholder_weights"
+ACCELERATE_MARK = "random_states_0.pkl"
 CONFIG_FILES = ("config.json", "adapter_config.json")
 _STATE_FILE = regex(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint|dl_state_dict|training_args"
@@ -35,15 +36,14 @@ def read_pretrained(draft: Draft) -> None:
     """Read a folder's models, config and state files into the draft's state, and place their tensors."""
     folder = draft.probe
     keys = ["model"] if weight_sets(folder) else []
-    while keys and "random_states_0.pkl" in folder.files and weight_sets(folder, len(keys)):
+    while keys and ACCELERATE_MARK in folder.files and weight_sets(folder, len(keys)):
         keys.append(f"model_{len(keys)}")
     for number, key in enumerate(keys):
         draft.state[key] = read_weights(draft, folder, number)
     is_adapter = bool(keys) and weight_sets(folder)[0].base == "adapter_model"
     for name in [name for name in CONFIG_FILES[:: -1 if is_adapter else 1] if name in folder.files][:1]:
-        draft.files.append(folder.path / name)
-        with draft.part("other"):
-            draft.config = draft.state["config"] = read_json_object(folder.path / name)
+        if read_config(draft, folder, name):
+            draft.state["config"] = draft.config
     read_state_files(draft, filter(_STATE_FILE.fullmatch, folder.listing.files))
     draft.files += side_files(folder)
     for name in () if keys else named_adapters(folder):
@@ -54,6 +54,21 @@ def read_pretrained(draft: Draft) -> None:
             draft.config = draft.config or read_json_object(draft.files[-1])
     draft.place({(key,): f"{key}." if len(keys) > 1 else "" for key in keys})
     _report_placeholders(draft)
+
+
+def read_config(draft: Draft, folder: Probe, name: str = CONFIG_FILES[0]) -> bool:
+    """Take the folder's config file as the checkpoint's. False if it has none that can be read."""
+    if name in folder.files:
+        draft.files.append(folder.path / name)
+        with draft.part("other"):
+            draft.config = read_json_object(folder.path / name)
+            return True
+    return False
+
+
+def role_named(name: str) -> Role | None:
+    """The role of what a file or subfolder holds, where its name says that it is training state."""
+    return _ROLES.get(hint_of(name))
 
 
 def _report_placeholders(draft: Draft) -> None:
@@ -82,7 +97,7 @@ def read_state_files(draft: Draft, names: Iterable[str]) -> None:
     """Each file becomes a key of the state, named by its stem."""
     for name in names:
         key = stem_of(name) if stem_of(name) not in draft.state else name
-        role = _ROLES.get(hint_of(key))
+        role = role_named(key)
         with draft.part(*((role,) if role else ("ema", "optimizer", "scheduler", "rng", "other"))):
             draft.state[key] = draft.read(draft.probe / name).tree
 

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckpttool.adapters.logs import CHECKPOINT_FOLDERS, LogReader, table_logs
+from ckpttool.adapters.logs import CHECKPOINT_FOLDERS, LogReader, disagree, table_logs
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.words import is_score_name, words
 from ckpttool.containers.text import decode_text
-from ckpttool.model.history import History, Log
+from ckpttool.model.history import History
 from ckpttool.model.regex import regex
 
 ENDING = regex(r"(\.weights)?\.(keras|h5|hdf5)$|\.weights\.json$")
@@ -103,7 +103,7 @@ def read_history(folder: Probe) -> History:
                         reader.logs += table_logs(place.path / name, "epoch", offset=1)
         if reader.logs:
             break
-    if _disagree(reader.logs):
+    if disagree(reader.logs):
         names = ", ".join(log.path.name for log in reader.logs)
         reader.notes.append(f"{names} give different scores for one epoch, so none is used; keep only this run's here")
         reader.logs.clear()
@@ -124,9 +124,3 @@ def _is_log(file: Probe) -> bool:
     head = decode_text(file.head)
     has_epoch = _LOG_HEADER.search(head) or (file.name.lower().endswith(".csv") and "epoch" in words(head))
     return bool(has_epoch) and is_score_name(head)
-
-
-def _disagree(logs: list[Log]) -> bool:
-    seen: dict[tuple[float, str], str] = {}
-    cells = ((epoch, name, value) for log in logs for epoch, row in log.rows.items() for name, value in row.items())
-    return any(seen.setdefault((epoch, name), f"{value:.5g}") != f"{value:.5g}" for epoch, name, value in cells)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.facts import EPOCH_KEYS, STEP_KEYS
+from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.words import is_setting_name, words
 from ckpttool.containers.tables import read_records
 from ckpttool.containers.tensorboard import read_scalars
+from ckpttool.containers.text import read_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.history import Axis, Goal, History, Log
@@ -22,6 +24,9 @@ _TABLES = ("metrics.csv", "summary.csv", "metrics.jsonl")
 _EVENTS = regex(r"events\.out\.tfevents\..*")
 _LOG_FOLDERS = ("logs", "log", "tensorboard", "tb", "tb_logs", "events")
 CHECKPOINT_FOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt", "weights", "snapshots")
+MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+# Files that name the save which their framework resumes from, newest or not. The second is detectron2's and MMEngine's.
+_TRACKERS = (MEGATRON_TRACKER, "last_checkpoint")
 
 
 def _column(records: Sequence[Mapping[str, Any]], keys: tuple[str, ...]) -> str | None:
@@ -106,6 +111,19 @@ def _event_log(path: Path, axis: Axis, offset: int) -> Log:
     return Log(path, axis, rows)
 
 
+def given_logs(path: Path) -> list[Log]:
+    """The scores in a file that the user names."""
+    return [_event_log(path, "step", 0)] if _EVENTS.fullmatch(path.name) else table_logs(path)
+
+
+def disagree(logs: Sequence[Log], counts: Container[float] | None = None) -> bool:
+    """Whether they give different values for one score, at any count or at one of these."""
+    seen: dict[tuple[float, str], str] = {}
+    rows = ((count, row) for log in logs for count, row in log.rows.items() if counts is None or count in counts)
+    cells = ((count, name, f"{value:.5g}") for count, row in rows for name, value in row.items())
+    return any(seen.setdefault((count, name), value) != value for count, name, value in cells)
+
+
 def read_logs(folders: Sequence[Probe], axis: Axis | None = None, offset: int = 0) -> History:
     reader = LogReader()
     reader.add_general(folders, axis, offset)
@@ -115,11 +133,35 @@ def read_logs(folders: Sequence[Probe], axis: Axis | None = None, offset: int = 
 def general_history(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
     """For a framework with no logs of its own: the usual ones, beside the checkpoints or above their folder."""
     history = read_logs([folder, folder.parent] if folder.name.lower() in CHECKPOINT_FOLDERS else [folder])
+    if not history.logs and not history.notes:
+        history = read_logs(_only_event_folder(folder))
     if checkpoints and all(each.step is None for each in checkpoints):
         history = replace(history, logs=tuple(_by_epoch(log, checkpoints) for log in history.logs))
     # timm saves its arguments, and calls the score that it ranks by `eval_<name>` in summary.csv.
     watched = (checkpoints[-1].config or {}).get("eval_metric") if checkpoints else None
-    return replace(history, goals=(Goal(f"eval_{watched}"),)) if isinstance(watched, str) else history
+    goals = [Goal(f"eval_{watched}")] if isinstance(watched, str) else []
+    goals += [
+        Goal(best=name) for tracker in _TRACKERS if tracker in folder.files and (name := tracked_save(folder, tracker))
+    ]
+    return replace(history, goals=tuple(goals))
+
+
+def _only_event_folder(folder: Probe) -> list[Probe]:
+    """accelerate names its tracker's subfolder after the project. Of several such, none is known to be the run's."""
+    found = []
+    for inner in (folder / name for name in folder.listing.folders if not parse_name(name).spans):
+        with suppress(CheckpointError):
+            if inner.files and all(map(_EVENTS.fullmatch, inner.files)):
+                found.append(inner)
+    return found if len(found) == 1 else []
+
+
+def tracked_save(folder: Probe, tracker: str) -> str | None:
+    """The name or path of the save that a one-line file points to."""
+    with suppress(CheckpointError):
+        text = read_text(folder.path / tracker).strip()
+        return f"iter_{text:0>7}" if tracker == MEGATRON_TRACKER and text.isdigit() else text or None
+    return None
 
 
 def _by_epoch(log: Log, checkpoints: Sequence[Checkpoint]) -> Log:

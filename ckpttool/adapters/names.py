@@ -24,6 +24,7 @@ _COUNT = rf"(?P<number>\d{{1,18}}(?:\.\d{{1,3}}(?=[kKM]))?)(?P<unit>[kKM])?{_END
 _DECIMAL = rf"(?P<number>\d{{1,18}}(?:\.\d{{1,18}}(?!\d|\.\d))?){_END}"
 _UNITS = {"k": 1000, "K": 1000, "M": 1_000_000}
 _STEP = (
+    regex(rf"(?<=\d-)ba{_COUNT}"),  # Composer's batches, as in `ep1-ba20-rank0.pt`.
     regex(rf"(?:^|(?<=[-_])){_COUNT}[-_]?(?i:steps|iterations|iters|updates)(?![A-Za-z])"),
     regex(f"{_START}{_STEP_WORD}{_JOIN}{_COUNT}"),
     regex(rf"(?<![\d.]){_COUNT}[-_]?{_STEP_WORD}$"),

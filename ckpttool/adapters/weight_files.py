@@ -109,9 +109,11 @@ def read_shards(draft: Draft, index: Probe) -> OrderedState:
                 name for name in held if weight_map.get(name) != shard and isinstance(resolve(held[name]), Tensor)
             ]
             if absent:
-                _mismatch(draft, index.path, f"the index places {_some(absent)} in {shard}, which does not hold it")
+                _mismatch(draft, index.path, f"the index places {first_of(absent)} in {shard}, which does not hold it")
             if unlisted:
-                _mismatch(draft, index.path, f"{shard} holds {_some(unlisted)}, which the index does not place there")
+                _mismatch(
+                    draft, index.path, f"{shard} holds {first_of(unlisted)}, which the index does not place there"
+                )
             merged.update({name: held[name] for name in held if name not in merged or weight_map.get(name) == shard})
             merged.attributes.update(getattr(held, "attributes", {}))
     return merged
@@ -142,5 +144,5 @@ def _mismatch(draft: Draft, index: Path, detail: str) -> None:
     draft.problems.append(Problem(DamagedError(index, "index_mismatch", detail, _SAVE_AGAIN), ("model",), False))
 
 
-def _some(names: list[Any]) -> str:
+def first_of(names: list[Any]) -> str:
     return f"{names[0]}" + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")

@@ -9,6 +9,7 @@ from typing import Any
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.plain import number_in, to_plain
 from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.weight_files import first_of
 from ckpttool.adapters.zero_weights import merge_weights, mismatch, placeholders, stored_weights
 from ckpttool.containers.document import parsing
 from ckpttool.model.errors import DamagedError, UnreadableError, corrupt
@@ -103,18 +104,14 @@ def _keep_the_rest(draft: Draft, first: Any, empty: set[str]) -> None:
     """What `zero_to_fp32` leaves out: stage 1's frozen parameters, and those that no optimizer was given."""
     rest = {name: value for name, value in children(first["module"]) if name not in draft.state["module"]}
     if lost := [name for name in rest if name in empty]:
-        draft.notes.append(f"no values were saved for {_some(lost)}, so the model lacks them")
+        draft.notes.append(f"no values were saved for {first_of(lost)}, so the model lacks them")
     if kept := {name: value for name, value in rest.items() if name not in empty}:
         draft.state["unmerged"] = {"module": kept}
     if names := [name for name in stored_weights(first) if name in kept]:
         draft.notes.append(
-            f"as with zero_to_fp32, the model lacks the untrained {_some(names)} (role other); "
+            f"as with zero_to_fp32, the model lacks the untrained {first_of(names)} (role other); "
             "give the model_states file's own path to get all the weights as stored"
         )
-
-
-def _some(names: list[str]) -> str:
-    return f"{names[0]}" + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
 def _require_ranks(folder: Path, files: list[Probe], ranks: int, kind: str) -> None:

@@ -1,4 +1,4 @@
-"""Tables of numbers and files of settings, read as people and spreadsheets really save them."""
+"""Tables of numbers, read as people and spreadsheets really save them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ckpttool.containers.text import parse_json, read_text
-from ckpttool.model.errors import UnreadableError
+from ckpttool.containers.text import malformed, parse_json, read_text, strict_json
 from ckpttool.model.regex import regex
 
 Record = dict[str, Any]
@@ -28,16 +27,12 @@ _NOT_SPACE = regex(r"\S")
 _EMPTY = {"", "na", "n/a", "#n/a", "none", "null", "-", "--"}
 
 
-def _malformed(path: Path, detail: str, remedy: str) -> UnreadableError:
-    return UnreadableError(path, "malformed_text", detail, remedy)
-
-
 def read_records(path: Path) -> list[Record]:
     """The rows of a CSV, JSON or JSON Lines file. Numbers are floats, and empty cells are left out."""
     text = read_text(path)
     bare = _REMARK.sub("", text)
     if _JSON_START.match(bare):
-        return [_flat(record) for record in _json_records(path, bare)]
+        return [_flat(record) for record in _json_records(path, strict_json(bare))]
     return _csv_records(path, text)
 
 
@@ -53,11 +48,11 @@ def _json_records(path: Path, text: str) -> list[Record]:
             if "\n" not in text[start.start() :]:  # A line that is still being written.
                 break
             line = text.count("\n", 0, start.start()) + 1
-            raise _malformed(path, f"line {line} is not JSON", "Mend or remove that line") from None
+            raise malformed(path, f"line {line} is not JSON", "Mend or remove that line") from None
         values.append(value)
     rows = _rows_of(values[0]) if len(values) == 1 else values
     if not all(isinstance(row, dict) for row in rows):
-        raise _malformed(path, "its JSON is not a list of rows", 'Write rows such as {"step": 100, "val_loss": 0.5}')
+        raise malformed(path, "its JSON is not a list of rows", 'Write rows such as {"step": 100, "val_loss": 0.5}')
     return rows
 
 
@@ -91,22 +86,22 @@ def _csv_records(path: Path, text: str) -> list[Record]:
     try:
         tables = {delimiter: list(_split(text, delimiter)) for delimiter in _DELIMITERS if delimiter in text}
     except csv.Error as error:
-        raise _malformed(path, f"it is not a CSV table ({error})", "Save it as CSV") from error
+        raise malformed(path, f"it is not a CSV table ({error})", "Save it as CSV") from error
     headers = {delimiter: _header_index(rows) for delimiter, rows in tables.items()}
     found = {delimiter: index for delimiter, index in headers.items() if index is not None}
     if not found:
-        raise _malformed(path, "no row of column names was found", "Start the table with names, such as step,val_loss")
+        raise malformed(path, "no row of column names was found", "Start the table with names, such as step,val_loss")
     delimiter = max(found, key=lambda each: _fit(tables[each][found[each] :]))
     (_, header), *rows = tables[delimiter][found[delimiter] :]
     if twice := [name for name in header if name and header.count(name) > 1]:
-        raise _malformed(path, f"two columns are named {twice[0]}", "Rename one of them")
+        raise malformed(path, f"two columns are named {twice[0]}", "Rename one of them")
     if rows and not text.endswith("\n") and len(rows[-1][1]) < len(header):  # A row that is still being written.
         rows.pop()
     rows = [(line, cells) for line, cells in rows if cells != header]  # timm repeats it on resuming.
     for line, cells in rows:
         if any(cells[len(header) :]):
             detail = f"line {line} has {len(cells)} cells under {len(header)} column names"
-            raise _malformed(path, detail, "Quote numbers with a decimal comma, or separate cells with semicolons")
+            raise malformed(path, detail, "Quote numbers with a decimal comma, or separate cells with semicolons")
     numbers = _Numbers(path, [cell for _, cells in rows for cell in cells])
     records = [
         {name: numbers.read(cell, line) for name, cell in zip(header, cells, strict=False) if name and _filled(cell)}
@@ -131,7 +126,7 @@ def _refuse_mixed_columns(path: Path, lines: list[int], records: list[Record]) -
     for line, record in zip(lines, records, strict=True):
         for name in numeric.intersection(record):
             if isinstance(value := record[name], str) and len(record) > 1 and any(map(str.isdigit, value)):
-                raise _malformed(path, f"line {line} has {value!r} for {name}, which is no number", "Mend that cell")
+                raise malformed(path, f"line {line} has {value!r} for {name}, which is no number", "Mend that cell")
 
 
 def _split(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -185,7 +180,7 @@ class _Numbers:
             return float(text)
         if _GROUPED.fullmatch(text) and "." not in text and text.count(",") == 1 and self._commas == self._points:
             detail = f"line {line} has {cell}, where the comma may be a decimal sign or separate thousands"
-            raise _malformed(self._path, detail, "Write numbers with a decimal point and no separators")
+            raise malformed(self._path, detail, "Write numbers with a decimal point and no separators")
         if _GROUPED.fullmatch(text) and not (self._commas and _DECIMAL_COMMA.fullmatch(text)):
             return float(text.replace(",", ""))
         return float(text.replace(".", "").replace(",", ".")) if _DECIMAL_COMMA.fullmatch(text) else cell
@@ -201,35 +196,5 @@ def read_series(path: Path) -> list[tuple[float, float]]:
         if len(values) == 2 and isinstance(values[0], float) and isinstance(values[1], float):
             series.append((values[0], values[1]))
         elif len(values) > 1 or line != rows[-1][0]:  # The last line may still be being written.
-            raise _malformed(path, f"line {line} is not a count and a value", "Mend or remove that line")
+            raise malformed(path, f"line {line} is not a count and a value", "Mend or remove that line")
     return series
-
-
-def read_mapping(path: Path) -> dict[Any, Any]:
-    """A JSON or YAML file of settings. YAML's tags are dropped, so no class that one names is ever made."""
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        pass
-
-    def untagged(loader: Loader, tag: str, node: yaml.Node) -> Any:
-        if isinstance(node, yaml.MappingNode):
-            return loader.construct_mapping(node, deep=True)
-        return loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value or tag
-
-    Loader.add_multi_constructor("", untagged)  # type: ignore[no-untyped-call, unused-ignore]
-    # YAML 1.1 takes 1e-3 for text, which no one who writes a learning rate means.
-    exponent = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+0123456789"))  # type: ignore[no-untyped-call, unused-ignore]
-    text = read_text(path)
-    try:
-        try:
-            value = json.loads(text)
-        except ValueError:
-            value = yaml.load(text, Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        detail = f"it is neither JSON nor YAML ({' '.join(str(error).split())[:200]})"
-        raise _malformed(path, detail, "Mend the line that is named") from error
-    if not isinstance(value, dict):
-        raise _malformed(path, "it holds no keys and values", "Give a JSON object or a YAML mapping")
-    return value

@@ -8,9 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.containers.detect import HEAD_BYTES, stand_in
-from ckpttool.model.errors import DamagedError, corrupt, truncated
+from ckpttool.model.errors import DamagedError, UnreadableError, corrupt, truncated
 from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_NESTING, over_limit
+from ckpttool.model.regex import regex
 from ckpttool.storage.files import open_file
+
+# A string is matched first, and kept, so that nothing inside one is taken for a comment. One left open runs to the
+# end of its line, and an open comment to the end of the text, so that no text is searched twice.
+_STRING = r'(?P<string>"(?:[^"\\\n]|\\.)*"?)'
+_COMMENT = regex(_STRING + r"|(?://|#)[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
+_LAST_COMMA = regex(_STRING + r"|,(?=\s*[]}])")
+
+
+def malformed(path: Path, detail: str, remedy: str) -> UnreadableError:
+    return UnreadableError(path, "malformed_text", detail, remedy)
 
 
 def decode_text(data: bytes) -> str:
@@ -32,6 +43,12 @@ def read_text(path: Path) -> str:
     if (error := stand_in(file, data[:HEAD_BYTES])) is not None:
         raise error
     return decode_text(data)
+
+
+def strict_json(text: str) -> str:
+    """JSON that a person edited, without its comments and trailing commas. Its lines keep their numbers."""
+    text = _COMMENT.sub(lambda match: match["string"] or "\n" * match[0].count("\n") or " ", text)
+    return _LAST_COMMA.sub(lambda match: match["string"] or "", text)
 
 
 def parse_json(path: Path, text: str) -> Any:

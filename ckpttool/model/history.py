@@ -34,3 +34,4 @@ class History:
     logs: tuple[Log, ...] = ()  # The most trusted first.
     goals: tuple[Goal, ...] = ()  # The main one first.
     notes: tuple[str, ...] = ()  # Such as why a log could not be read.
+    spare: tuple[Log, ...] = ()  # Those that may be the run's. One is used only if the user names it.

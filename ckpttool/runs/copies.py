@@ -54,7 +54,9 @@ def _join_series(candidate: Candidate, originals: Sequence[Candidate]) -> None:
             for name in ("step", "epoch")
         )
     }
-    candidate.update(series=kin.pop() if len(kin) == 1 else entry.name)
+    # One in a subfolder fills no slot of the series, lest it be another training's.
+    is_apart = entry.path.parent != entry.run
+    candidate.update(series=kin.pop() if len(kin) == 1 and not is_apart else entry.name)
 
 
 def _original_of(candidate: Candidate, originals: Sequence[Candidate], max_memory: int) -> Candidate | None:

@@ -72,6 +72,12 @@ def names_only_a_checkpoint(name: str) -> bool:
     return set(_subject(name)) <= {*_ROLLING, *_MODEL, "best", "last", "latest", "final"}
 
 
+def names_only_the_best(name: str) -> bool:
+    """`best_models` and `best_val_loss` do, but `best_lr` may be another experiment."""
+    others = set(words(name)) - {*_ROLLING, *_MODEL, "models", "checkpoints", "ckpts"}
+    return "best" in others and all(map(is_score_name, others))
+
+
 def _says_best(word: str, name: str) -> bool:
     """`bestloss_step5.pt` is a best file, but `bestrq_step5.pt` is a save of a model that is so called."""
     if not word.startswith("best"):

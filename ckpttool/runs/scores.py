@@ -10,15 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckpttool.adapters.names import parse_name
-from ckpttool.model.history import Goal, Log
+from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.run import Entry
+
+
+def own_logs_first(history: History, given: Sequence[Log]) -> tuple[Sequence[Log], Sequence[Log]]:
+    """The run's logs, and the user's. A file of the user's that is one of the run's keeps its framework's offset."""
+    own = [log for log in (*history.logs, *history.spare) if any(_is_same_file(log.path, each.path) for each in given)]
+    return [*own, *(log for log in history.logs if log not in own)], () if own else given
 
 
 def with_scores(entries: Sequence[Entry], logs: Sequence[Log], given: Sequence[Log] = ()) -> list[Entry]:
     """A file that the user gave comes first, then the checkpoint's own scores, then the logs, then its name."""
-    # A file that is one of the run's own logs is read with its framework's offset.
-    own = [log for log in logs if any(_is_same_file(log.path, each.path) for each in given)]
-    given, logs = () if own else given, [*own, *logs]
     saves_in_epoch = Counter((entry.series, entry.epoch) for entry in entries if entry.is_own)
     by_step = {log.path for log in (*logs, *given) if log.axis == "step"}
     # `checkpoint_7.pt` does not say what it counts. It is epochs if only they are logged, and all its numbers are.
@@ -49,6 +52,10 @@ def with_scores(entries: Sequence[Entry], logs: Sequence[Log], given: Sequence[L
         for source in sources:
             metrics |= {name: value for name, value in source.items() if name not in metrics}
         scored[entry.path] = replace(entry, metrics=metrics)
+    # Of a top few, as in `best/epoch=2.ckpt`, only the copies may have the scores that tell which is the best.
+    for copy in [each for each in scored.values() if each.kind == "best" and parse_name(each.name).spans]:
+        if original := scored.get(copy.copy_of or copy.path):
+            scored[original.path] = replace(original, metrics={**copy.metrics, **original.metrics})
     return [scored[entry.path] for entry in entries]
 
 

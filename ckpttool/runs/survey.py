@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttool.adapters.base import Save
-from ckpttool.adapters.logs import table_logs
+from ckpttool.adapters.logs import given_logs
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_for, adapter_of, all_adapters, read_checkpoint
@@ -22,7 +22,7 @@ from ckpttool.runs.candidates import Candidate, examine
 from ckpttool.runs.copies import mark_copies
 from ckpttool.runs.naming import Pattern
 from ckpttool.runs.ordering import in_order
-from ckpttool.runs.scores import recorded_best, with_scores
+from ckpttool.runs.scores import own_logs_first, recorded_best, with_scores
 from ckpttool.runs.series import classify
 from ckpttool.storage import removal
 from ckpttool.storage.files import Listing, is_link, is_remote, lexists, require_answered
@@ -109,7 +109,8 @@ class _Walk:
         if not members:
             self.notes += notes
             return below
-        return [_Folder(folder, members, notes), *below]
+        run = _Folder(folder, members, notes)
+        return [run, *(each for each in below if not _take_in_best(run, each))]
 
     def _subfolder(self, folder: Probe, parent: Probe, save: Save | None, below: list[_Folder]) -> list[Candidate]:
         """The folder as a candidate, unless it is a run: the runs in it are added to `below`."""
@@ -151,6 +152,21 @@ class _Walk:
             found = [_Folder(folder, [], []), *found]
         found[0].members.append(final)
         return found
+
+
+def _take_in_best(run: _Folder, inner: _Folder) -> bool:
+    """A second callback often keeps the top few of the same model in `best/`. They are the run's best files."""
+    if inner.probe.path.parent != run.probe.path or not naming.names_only_the_best(inner.probe.name):
+        return False
+    models = {each.structure for each in run.members if each.entry.kind == "numbered"} - {None}
+    theirs = {each.structure for each in inner.members if each.entry.status == "complete"}
+    is_series = all(each.entry.kind != "final" for each in inner.members)
+    if not (theirs and theirs <= models and is_series):
+        return False
+    for each in inner.members:
+        each.update(run=run.probe.path, kind="unnumbered" if each.entry.kind == "unnumbered" else "best")
+    run.members += inner.members
+    return True
 
 
 def _saves(folder: Probe) -> Iterator[Save]:
@@ -195,7 +211,7 @@ def survey_of(root: Probe, patterns: Sequence[str] = (), metrics_file: Path | No
     if not root.is_folder:
         remedy = "Give the folder that holds the checkpoints; `ckpttool inspect` shows one file"
         raise RefusedError(path, "not_a_folder", "this is a file, not a run folder", remedy)
-    given = table_logs(metrics_file) if metrics_file is not None else []
+    given = given_logs(metrics_file) if metrics_file is not None else []
     walk = _Walk([Pattern.parse(text) for text in patterns])
     walk.prepare(root)
     itself = examine(root, path) if adapter_for(root) is not None else None
@@ -243,10 +259,11 @@ def _as_run(found: _Folder, given: Sequence[Log], hops: Sequence[tuple[Path, Pat
         return folder.path / place.relative_to(real) if place.is_relative_to(real) else place
 
     links = tuple((as_listed(link), as_listed(target)) for link, target in hops if target.is_relative_to(real))
-    entries = with_scores(entries, history.logs, given)
+    logs, given = own_logs_first(history, given)
+    entries = with_scores(entries, logs, given)
     best = recorded_best(entries, history.goals)
-    notes = (*found.notes, *history.notes)
-    return Run(folder.path, tuple(entries), (*given, *history.logs), history.goals, best, notes, links)
+    notes = (*found.notes, *(() if history.spare and (given or logs) else history.notes))
+    return Run(folder.path, tuple(entries), (*given, *logs), history.goals, best, notes, links)
 
 
 def _history(folder: Probe, entries: Sequence[Entry], summaries: dict[Path, Checkpoint | None]) -> History:
@@ -269,4 +286,5 @@ def _history(folder: Probe, entries: Sequence[Entry], summaries: dict[Path, Chec
     reader: dict[Path, int] = {}
     logs = [log for rank, (_, h) in enumerate(ranked) for log in h.logs if reader.setdefault(log.path, rank) == rank]
     goals = dict.fromkeys(goal for _, each in ranked for goal in each.goals)
-    return History(tuple(logs), tuple(goals), tuple(dict.fromkeys(note for each in histories for note in each.notes)))
+    notes = dict.fromkeys(note for each in histories for note in each.notes)
+    return History(tuple(logs), tuple(goals), tuple(notes), tuple(log for each in histories for log in each.spare))

@@ -198,3 +198,21 @@ def test_saves_in_an_unknown_format_are_mentioned(tmp_path):
         (tmp_path / f"step_{step}.msgpack").write_bytes(b"\x82\xa6params\x00")
     listing = ckpttool.ls(tmp_path)
     assert (listing.checkpoints, "2 files like step_N.msgpack are not listed" in listing.notes[0]) == ([], True)
+
+
+def test_files_that_repeat_their_folders_count(tmp_path):
+    for epoch in (9, 10):
+        save(tmp_path / f"saves/epoch_{epoch}/model_epoch_{epoch}.pt", epoch, resumable=False)
+        torch.save({"state": {}, "param_groups": []}, tmp_path / f"saves/epoch_{epoch}/optimizer_{epoch}.pt")
+        save(tmp_path / f"run/epoch_10/model_epoch_{epoch}.pt", epoch)
+    assert (going(tmp_path / "saves"), going(tmp_path / "run")) == (["epoch_9"], ["model_epoch_9.pt"])
+    assert ckpttool.open(f"{tmp_path}/saves@latest").resume_obstacle is None
+
+
+@pytest.mark.parametrize(("inner", "runs"), [("best", 1), ("best_val_loss", 1), ("best_lr", 2)])
+def test_a_subfolder_named_best_never_takes_the_runs_slots(tmp_path, inner, runs):
+    for step in (1, 2):
+        save(tmp_path / f"step_{step}.pt", step, step=step)
+        save(tmp_path / inner / f"step_{step + 7}.pt", step + 7, step=step + 7)
+    assert len(ckpttool.ls(tmp_path).runs) == runs
+    assert going(tmp_path, recursive=True) == ["step_1.pt", "step_8.pt"][:runs]

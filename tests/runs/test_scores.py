@@ -11,7 +11,7 @@ from support import FIXTURES
 
 import ckpttool
 from ckpttool.adapters.words import direction_of
-from ckpttool.containers.tables import read_mapping
+from ckpttool.containers.settings import read_mapping
 
 
 def scores(folder, metric="val_loss", **options):
@@ -180,3 +180,33 @@ def test_out_with_several_metrics_is_a_folder_and_is_refused_whole(tmp_path, cli
     for metric, epoch in (("val_loss", 7), ("val_acc", 10)):
         expected = torch.load(FIXTURES / f"torch/epochs/epoch_{epoch}.pt")["model"]["0.weight"]
         assert torch.equal(load_file(tmp_path / f"best_model_{metric}.safetensors")["0.weight"], expected)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '// mine\n{"a": {"lr": 1e-3, /* was\n 0.1 */ "url": "http://x/#y,]",}, # last\n}',
+        '```json\n{"a": {"lr": 0.001, "url": "http://x/#y,]"}}\n```\n',
+        "a:\n\tlr:\u00a01e-3\n\turl: http://x/#y,]\n",
+    ],
+)
+def test_settings_as_people_type_them(tmp_path, text):
+    (tmp_path / "settings").write_text(text, encoding="utf-8")
+    assert read_mapping(tmp_path / "settings") == {"a": {"lr": 0.001, "url": "http://x/#y,]"}}
+
+
+def test_tabs_among_spaces_are_refused_by_their_line(tmp_path):
+    (tmp_path / "a.yaml").write_text("a:\n  b:\n\tc: 1\n")
+    with pytest.raises(ckpttool.UnreadableError, match=r"line 3, column 1: found character '\\t'"):
+        read_mapping(tmp_path / "a.yaml")
+
+
+def test_a_trackers_subfolder_is_read_if_it_is_the_only_one(tmp_path):
+    from tensorboardX import SummaryWriter
+
+    loop(tmp_path, [None, None])
+    for project, wanted in (("mine", [0.5, None]), ("other", [None, None])):
+        with SummaryWriter(str(tmp_path / project)) as writer:
+            writer.add_scalar("val_loss", 0.5, 100)
+        assert scores(tmp_path) == wanted
+    assert scores(tmp_path, metrics_file=next((tmp_path / "mine").iterdir())) == [0.5, None]

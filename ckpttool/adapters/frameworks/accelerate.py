@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import numbered_folders, read_pretrained
+from ckpttool.adapters.folders import ACCELERATE_MARK, numbered_folders, read_pretrained
 from ckpttool.adapters.logs import general_history
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
@@ -17,7 +17,6 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History
 from ckpttool.model.regex import regex
 
-_MARKER = "random_states_0.pkl"
 _AUTOMATIC = regex(r"checkpoint_(\d{1,18})")
 _BY_SCRIPT = {"step_N": r"step_(\d{1,18})", "epoch_N": r"epoch_(\d{1,18})", "checkpoint-N": r"checkpoint-(\d{1,18})"}
 
@@ -27,21 +26,21 @@ class Accelerate(Adapter):
     priority = -1  # A Trainer checkpoint can hold these files too.
 
     def claims(self, probe: Probe) -> bool:
-        return bool({_MARKER, "optimizer.bin"} & probe.files) and bool(weight_sets(probe))
+        return bool({ACCELERATE_MARK, "optimizer.bin"} & probe.files) and bool(weight_sets(probe))
 
     def read(self, probe: Probe) -> Checkpoint:
         draft = Draft(probe, self.name)
         read_pretrained(draft)
         if not any(name.startswith("random_states_") for name in probe.files):
-            draft.unfinished = f"it has no {_MARKER}, which is written after the optimizer"
+            draft.unfinished = f"it has no {ACCELERATE_MARK}, which is written after the optimizer"
         # Automatic names count saves, and the `step` in the random states counts accumulated gradients.
         return draft.finish(count_is_step=not _AUTOMATIC.fullmatch(probe.name))
 
     def saves(self, folder: Probe) -> Iterable[Save]:
-        for save in numbered_folders(folder, _AUTOMATIC, _MARKER, "checkpoint_N"):
+        for save in numbered_folders(folder, _AUTOMATIC, ACCELERATE_MARK, "checkpoint_N"):
             yield replace(save, step=None)
         for series, pattern in _BY_SCRIPT.items():
-            for save in numbered_folders(folder, re.compile(pattern), _MARKER, series):
+            for save in numbered_folders(folder, re.compile(pattern), ACCELERATE_MARK, series):
                 epoch = parse_name(save.path.name).epoch
                 yield save if epoch is None else replace(save, step=None, epoch=epoch)
 

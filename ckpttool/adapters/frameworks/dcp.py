@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.folders import read_config
 from ckpttool.adapters.hosts import host_history, with_lightning_facts
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers.text import read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
 from ckpttool.model.history import History
@@ -103,10 +103,7 @@ def _read_state(draft: Draft, metadata_names: list[str]) -> None:
     with draft.part("other"):  # A counter that was saved as a tensor is in a chunk, which may be damaged.
         draft.learn(draft.state)
         draft.learn(draft.state.get("app"))  # The key that torch's tutorial gives to all of the training state.
-    if "config.json" in folder.files:
-        draft.files.append(folder.path / "config.json")
-        with draft.part("other"):
-            draft.config = read_json_object(folder.path / "config.json")
+    read_config(draft, folder)
 
 
 ADAPTER = Dcp()

@@ -8,8 +8,8 @@ from dataclasses import replace
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.hosts import host_history, with_lightning_facts
+from ckpttool.adapters.logs import tracked_save
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers.text import read_text
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History
@@ -86,10 +86,7 @@ def _is_empty(folder: Probe) -> bool:
 
 
 def latest_tag(folder: Probe) -> str | None:
-    try:
-        return read_text(folder.path / LATEST).strip() or None
-    except CheckpointError:
-        return None
+    return tracked_save(folder, LATEST)
 
 
 def _is_past_latest(folder: Probe) -> bool:

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import CONFIG_FILES, read_pretrained
+from ckpttool.adapters.folders import read_config, read_pretrained
 from ckpttool.adapters.logs import general_history
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.weight_files import read_shards, weight_sets
-from ckpttool.containers.text import read_json_object
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import History
@@ -41,10 +40,8 @@ class HuggingFace(Adapter):
     def _read_index(self, index: Probe) -> Checkpoint:
         draft = Draft(index, "hf")
         draft.state["model"] = read_shards(draft, index)
-        if CONFIG_FILES[0] in index.parent.files:
-            draft.files.append(index.parent.path / CONFIG_FILES[0])
-            with draft.part("other"):
-                draft.config = draft.state["config"] = read_json_object(draft.files[-1])
+        if read_config(draft, index.parent):
+            draft.state["config"] = draft.config
         draft.place({("model",): ""})
         return draft.finish()
 

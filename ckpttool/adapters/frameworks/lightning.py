@@ -70,6 +70,10 @@ class Lightning(Adapter):
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
         # Rows are logged before the step counter moves on: those of global_step 12 say 11.
         history = read_logs([folder, folder.parent], axis="step", offset=1)
+        if not history.logs and not history.notes:
+            from ckpttool.adapters.lightning_logs import logs_elsewhere
+
+            history = logs_elsewhere(folder, checkpoints)
         goals = []
         newest = [each for each in checkpoints if each.step == checkpoints[-1].step]
         for key, callback in (entry for each in reversed(newest) for entry in _checkpoint_callbacks(each.state)):

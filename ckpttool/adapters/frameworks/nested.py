@@ -7,26 +7,23 @@ from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import PLACEHOLDERS, read_pretrained
+from ckpttool.adapters.folders import ACCELERATE_MARK, PLACEHOLDERS, read_pretrained, role_named
 from ckpttool.adapters.frameworks import accelerate, dcp, deepspeed, trainer
 from ckpttool.adapters.hosts import host_history, with_lightning_facts
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.role_hints import hint_of
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.history import History
 from ckpttool.model.regex import regex
-from ckpttool.model.tensor import ROLES, Role, Tensor
+from ckpttool.model.tensor import ROLES, Tensor
 
 _TRAINER_FILES = frozenset({trainer.STATE_FILE, "training_args.bin"})
-_ACCELERATE_FILE = "random_states_0.pkl"
 # All of the name must say that it is one save: `resnet_ep90` may be a run that has only one so far.
 _SAVE_NAME = regex(r"((checkpoint|ckpt|global_step|step|epoch|iter|iteration)s?[-_=]?\d+[-_]?)+|.*\.ckpt")
 _ACCELERATE_PART = regex(r"pytorch_model(_fsdp)?(_\d+)?|optimizer_\d+")
 _TAG = regex(r"global_step\d+")
 _DEEPSPEED_FILES = (deepspeed.LATEST, "zero_to_fp32.py", "zero_to_torch.py")
 _MAX_PARTS = 16
-_ROLE_BY_NAME: dict[object, Role] = {"optimizer": "optimizer", "scheduler": "scheduler", "rng": "rng", "ema": "ema"}
 
 
 class Nested(Adapter):
@@ -42,7 +39,7 @@ class Nested(Adapter):
             try:
                 parts[name] = _with_role_of(name, adapter.read(probe / name))
             except CheckpointError as error:
-                failures.append(Problem(error, (role,) if (role := _ROLE_BY_NAME.get(hint_of(name))) else ROLES))
+                failures.append(Problem(error, (role,) if (role := role_named(name)) else ROLES))
         whole = _combine(outer, parts, failures)
         files = (probe.path / name for name in _DEEPSPEED_FILES if name in probe.files)
         return with_lightning_facts(replace(whole, files=(*whole.files, *files)))
@@ -64,7 +61,7 @@ def is_wrapper(folder: Probe) -> bool:
 def _parts(folder: Probe) -> dict[str, Adapter]:
     """The subfolders that hold this folder's own state, and their adapters."""
     names = [name for name in folder.listing.folders if _ACCELERATE_PART.fullmatch(name)]
-    if _ACCELERATE_FILE not in folder.files and "pytorch_model_fsdp_0" not in names:
+    if ACCELERATE_MARK not in folder.files and "pytorch_model_fsdp_0" not in names:
         if _TRAINER_FILES & folder.files:  # Each save_model() into one folder adds a tag.
             tags = [name for name in folder.listing.folders if _TAG.fullmatch(name)]
             names += [name for name in tags if len(tags) == 1 or name == deepspeed.latest_tag(folder)]
@@ -87,7 +84,7 @@ def _adapter_for(folder: Probe) -> Adapter | None:
 def _read_outer(folder: Probe) -> Checkpoint:
     if _TRAINER_FILES & folder.files:
         return trainer.ADAPTER.read(folder)
-    if _ACCELERATE_FILE in folder.files:
+    if ACCELERATE_MARK in folder.files:
         return accelerate.ADAPTER.read(folder)
     draft = Draft(folder, "")
     read_pretrained(draft)
@@ -96,7 +93,7 @@ def _read_outer(folder: Probe) -> Checkpoint:
 
 def _with_role_of(name: str, part: Checkpoint) -> Checkpoint:
     """A bare state dict in a folder called `ema` or `optim` is no model."""
-    role = _ROLE_BY_NAME.get(hint_of(name))
+    role = role_named(name)
     if role is None or part.format != dcp.ADAPTER.name:
         return part
     tensors = tuple(replace(tensor, role=role) if tensor.role == "model" else tensor for tensor in part.tensors)

@@ -1,26 +1,34 @@
-"""Any single file of tensors, and the folders that hand-written loops make. It is asked last."""
+"""Any single file of tensors, and the folders that hand-written loops make. It is asked last.
+
+The toolkits that only arrange such files are read by modules that are imported once one is met, to keep start-up short.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import read_state_files
+from ckpttool.adapters.folders import read_config, read_state_files
 from ckpttool.adapters.logs import general_history
-from ckpttool.adapters.names import parse_name, stem_of
+from ckpttool.adapters.names import has_checkpoint_ending, parse_name, stem_of
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.role_hints import is_optimizer, is_scheduler
-from ckpttool.containers.text import read_json_object
+from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import History
 from ckpttool.model.regex import regex
+from ckpttool.model.tree import lookup
 
 _WEIGHTS_FILE = regex(r"(model|weights|checkpoint|ckpt|state|state_dict|net)\.(pt|pth|ckpt|pth\.tar|safetensors)")
 _STATE_FILE = regex(r"[A-Za-z_]*(optim|sched|rng|random|scaler|ema|state)[A-Za-z_]*(_\d)?\.(pt|pth|safetensors)")
 _ONE_SAVE = regex(r"(checkpoint|ckpt|step|global_step|epoch|iter|iteration)[-_=]?\d+")
 _MODEL_FILE = regex(r"[A-Za-z_]+\.(pt|pth|safetensors)")  # Such as actor.pt and critic.pt.
+_MEGATRON_RANK = regex(r"mp_rank(_\d+)+")
 
 
 class Torch(Adapter):
@@ -30,44 +38,88 @@ class Torch(Adapter):
     def claims(self, probe: Probe) -> bool:
         if not probe.is_folder:
             return True
-        return bool(parse_name(probe.name).spans) and bool(_weights_files(probe))
+        return bool(parse_name(probe.name).spans and _weights_files(probe)) or _is_megatron(probe)
 
     def read(self, probe: Probe) -> Checkpoint:
         if probe.is_folder:
             return self._read_folder(probe)
+        if probe.head.startswith(ZIP_MAGIC) and probe.document_or_none() is None:
+            from ckpttool.adapters.stable_baselines import read_archive
+
+            if (checkpoint := read_archive(probe)) is not None:
+                return checkpoint
         draft = Draft.of_file(probe, probe.document().encoding)
         draft.place()
         if not is_optimizer(draft.state) and not is_scheduler(draft.state):
             draft.learn(draft.state)
+        if lookup(draft.state, "optimizer_history") or lookup(draft.state, "state", "timestamp"):
+            from ckpttool.adapters import toolkits
+
+            toolkits.read_fairseq(draft)
+            toolkits.read_composer(draft)
         if shard := re.search(r"-0*(\d+)-of-0*(\d+)\.", probe.name):
             draft.notes.append(f"this is shard {shard[1]} of {shard[2]}; give the folder to read the whole model")
         return draft.finish()
 
     def _read_folder(self, folder: Probe) -> Checkpoint:
         """Such as `step_100/` with `model.pt` and `optimizer.pt`."""
+        if _is_megatron(folder):
+            from ckpttool.adapters.megatron import read_ranks
+
+            return read_ranks(folder, _megatron_ranks(folder))
         draft = Draft(folder, "torch-folder")
         leading = _weights_files(folder)
         for name in leading:
             draft.state[name if stem_of(name) in draft.state else stem_of(name)] = draft.read(folder / name).tree
-        read_state_files(draft, (n for n in folder.listing.files if n not in leading and _STATE_FILE.fullmatch(n)))
+        read_state_files(
+            draft, (n for n, bare in _bare_names(folder).items() if n not in leading and _STATE_FILE.fullmatch(bare))
+        )
         draft.place()
         for tree in draft.state.values():
             draft.learn(tree)
-        if "config.json" in folder.files:
-            draft.files.append(folder.path / "config.json")
-            with draft.part("other"):
-                draft.config = read_json_object(folder.path / "config.json")
+        read_config(draft, folder)
         return draft.finish()
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        return general_history(folder, checkpoints)
+        from ckpttool.adapters.toolkits import fairseq_goal
+
+        history = general_history(folder, checkpoints)
+        watched = (fairseq_goal(each.config) for each in checkpoints if lookup(each.state, "optimizer_history"))
+        return replace(history, goals=(*history.goals, *list(filter(None, watched))[-1:]))
+
+
+def _megatron_ranks(folder: Probe) -> list[str]:
+    return sorted(filter(_MEGATRON_RANK.fullmatch, folder.listing.folders))
+
+
+def _is_megatron(folder: Probe) -> bool:
+    for rank in _megatron_ranks(folder):
+        from ckpttool.adapters.megatron import MODEL_FILES
+
+        with suppress(CheckpointError):
+            if not (folder / rank).files.isdisjoint(MODEL_FILES):
+                return True
+    return False
 
 
 def _weights_files(folder: Probe) -> list[str]:
     named = [name for name in folder.listing.files if _WEIGHTS_FILE.fullmatch(name)]
     if named or not _ONE_SAVE.fullmatch(folder.name):
         return named
-    return [name for name in folder.listing.files if _MODEL_FILE.fullmatch(name) and not _STATE_FILE.fullmatch(name)]
+    return [
+        n for n, bare in _bare_names(folder).items() if _MODEL_FILE.fullmatch(bare) and not _STATE_FILE.fullmatch(bare)
+    ]
+
+
+def _bare_names(folder: Probe) -> dict[str, str]:
+    """The files' names without the folder's own count, which `epoch_7/model_epoch_7.pt` repeats."""
+    names = {name: name for name in folder.listing.files}
+    if (count := re.search(r"\d+$", folder.name)) is None:
+        return names
+    own_count = re.compile(rf"[-_=]?(?<!\d)0*{int(count[0])}(?=\.[a-z]+$)")
+    bare = {name: own_count.sub("", name) for name in names}
+    # With files of other counts too, the folder is a run.
+    return names if any(has_checkpoint_ending(n) and re.search(r"\d\.", n) for n in bare.values()) else bare
 
 
 ADAPTER = Torch()

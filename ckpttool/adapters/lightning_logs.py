@@ -1,0 +1,110 @@
+"""Finding the logs of Lightning checkpoints that a `dirpath` put away from their logger's `version_N` folder.
+
+Neither records where the other is, so a log is joined only where settings, scores and times leave no other choice.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpttool.adapters.logs import CHECKPOINT_FOLDERS, disagree, read_logs
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.words import words
+from ckpttool.containers.settings import read_mapping
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError
+from ckpttool.model.history import History, Log
+from ckpttool.storage.removal import stamp
+
+_VERSION = re.compile(r"version_\d+")
+_OF_A_SECOND_TRAINING = re.compile(r"-v\d+\.ckpt$")
+_LOG_WORDS = {"log", "logs", "tb", "tensorboard"}
+_SETTINGS_FILE = "hparams.yaml"
+_SLACK_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class _Version:
+    path: Path
+    logs: tuple[Log, ...]
+    is_ruled_out: bool
+    has_their_scores: bool
+    was_written_with_them: bool
+
+
+def logs_elsewhere(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+    versions = [found for place in _version_folders(folder) if (found := _weigh(place, checkpoints))]
+    possible = [each for each in versions if not each.is_ruled_out]
+    fitting = [each for each in possible if each.has_their_scores or each.was_written_with_them]
+    steps = set(map(_logged_step, checkpoints))
+    is_reused = any(_OF_A_SECOND_TRAINING.search(each.path.name) for each in checkpoints)
+    # Several that agree are one training that was resumed.
+    for chosen in () if is_reused else (fitting, [each for each in fitting if each.has_their_scores]):
+        logs = tuple(log for each in chosen for log in each.logs)
+        if logs and not disagree(logs, steps):
+            return History(logs, notes=(f"scores are taken from {', '.join(str(each.path) for each in chosen)}",))
+    spare = tuple(log for each in (versions if is_reused else possible) for log in each.logs)
+    note = f"it is not plain which log is of {folder.path}; name it with --metrics-file: "
+    return History(notes=(note + ", ".join(str(log.path) for log in spare[-3:]),) if spare else (), spare=spare)
+
+
+def _version_folders(folder: Probe) -> Iterator[Probe]:
+    """Such as `lightning_logs/version_0` and `logs/name/version_0`, in the folder or beside it."""
+    is_two_down = folder.parent.name.lower() in CHECKPOINT_FOLDERS
+    for home in (folder, folder.parent, *([folder.parent.parent] if is_two_down else [])):
+        for top in _subfolders(home):
+            for inner in _subfolders(top) if _LOG_WORDS.intersection(words(top.name)) else ():
+                yield from (each for each in (inner, *_subfolders(inner)) if _VERSION.fullmatch(each.name))
+
+
+def _subfolders(folder: Probe) -> list[Probe]:
+    with suppress(CheckpointError):
+        return [folder / name for name in folder.listing.folders]
+    return []
+
+
+def _logged_step(checkpoint: Checkpoint) -> float:
+    step = checkpoint.step if checkpoint.log_step is None else checkpoint.log_step
+    return -1 if step is None else step
+
+
+def _weigh(version: Probe, checkpoints: Sequence[Checkpoint]) -> _Version | None:
+    """None if it has checkpoints of its own, or no row for any of these."""
+    if any(each.name == "checkpoints" for each in _subfolders(version)):
+        return None
+    logs = read_logs([version], axis="step", offset=1).logs
+    rows = [(each, row) for each in checkpoints for log in logs if (row := log.rows.get(_logged_step(each)))]
+    alike = [
+        math.isclose(score, row[name], rel_tol=1e-5)
+        for each, row in rows
+        for name, score in each.metrics.items()
+        if name in row and not math.isnan(score)
+    ]
+    if not rows:
+        return None
+    logged = _times([version.path / name for name in version.files])
+    saved = _times([each.files[0] for each, _ in rows])
+    is_timely = (
+        bool(logged and saved) and logged[0] - _SLACK_SECONDS <= saved[0] <= saved[-1] <= logged[-1] + _SLACK_SECONDS
+    )
+    return _Version(
+        version.path, logs, not all(alike) or _has_other_settings(version, checkpoints), bool(alike), is_timely
+    )
+
+
+def _has_other_settings(version: Probe, checkpoints: Sequence[Checkpoint]) -> bool:
+    config = next((each.config for each in reversed(checkpoints) if each.config), {})
+    with suppress(CheckpointError):
+        logged = read_mapping(version.path / _SETTINGS_FILE)
+        pairs = ((value, logged.get(key)) for key, value in config.items() if isinstance(value, (int, float, str)))
+        return any(type(ours) is type(theirs) and ours != theirs for ours, theirs in pairs)
+    return False
+
+
+def _times(files: Sequence[Path]) -> list[float]:
+    return sorted(each.modified_ns / 1e9 for each in map(stamp, files) if each is not None)

@@ -1,0 +1,52 @@
+"""Megatron's `iter_N/` folders, which have a subfolder for each model-parallel rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ckpttool.adapters.draft import Draft, missing_file
+from ckpttool.adapters.logs import MEGATRON_TRACKER, tracked_save
+from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.plain import number_in
+from ckpttool.adapters.probe import Probe
+from ckpttool.model.checkpoint import Checkpoint, Problem
+from ckpttool.model.errors import DamagedError
+from ckpttool.model.tree import lookup
+
+MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
+_OPTIMIZER_FILES = ("distrib_optim.pt", "optim.pt")
+_DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
+
+
+def read_ranks(folder: Probe, ranks: Sequence[str]) -> Checkpoint:
+    draft = Draft(folder, "megatron")
+    trees = {rank: _read_rank(draft, folder / rank) for rank in ranks}
+    draft.state = trees if len(ranks) > 1 else trees[ranks[0]]
+    draft.place()
+    draft.learn(trees[ranks[0]])
+    if len(ranks) > 1:
+        draft.notes.append("each rank's piece of the model is listed under the rank's name; the pieces are not joined")
+    wanted = math.prod(number_in(lookup(draft.config, name)) or 1 for name in _DEGREES)
+    if len(ranks) < wanted:
+        detail = f"it was saved by {wanted:,} model-parallel ranks, and has the folders of {len(ranks):,}"
+        remedy = "Wait if it is still being saved; otherwise gather the files of every node in this folder"
+        draft.problems.append(Problem(DamagedError(folder.path, "missing_shard", detail, remedy)))
+    own, tracked = parse_name(folder.name).step, parse_name(tracked_save(folder.parent, MEGATRON_TRACKER) or "").step
+    if own is not None and tracked is not None and own > tracked:
+        draft.unfinished = f"{MEGATRON_TRACKER}, which is written last, names an older save"
+    return draft.finish()
+
+
+def _read_rank(draft: Draft, rank: Probe) -> dict[str, object]:
+    state: dict[str, object] = {}
+    with draft.part("model", "optimizer", "scheduler", "rng"):
+        name = next((name for name in MODEL_FILES if name in rank.files), None)
+        if name is None:
+            raise missing_file(rank.path / MODEL_FILES[0], "the model")
+        tree = draft.read(rank / name).tree
+        state.update(tree if isinstance(tree, dict) else {"model": tree})
+    for name in filter(rank.files.__contains__, _OPTIMIZER_FILES):
+        with draft.part("optimizer"):
+            state[name.removesuffix(".pt")] = draft.read(rank / name).tree
+    return state
