@@ -10,13 +10,13 @@ Result = TypeVar("Result")
 
 
 class LastingPool(ThreadPoolExecutor):
-    """Python closes every pool when the main thread ends. From then on this one works on the caller's thread."""
+    """Python closes every pool when the main thread ends. Once closed, this one works on the caller's thread."""
 
     def submit(self, work: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
         try:
             return super().submit(work, *args, **kwargs)
         except RuntimeError as refusal:
-            if "interpreter shutdown" not in str(refusal):
+            if not str(refusal).startswith("cannot schedule"):  # Otherwise the work may be in the queue already.
                 raise
         done: Future[Result] = Future()
         try:
