@@ -9,8 +9,7 @@ from pathlib import Path
 from ckpttool.adapters.logs import LogReader
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.words import is_score_name, is_setting_name
-from ckpttool.containers.text import read_text
-from ckpttool.model.errors import UnreadableError
+from ckpttool.containers.text import malformed, read_text
 from ckpttool.model.history import Log
 from ckpttool.model.regex import regex
 from ckpttool.storage.files import file_size
@@ -69,7 +68,7 @@ def epoch_value(path: Path) -> float | None:
     if entries and None in matches:
         number, line = lines[matches.index(None)]
         detail = f"line {number} has {line[:40]!r}, not a value and a count"
-        raise UnreadableError(path, "malformed_text", detail, "Mend or remove that line")
+        raise malformed(path, detail, "Mend or remove that line")
     counted = [(value, int(count)) for value, count in entries if count != "final"]
     total = sum(count for _, count in counted)
     return sum(value * count for value, count in counted) / total if total else None

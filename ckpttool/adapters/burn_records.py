@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpttool.adapters.roles import Where
 from ckpttool.model.checkpoint import OptimizerInfo
 from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role, Tensor
 from ckpttool.model.tree import children, key_text
 
-Where = tuple[Any, ...]
 _VERSION, _RANK = regex(r"V\d+"), regex(r"Rank\d+")
 _KINDS = {
     "moment_2": "Adam or AdamW", "exp_avg_diff": "Adan", "square_avg": "RMSprop", "sum": "Adagrad",

@@ -12,8 +12,6 @@ from ckpttool.adapters.facts import EPOCH_KEYS, STEP_KEYS
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.words import is_setting_name, words
-from ckpttool.containers.tables import read_records
-from ckpttool.containers.tensorboard import read_scalars
 from ckpttool.containers.text import read_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, UnreadableError
@@ -39,6 +37,8 @@ def table_logs(path: Path, axis: Axis | None = None, offset: int = 0) -> list[Lo
 
     `offset` is added to the table's counts to number them as the checkpoints are.
     """
+    from ckpttool.containers.tables import read_records
+
     records = read_records(path)
     columns: dict[Axis, str | None] = {"step": _column(records, STEP_KEYS), "epoch": _column(records, EPOCH_KEYS)}
     logs = []
@@ -104,6 +104,8 @@ class LogReader:
 
 
 def _event_log(path: Path, axis: Axis, offset: int) -> Log:
+    from ckpttool.containers.tensorboard import read_scalars
+
     rows: dict[float, dict[str, float]] = {}
     for step, tag, value in read_scalars(path):
         if not is_setting_name(tag) and tag != "hp_metric":

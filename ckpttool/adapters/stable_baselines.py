@@ -5,7 +5,7 @@ from __future__ import annotations
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers.detect import read_document
+from ckpttool.containers.detect import HEAD_BYTES, read_document
 from ckpttool.containers.document import Document
 from ckpttool.containers.text import decode_text, parse_json
 from ckpttool.containers.zip_archive import read_directory, read_small
@@ -22,7 +22,9 @@ _PROGRESS = ("num_timesteps", "start_time")
 def read_archive(probe: Probe) -> Checkpoint | None:
     """None for any other zip."""
     members = read_directory(probe.blob)
-    if _SETTINGS not in members or not any(name.endswith(".pth") or name == _VERSION for name in members):
+    if _SETTINGS not in members or not (
+        _VERSION in members or b'"policy_class"' in members[_SETTINGS].read(0, HEAD_BYTES)
+    ):
         return None
     draft = Draft(probe, "stable-baselines3", files=[probe.path])
     if "policy.pth" not in members:

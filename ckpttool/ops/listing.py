@@ -50,8 +50,8 @@ def find_runs(run: PathLike, patterns: Sequence[str], metrics_file: PathLike | N
     return survey(as_path(run), resources.max_memory, patterns, None if metrics_file is None else as_path(metrics_file))
 
 
-def notes_of(found: Survey, runs: Sequence[Run]) -> list[str]:
-    return list(dict.fromkeys([*found.notes, *(note for run in runs for note in run.notes)]))
+def notes_of(runs: Sequence[Run], general: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([*general, *(note for run in runs for note in run.notes)]))
 
 
 def ls(
@@ -80,5 +80,4 @@ def listing_of(path: Path, runs: Sequence[Run], notes: Sequence[str] = ()) -> Ru
             if (objective := ranking.choose_objective(run.path, [run], None, None)) is not None:
                 best |= {each.path: objective.metric for each in ranking.ranked(ranking.contenders(run), objective)[:1]}
     metrics = {run.path: tuple(ranking.main_metrics([run])) for run in runs}
-    all_notes = dict.fromkeys([*notes, *(note for run in runs for note in run.notes)])
-    return RunListing(path, tuple(runs), frozenset(latest), best, metrics, tuple(all_notes))
+    return RunListing(path, tuple(runs), frozenset(latest), best, metrics, tuple(notes_of(runs, notes)))

@@ -109,7 +109,7 @@ def best(
     found = find_runs(run, patterns, metrics_file, resources)
     runs = found.main_runs
     picks: list[Pick] = []
-    notes, all_found = notes_of(found, runs), True
+    notes, all_found = notes_of(runs, found.notes), True
     metrics: Sequence[str | None] = [metric] if metric is None or isinstance(metric, str) else metric
     for each in metrics or [None]:
         winners, remarks = _winners(found.path, runs, each, mode, min_step)

@@ -171,7 +171,7 @@ def prune(
     if not recursive:
         found.only_run("Give the folder of one of them, or --recursive to prune each by itself")
     runs = found.main_runs
-    notes, now = notes_of(found, runs), time.time()
+    notes, now = notes_of(runs, found.notes), time.time()
     for glob in policy.pin:
         if runs and not any(is_pinned(entry, glob) for each in runs for entry in each.entries):
             notes.append(f"--pin {glob} matches no checkpoint")

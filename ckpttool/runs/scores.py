@@ -6,12 +6,43 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.registry import adapter_of, read_checkpoint
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.run import Entry
+
+_STATES_FOR_HISTORY = 3
+
+
+def read_history(folder: Probe, entries: Sequence[Entry], summaries: dict[Path, Checkpoint | None]) -> History:
+    """Each adapter that read a checkpoint here reads its framework's logs. Only the newest come with their state."""
+    by_adapter: dict[str, list[Checkpoint]] = {}
+    for entry in entries:
+        if (summary := summaries[entry.path]) is not None and entry.kind not in ("final", "unnumbered"):
+            by_adapter.setdefault(summary.adapter, []).append(replace(summary, step=entry.step, epoch=entry.epoch))
+    histories = []
+    for checkpoints in by_adapter.values():
+        whole = [index for index, each in enumerate(checkpoints) if not each.problems and not each.unfinished]
+        for index in {*whole[-_STATES_FOR_HISTORY:], len(checkpoints) - 1}:
+            with suppress(CheckpointError):
+                summary = checkpoints[index]
+                full = read_checkpoint(Probe(summary.path, folder.max_memory))
+                checkpoints[index] = replace(full, step=summary.step, epoch=summary.epoch)
+        histories.append(adapter_of(checkpoints[0]).history(folder, checkpoints))
+    # Two adapters may read one file with different offsets. The framework's own, asked first, is right.
+    ranked = sorted(zip(by_adapter.values(), histories, strict=True), key=lambda pair: -adapter_of(pair[0][0]).priority)
+    reader: dict[Path, int] = {}
+    logs = [log for rank, (_, h) in enumerate(ranked) for log in h.logs if reader.setdefault(log.path, rank) == rank]
+    goals = dict.fromkeys(goal for _, each in ranked for goal in each.goals)
+    notes = dict.fromkeys(note for each in histories for note in each.notes)
+    return History(tuple(logs), tuple(goals), tuple(notes), tuple(log for each in histories for log in each.spare))
 
 
 def own_logs_first(history: History, given: Sequence[Log]) -> tuple[Sequence[Log], Sequence[Log]]:

@@ -11,7 +11,6 @@ from ckpttool.adapters.names import NameFacts, has_checkpoint_ending, parse_name
 from ckpttool.model.errors import DamagedError
 from ckpttool.runs import naming
 from ckpttool.runs.candidates import Candidate
-from ckpttool.runs.doubts import is_contradicted, is_doubtful
 from ckpttool.runs.naming import Pattern
 
 _Families = dict[str, list[tuple[Candidate, NameFacts]]]
@@ -19,6 +18,8 @@ _Families = dict[str, list[tuple[Candidate, NameFacts]]]
 
 def classify(candidates: Sequence[Candidate], patterns: Sequence[Pattern]) -> tuple[list[Candidate], list[str]]:
     """The candidates that are checkpoints, with kind, series and number set; and notes on the series left alone."""
+    if not candidates:  # As in a model's own folder, which `inspect` must be quick on.
+        return [], []
     for candidate in candidates:
         candidate.update(log_step=candidate.summary.log_step if candidate.summary else None)
     _withdraw_doubtful_epochs(candidates)
@@ -40,6 +41,8 @@ def classify(candidates: Sequence[Candidate], patterns: Sequence[Pattern]) -> tu
 
 def _withdraw_doubtful_epochs(candidates: Sequence[Candidate]) -> None:
     """Such a series is left to the general rules, and to the user's patterns."""
+    from ckpttool.runs.doubts import is_doubtful
+
     assumed: dict[str, list[tuple[Candidate, float]]] = {}
     for each in candidates:
         if each.save is not None and each.save.is_assumed and naming.special_kind(each.name) is None:
@@ -115,6 +118,8 @@ def _belongs(candidate: Candidate, readable_series: set[str]) -> bool:
 
 def _number_by_words(candidates: Sequence[Candidate]) -> list[str]:
     """Names that say step, epoch or checkpoint, unless the files themselves show that the number is something else."""
+    from ckpttool.runs.doubts import is_contradicted
+
     families: _Families = {}
     for candidate in candidates:
         facts, name = parse_name(candidate.name), candidate.name

@@ -5,31 +5,29 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpttool.adapters.base import Save
 from ckpttool.adapters.logs import given_logs
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.registry import adapter_for, adapter_of, all_adapters, read_checkpoint
-from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.adapters.registry import adapter_for, all_adapters
 from ckpttool.model.errors import CheckpointError, RefusedError
-from ckpttool.model.history import History, Log
+from ckpttool.model.history import Log
 from ckpttool.model.run import Entry, Run
 from ckpttool.runs import naming
 from ckpttool.runs.candidates import Candidate, examine
 from ckpttool.runs.copies import mark_copies
 from ckpttool.runs.naming import Pattern
 from ckpttool.runs.ordering import in_order
-from ckpttool.runs.scores import own_logs_first, recorded_best, with_scores
+from ckpttool.runs.scores import own_logs_first, read_history, recorded_best, with_scores
 from ckpttool.runs.series import classify
 from ckpttool.storage import removal
 from ckpttool.storage.files import Listing, is_link, is_remote, lexists, require_answered
 
 _NEVER_RUNS = {"__pycache__", "node_modules", "site-packages", "wandb", "lost+found", "superseded"}
 _NOT_ENTERED_IF_IT_HAS = {"pyvenv.cfg", removal.TRASH_MARK}
-_STATES_FOR_HISTORY = 3
 _MAX_LINK_HOPS = 40
 
 
@@ -252,7 +250,7 @@ def _as_run(found: _Folder, given: Sequence[Log], hops: Sequence[tuple[Path, Pat
     folder = found.probe
     mark_copies(found.members, folder.max_memory)
     entries = in_order([member.entry for member in found.members])
-    history = _history(folder, entries, {member.entry.path: member.summary for member in found.members})
+    history = read_history(folder, entries, {member.entry.path: member.summary for member in found.members})
     real = folder.path.resolve()
 
     def as_listed(place: Path) -> Path:
@@ -264,27 +262,3 @@ def _as_run(found: _Folder, given: Sequence[Log], hops: Sequence[tuple[Path, Pat
     best = recorded_best(entries, history.goals)
     notes = (*found.notes, *(() if history.spare and (given or logs) else history.notes))
     return Run(folder.path, tuple(entries), (*given, *logs), history.goals, best, notes, links)
-
-
-def _history(folder: Probe, entries: Sequence[Entry], summaries: dict[Path, Checkpoint | None]) -> History:
-    """Each adapter that read a checkpoint here reads its framework's logs. Only the newest come with their state."""
-    by_adapter: dict[str, list[Checkpoint]] = {}
-    for entry in entries:
-        if (summary := summaries[entry.path]) is not None and entry.kind not in ("final", "unnumbered"):
-            by_adapter.setdefault(summary.adapter, []).append(replace(summary, step=entry.step, epoch=entry.epoch))
-    histories = []
-    for checkpoints in by_adapter.values():
-        whole = [index for index, each in enumerate(checkpoints) if not each.problems and not each.unfinished]
-        for index in {*whole[-_STATES_FOR_HISTORY:], len(checkpoints) - 1}:
-            with suppress(CheckpointError):
-                summary = checkpoints[index]
-                full = read_checkpoint(Probe(summary.path, folder.max_memory))
-                checkpoints[index] = replace(full, step=summary.step, epoch=summary.epoch)
-        histories.append(adapter_of(checkpoints[0]).history(folder, checkpoints))
-    # Two adapters may read one file with different offsets. The framework's own, asked first, is right.
-    ranked = sorted(zip(by_adapter.values(), histories, strict=True), key=lambda pair: -adapter_of(pair[0][0]).priority)
-    reader: dict[Path, int] = {}
-    logs = [log for rank, (_, h) in enumerate(ranked) for log in h.logs if reader.setdefault(log.path, rank) == rank]
-    goals = dict.fromkeys(goal for _, each in ranked for goal in each.goals)
-    notes = dict.fromkeys(note for each in histories for note in each.notes)
-    return History(tuple(logs), tuple(goals), tuple(notes), tuple(log for each in histories for log in each.spare))

@@ -17,10 +17,9 @@ from ckpttool.adapters.role_hints import is_optimizer, is_scheduler
 from ckpttool.containers.compressed import unpacked_head
 from ckpttool.containers.document import Document
 from ckpttool.containers.safetensors_file import is_safetensors
-from ckpttool.containers.tables import read_records
-from ckpttool.containers.text import decode_text
+from ckpttool.containers.text import decode_text, malformed
 from ckpttool.model.checkpoint import Checkpoint
-from ckpttool.model.errors import CheckpointError, UnreadableError
+from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
@@ -181,6 +180,8 @@ def _is_csv_log(file: Probe) -> bool:
 
 
 def _csv_log(path: Path) -> Log:
+    from ckpttool.containers.tables import read_records
+
     rows: dict[float, dict[str, float]] = {}
     for record in read_records(path):
         columns = {name.lower(): name for name in record}
@@ -189,7 +190,7 @@ def _csv_log(path: Path) -> Log:
             continue
         if (split := str(split).lower()) not in _SETS:
             detail = f"a row of epoch {epoch:g} has {split!r} for its set, which is neither train nor valid"
-            raise UnreadableError(path, "malformed_text", detail, "Mend or remove that row")
+            raise malformed(path, detail, "Mend or remove that row")
         scores = {f"{split}_{name}": value for name, value in record.items() if isinstance(value, float)}
         rows.setdefault(epoch, {}).update(scores)
     return Log(path, "epoch", rows)

@@ -15,7 +15,6 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.containers import hdf5_file, nnabla_protobuf
 from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.containers.document import Document
-from ckpttool.containers.tables import read_series
 from ckpttool.containers.text import decode_text, read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, OptimizerInfo, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
@@ -93,6 +92,8 @@ class Nnabla(Adapter):
 
 
 def _monitor_log(path: Path) -> Log:
+    from ckpttool.containers.tables import read_series
+
     metric = path.name.removesuffix(_SERIES)
     return Log(path, "step", {step: {metric: value} for step, value in read_series(path)})
 
