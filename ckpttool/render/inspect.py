@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from ckpttool.model.checkpoint import Checkpoint
@@ -16,7 +17,8 @@ from ckpttool.ops.inspect import Inspection, TensorGroup
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
 
-MAX_ROWS = 24
+_MAX_ROWS = 24
+_MOST_DEPTH = 12
 _LABEL_WIDTH = 12
 _MAIN_CONFIG = (
     "model_type", "_class_name", "arch", "model", "peft_type", "base_model_name_or_path", "r", "lora_alpha",
@@ -143,14 +145,14 @@ def _show_tensors(screen: Screen, inspection: Inspection, everything: bool) -> N
     if not groups:
         return
     screen.line()
-    if len(groups) > MAX_ROWS and not everything and not inspection.has_statistics:
+    if len(groups) > _MAX_ROWS and not everything and not inspection.has_statistics:
         _show_modules(screen, [tensor for group in groups for tensor in group.tensors])
     else:
-        shown = groups if everything else groups[:MAX_ROWS]
+        shown = groups if everything else groups[:_MAX_ROWS]
         _show_groups(screen, inspection, shown, everything)
         hidden += groups[len(shown) :]
     counts = Counter(tensor.role for group in hidden for tensor in group.tensors)
-    if counts or (len(groups) > MAX_ROWS and not everything):
+    if counts or (len(groups) > _MAX_ROWS and not everything):
         rest = ", ".join(f"{count:,} {role}" for role, count in counts.items())
         screen.line(Styled(f"{f'Not shown: {rest} tensors. ' if rest else ''}--all lists every tensor.", "dim"))
 
@@ -217,27 +219,28 @@ def _statistics(screen: Screen, group: TensorGroup) -> list[str]:
 
 def _show_modules(screen: Screen, tensors: Sequence[Tensor]) -> None:
     """For a model too varied to list: its modules, to the greatest depth that fits."""
-    paths = [(tensor.name.replace("/", "/.").split("."), tensor) for tensor in tensors]
-    best: list[tuple[str, list[tuple[str, list[Tensor]]]]] = []
-    for depth in range(1, min(max(len(parts) for parts, _ in paths), 12) + 1):
-        modules: dict[str, list[Tensor]] = {}
-        for parts, tensor in paths:
-            name = ".".join(parts[:depth]) + (".*" if len(parts) > depth else "")
-            modules.setdefault(name.replace("/.", "/"), []).append(tensor)
-        folded = fold(list(modules.items()), lambda module: module[0])
-        if best and len(folded) > MAX_ROWS:
+    best: list[tuple[str, list[Tensor]]] = []
+    for depth in range(1, _MOST_DEPTH + 1):
+        modules = fold(tensors, partial(_module, re.compile(rf"(?:[^./]*[./]){{{depth}}}")))
+        if best and len(modules) > _MAX_ROWS:
             break
-        best = folded
+        best = modules
+        if len(best) > _MAX_ROWS or not any(name.endswith("*") for name, _ in best):
+            break
     rows = []
-    for name, members in best[:MAX_ROWS]:
-        held = [tensor for _, inside in members for tensor in inside]
+    for name, held in best[:_MAX_ROWS]:
         shapes = {tensor.shape for tensor in held}
         shape = units.shape(held[0].shape) if len(shapes) == 1 else ""
         rows.append([name, f"{len(held):,}", shape, units.count(sum(tensor.numel for tensor in held))])
     header = ["module", "tensors", "shape" if any(row[2] for row in rows) else "", "elements"]
     screen.table(Table(header, rows, (1, 3), split="./"))
-    if len(best) > MAX_ROWS:
-        screen.line(Styled(f"... and {len(best) - MAX_ROWS:,} more", "dim"))
+    if len(best) > _MAX_ROWS:
+        screen.line(Styled(f"... and {len(best) - _MAX_ROWS:,} more", "dim"))
+
+
+def _module(start: re.Pattern[str], tensor: Tensor) -> str:
+    match = start.match(tensor.name)
+    return f"{match[0]}*" if match else tensor.name
 
 
 def _show_tree(screen: Screen, title: str, tree: Any) -> None:
