@@ -33,7 +33,9 @@ def test_the_best_and_the_broken_are_marked_on_the_curve(page, tmp_path):
     run = loop(tmp_path / "run", [0.9, 0.4, 0.1, 0.6, None])
     cut_in_half(run / "step_300.pt")
     made = page(run)
-    assert made.texts(".//h1") == ["5 checkpoints, 1 broken"] and "best is step_200.pt" in made.result["summary"]
+    assert made.texts(".//h1") == ["5 checkpoints, 1 broken"] and "best is step_200.pt, with" in made.result["summary"]
+    legend = [text(item)[2:].strip() for item in made.section("Metrics").iter("li")]
+    assert legend == ["checkpoint", "checkpoint with no score", "best", "broken"]
     saved = made.marks("val_loss", "saved")
     assert len(saved) == 4 and made.marks("val_loss", "best") == [saved[1]]
     assert made.marks("val_loss", "broken") == [pytest.approx((saved[1] + saved[2]) / 2)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -135,7 +136,8 @@ def _subject(path: Path) -> str:
 
 def _described(standing: _Standing, entry: Entry) -> str:
     counters = (("step", entry.step), ("epoch", entry.epoch))
-    details = [f"{name} {value:,.12g}" for name, value in counters if value is not None]
+    said = re.findall(r"(step|epoch)[-_=]?0*(\d+)(?!\.?\d)", entry.name)  # "step_100 (step 100)" says nothing more.
+    details = [f"{name} {at:,.12g}" for name, at in counters if at is not None and (name, str(at)) not in said]
     details += ["broken"] * (entry.path in standing.faults)
     return f"{entry.name} ({', '.join(details)})" if details else entry.name
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -73,6 +74,16 @@ class Curve:
 class Curves:
     kind: ClassVar[str] = "curves"
     figures: Sequence[Curve]
+
+    @property
+    def marks(self) -> set[str]:
+        """The kinds of mark that any curve has, for the legend."""
+        marks = set()
+        for curve in self.figures:
+            marks |= {"saved" if math.isfinite(y) else "unscored" for _, y in curve.saved}
+            marks |= {"nonfinite" for _, y in curve.line if not math.isfinite(y)}
+            marks |= {name for name, points in (("best", curve.best), ("broken", curve.broken)) if points}
+        return marks
 
 
 @dataclass(frozen=True)
