@@ -6,12 +6,13 @@ import shlex
 
 import click
 import pytest
+from manual import command_lines, examples
 from support import FIXTURES, ROOT, copy_of
 
 from ckpttool.cli.main import cli as group
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# These need a model, a store or a cluster, and are covered by the tests of their own areas.
+# Their examples need a model, a store or a cluster, and are run by the tests of those areas.
 ELSEWHERE = {"recipes.md", "training.md", "remote.md", "cluster.md"}
 STAND_INS = {
     "last.pt": "torch/training.pt",
@@ -23,8 +24,7 @@ STAND_INS = {
 
 def blocks(language):
     for page in PAGES:
-        found = re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-        for number, block in enumerate(found if page.name not in ELSEWHERE else ()):
+        for number, block in enumerate(examples(page, language) if page.name not in ELSEWHERE else ()):
             yield pytest.param(block, id=f"{page.name}-{number}")
 
 
@@ -38,8 +38,7 @@ def workspace(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("block", list(blocks("sh")))
 def test_shell_examples(workspace, cli, block):
-    for line in block.replace("\\\n", " ").splitlines():
-        program, *arguments = shlex.split(line, comments=True)
+    for program, *arguments in command_lines(block):
         done = cli(*arguments)
         assert (program, done.code) in [("ckpttool", 0), ("ckpttool", int(arguments[0] == "diff"))], done.err
 
