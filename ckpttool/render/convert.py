@@ -12,6 +12,7 @@ from ckpttool.render.screen import Screen, Styled, Table
 
 _INDENT = 10
 _MOST_OBJECTS = 12
+_LONGEST_NAME = 70
 _OUTCOMES = {
     "plain": "now plain data, so that loading runs no code (--keep-objects keeps them)",
     "kept": "kept as they were",
@@ -71,12 +72,18 @@ def _labelled(label: str, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
     return (("" if index else label, line) for index, line in enumerate(lines))
 
 
+def _brief(name: str) -> str:
+    """Lightning names a callback's tensors after all of its arguments, which would fill the screen."""
+    start, slash, _ = name.partition("/")
+    return f"{start}/..." if slash and len(name) > _LONGEST_NAME else name
+
+
 def _omissions(result: Conversion) -> Iterator[str]:
     tensors = [each for each in result.omitted if each.kind == "tensor"]
     for role, reason in dict.fromkeys((each.role, each.reason) for each in tensors):
         own = [each for each in tensors if (each.role, each.reason) == (role, reason)]
         text = f"{units.plural(len(own), f'{role} tensor')} ({units.size(sum(each.bytes for each in own))})"
-        names = f": {units.listing([each.name for each in own], 3)}"
+        names = f": {units.listing(list(dict.fromkeys(_brief(each.name) for each in own)), 3)}"
         yield text + (f", by --{reason}{names}" if reason != "include" else names if role == "other" else "")
     for kind in ("value", "file"):
         if listed := [each.name for each in result.omitted if each.kind == kind]:

@@ -101,11 +101,15 @@ def _shorten(names: list[str], room: int, split: str) -> dict[int, str]:
         ends = re.compile(rf"(?<!\.)[{re.escape(split)}](?!\.)").finditer(name, max(len(name) - room, 0))
         starts = [start for end in ends if is_under(start := name[: end.end()], index)]
         if starts:
-            # The one that covers most names; of those, one that ends with a layer's number.
             rest = range(index, len(names))
-            heading = max(starts, key=lambda start: (run(start, rest), start[-2:-1] in "}0123456789"))
+            heading = max(starts, key=lambda start: (run(start, rest), _neatness(start)))
             first = index - run(heading, range(index - 1, done - 1, -1))
             done = index + run(heading, rest)
             headings[first] = heading
             names[first:done] = [" " * GAP + each[len(heading) :] for each in names[first:done]]
     return headings
+
+
+def _neatness(heading: str) -> int:
+    """A path reads best as its whole folder, and a tensor's name when it is parted after the layer's number."""
+    return len(heading) if heading.endswith("/") else heading[-2:-1] in "}0123456789"

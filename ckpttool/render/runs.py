@@ -103,12 +103,13 @@ def show_ranking(screen: Screen, picks: Picks) -> None:
     for index, ((metric, mode), group) in enumerate(rankings):
         if index:
             screen.line()
-        header = ["rank", (metric or "value") + (f" ({mode})" if mode else ""), "step", "epoch", "checkpoint"]
+        if metric:
+            screen.line(Styled(metric, "bold"), f", {'lowest' if mode == 'min' else 'highest'} first" * bool(mode))
         rows = []
         for rank, pick in enumerate(group, start=1):
             counters = units.counter(pick.entry.step), units.counter(pick.entry.epoch)
             rows.append([str(rank), units.number(pick.value, 6), *counters, str(pick.path)])
-        screen.table(Table(header, rows, right=range(4), name=4, split="/"))
+        screen.table(Table(["rank", "value", "step", "epoch", "checkpoint"], rows, right=range(4), name=4, split="/"))
 
 
 def show_plan(screen: Screen, plan: PrunePlan) -> None:

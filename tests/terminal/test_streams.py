@@ -4,6 +4,8 @@ import io
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from safetensors.numpy import save_file
 from support import FIXTURES
 
 from ckpttool.cli.main import run
+from ckpttool.render import progress
 
 COMMANDS = [
     "inspect hf/lora --stats --hash",
@@ -81,3 +84,27 @@ def test_a_closed_pipe_is_exit_141_and_no_traceback(command):
     done = subprocess.run(program, cwd=FIXTURES, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
     assert done.returncode == 141 and "BrokenPipe" not in done.stderr
+
+
+def test_a_ranking_says_what_it_is_by(shown):
+    title, _, first, second = shown("best hf/trainer --top 2").splitlines()
+    assert title == "eval_loss, lowest first"
+    assert [row.split()[-1] for row in (first, second)] == ["hf/trainer/checkpoint-12", "hf/trainer/checkpoint-18"]
+
+
+def test_a_callbacks_long_names_are_summed_up(shown):
+    assert "): callbacks/...\n" in shown("convert lightning/version_0@best unwritten.pt --dry-run")
+
+
+def test_only_a_long_task_of_a_long_command_gets_a_progress_bar(monkeypatch):
+    clock, bars = SimpleNamespace(monotonic=lambda: now), MagicMock()
+    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(progress, "_new_bar", bars)
+    now = 0
+    bar = progress.ProgressBar()
+    for seconds, started in [(0.2, 0), (0.2, 0), *[(0.05, 0)] * 20, (0.2, 1)]:
+        bar("comparing", 0, 2)
+        now += seconds
+        bar("comparing", 1, 2)
+        bar("comparing", 2, 2)
+        assert bars().start.call_count == bars().stop.call_count == started
