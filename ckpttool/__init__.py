@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ckpttool.ops.average import average
     from ckpttool.ops.convert import Conversion, convert
     from ckpttool.ops.diff import Diff, diff
-    from ckpttool.ops.extract import extract
+    from ckpttool.ops.extract import Extraction, extract
     from ckpttool.ops.inspect import Inspection, inspect
     from ckpttool.ops.listing import RunListing, ls
     from ckpttool.ops.opening import open
@@ -39,27 +39,27 @@ if TYPE_CHECKING:
 _HOMES = {
     "compute.renaming": ("Renaming",),
     "compute.selection": ("Selection",),
+    "compute.transforms": ("Transform",),
     "model.checkpoint": ("Checkpoint",),
     "model.dtypes": ("DType",),
     "model.errors": ("CheckpointError", "DamagedError", "RefusedError", "UnreadableError"),
     "model.resources": ("Resources",),
-    "model.tensor": ("Tensor",),
-    "ops.inspect": ("Inspection", "inspect"),
     "model.run": ("Entry", "Run"),
-    "ops.listing": ("RunListing", "ls"),
-    "compute.transforms": ("Transform",),
+    "model.tensor": ("Tensor",),
     "ops.average": ("average",),
     "ops.convert": ("Conversion", "convert"),
     "ops.diff": ("Diff", "diff"),
-    "ops.extract": ("extract",),
+    "ops.extract": ("Extraction", "extract"),
+    "ops.inspect": ("Inspection", "inspect"),
+    "ops.listing": ("RunListing", "ls"),
     "ops.opening": ("open",),
-    "ops.validate": ("Validation", "validate"),
-    "training.checkpointer": ("Checkpointer",),
-    "writers.bundle": ("Packaging",),
     "ops.picking": ("Picks", "best", "latest"),
     "ops.prune": ("PrunePlan", "prune"),
     "ops.report": ("Report", "report"),
     "ops.retention": ("Policy",),
+    "ops.validate": ("Validation", "validate"),
+    "training.checkpointer": ("Checkpointer",),
+    "writers.bundle": ("Packaging",),
 }
 
 __all__ = [
@@ -71,6 +71,7 @@ __all__ = [
     "DamagedError",
     "Diff",
     "Entry",
+    "Extraction",
     "Inspection",
     "Packaging",
     "Picks",

@@ -30,9 +30,8 @@ class Extraction:
 
     def to_json(self) -> dict[str, Any]:
         written = [conversion.to_json() for conversion in self.conversions]
-        return self.picks.to_json() | {
-            key: [x for each in written for x in each[key]] for key in ("outputs", "omitted")
-        }
+        lists = {key: [x for each in written for x in each[key]] for key in ("outputs", "omitted")}
+        return self.picks.to_json() | lists | {"dry_run": any(each.dry_run for each in self.conversions)}
 
 
 def extract(

@@ -2,22 +2,43 @@
 
 import dataclasses
 import inspect
+from functools import cached_property
 from pathlib import Path
+from types import FunctionType
 
 import click
-from support import FIXTURES
+from support import FIXTURES, copy_of, cut_in_half
 
 import ckpttool
 from ckpttool.cli.main import cli as group
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
+MEMBERS = (FunctionType, property, cached_property)
 # Their keys come from the checkpoint.
 FREE_FORM = {"metrics", "config", "state", "metadata", "bytes_by_role"}
 INTERNAL = {
     "Checkpoint.adapter", "Checkpoint.checksummed", "Checkpoint.loose", "Checkpoint.named_counters", "Entry.is_folder",
     "Entry.number", "Inspection.has_hashes", "Inspection.has_statistics", "Picks.metrics_asked", "Run.goals",
-    "Run.logs", "Checkpoint.log_step", "RunListing.main_metrics",
+    "Run.logs", "Checkpoint.log_step", "RunListing.main_metrics", "Checkpoint.require_whole",
+    "Checkpoint.resume_obstacle", "Entry.is_own", "Entry.position", "Policy.has_counting_rule", "Renaming.apply",
+    "Run.series", "Selection.roles", "Tensor.placed", "Tensor.read_into",
 }  # fmt: skip
+
+
+def parameters(name, function):
+    """With the place of each that can be given without its name."""
+    named = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for place, each in enumerate(named, start=1):
+        if each.kind is each.KEYWORD_ONLY:
+            yield f"python {name}({each.name})"
+        elif each.kind is not each.VAR_KEYWORD:
+            yield f"python {name}({place}: {each.name})"
+
+
+def members(record):
+    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    found = {name: each for name, each in vars(record).items() if isinstance(each, MEMBERS) and name[0] != "_"}
+    return found | {field.name: None for field in fields if field.repr}
 
 
 def python_surface():
@@ -25,10 +46,11 @@ def python_surface():
         value = getattr(ckpttool, name)
         yield f"python {name}"
         if inspect.isfunction(value) or name == "Checkpointer":
-            yield from (f"python {name}({parameter})" for parameter in inspect.signature(value).parameters)
-        if dataclasses.is_dataclass(value):
-            fields = {f"{name}.{field.name}" for field in dataclasses.fields(value) if field.repr}
-            yield from (f"python {field}" for field in fields - INTERNAL)
+            yield from parameters(name, value)
+        for member, each in members(value).items() if inspect.isclass(value) and name != "DType" else ():
+            if f"{name}.{member}" not in INTERNAL:
+                yield f"python {name}.{member}"
+                yield from parameters(f"{name}.{member}", each) if inspect.isfunction(each) else ()
 
 
 def flags():
@@ -51,7 +73,11 @@ def keys(value, prefix):
 
 def json_keys(cli, out):
     run, model = FIXTURES / "graphcore/run", FIXTURES / "torch/training.pt"
+    broken = copy_of(FIXTURES / "hf/trainer", out / "broken")
+    cut_in_half(broken / "checkpoint-6/optimizer.pt")
     commands = [
+        ["inspect", broken / "checkpoint-6", "--include", "model"],
+        ["report", broken, "--drift", "-o", out / "drift.html"],
         ["inspect", model, "--hash", "--stats", "--all"],
         ["diff", run / "step_8", run / "step_16"],
         ["validate", run / "step_8", "--config", run / "step_16"],

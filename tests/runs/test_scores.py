@@ -157,6 +157,12 @@ def test_the_best_of_a_sweep(tmp_path, cli):
     }  # fmt: skip
 
 
+def test_a_dry_run_of_out_says_that_it_wrote_nothing(tmp_path, cli):
+    run, out = loop(tmp_path / "run", [0.9, 0.4]), tmp_path / "best.pt"
+    assert cli("best", run, "-o", out, "--dry-run", "--json").json["dry_run"] and not out.exists()
+    assert not cli("best", run, "-o", out, "--json").json["dry_run"] and out.exists()
+
+
 def test_out_extracts_the_winner_with_its_config(tmp_path, cli):
     run = FIXTURES / "lightning/version_0"
     done = cli("best", run, "--out", tmp_path / "m.safetensors", "--strip-prefix", "net.", "--json")

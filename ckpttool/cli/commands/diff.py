@@ -4,7 +4,8 @@ from functools import partial
 
 import click
 
-from ckpttool.cli.options import comma_separated, common_options, renaming_options, selection_options
+from ckpttool.cli.diff_options import allow_option, atol_option, rtol_option
+from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.compute.renaming import Renaming
 from ckpttool.compute.selection import Selection
@@ -16,15 +17,9 @@ from ckpttool.render.diff import DEFAULT_TOP, diff_markdown, show_diff
 @click.command("diff", short_help="Compare two checkpoints by value.")
 @click.argument("a")
 @click.argument("b")
-@click.option("--atol", type=float, default=0.0, metavar="X", help="Floats are close if |a - b| <= atol + rtol * |b|.")
-@click.option("--rtol", type=float, default=0.0, metavar="X", help="The relative tolerance. Both default to 0.")
-@click.option(
-    "--allow",
-    multiple=True,
-    callback=comma_separated,
-    metavar="rename,cast",
-    help="Exit 0 if only names or dtypes differ.",
-)
+@atol_option
+@rtol_option
+@allow_option
 @click.option("--quick", is_flag=True, help="Stop at the first difference.")
 @click.option(
     "--top", type=click.IntRange(min=1), metavar="N", help=f"Largest changes to show (default: {DEFAULT_TOP})."

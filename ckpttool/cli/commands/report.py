@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import comma_separated, common_options, renaming_options, selection_options
+from ckpttool.cli.diff_options import allow_option, atol_option, rtol_option
+from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import metrics_file_option, mode_option, pattern_option
 from ckpttool.ops.report import report
@@ -21,22 +22,17 @@ from ckpttool.render.report import show_report
 @mode_option
 @pattern_option
 @metrics_file_option
-@click.option("--atol", type=float, default=0.0, metavar="X", help="For A and B: the absolute tolerance, as in diff.")
-@click.option("--rtol", type=float, default=0.0, metavar="X", help="For A and B: the relative tolerance.")
-@click.option(
-    "--allow",
-    multiple=True,
-    callback=comma_separated,
-    metavar="rename,cast",
-    help="For A and B: accept other names or dtypes.",
-)
+@atol_option
+@rtol_option
+@allow_option
 @selection_options
 @renaming_options
 @common_options
 def command(output: Output, **arguments: Any) -> None:
     """Write one HTML file that works offline: on the run folder RUN, or on how checkpoint B differs from A.
 
-    Exits 0 once the page is written, whatever it says. Needs the extra ckpttool[report].
+    Exits 0 once the page is written, whatever it says. --atol, --rtol and --allow are for A and B, as in diff.
+    Needs the extra ckpttool[report].
 
     \b
     Examples:
