@@ -150,6 +150,14 @@ def test_transient_errors_are_retried_a_bounded_number_of_times(web, served, cli
     assert starts.count(starts[0]) == 5
 
 
+@pytest.mark.parametrize("options", [[], ["--quick", "--fingerprint", "v1:0"]])
+def test_an_outage_is_no_failed_check(web, served, cli, options):
+    web.fault = lambda path, start: 503 if start else None
+    assert cli("validate", served, "--quick").code == 0
+    outcome = cli("validate", served, "--json", *options)
+    assert (outcome.code, outcome.json["error"]["cause"]) == (2, "network_error")
+
+
 def test_a_file_that_changes_is_an_error(web, served, s3):
     url = s3.upload(web.folder / "model.safetensors", "model.safetensors")
     opened = [ckpttool.open(served), ckpttool.open(url)]
@@ -190,7 +198,7 @@ def test_a_missing_package_is_named(s3, cli, monkeypatch, scheme, package):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.setenv("AWS_SESSION_TOKEN", package)  # So that no client made earlier is used.
     error = cli("validate", f"{scheme}://bucket/model.pt", "--json").json["error"]
-    assert error["cause"] == "missing_package"
+    assert error["cause"] == "missing_dependency"
     assert f"pip install {package}" in error["message"]
 
 

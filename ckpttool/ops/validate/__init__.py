@@ -12,13 +12,13 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.checkpoint import Checkpoint
-from ckpttool.model.errors import CheckpointError, RefusedError, usage
+from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError, usage
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.opening import load_checkpoint, load_target
 from ckpttool.ops.validate.given_config import read_given_config
 from ckpttool.ops.validate.plan import Plan
-from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Outcomes, Validation, some
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Outcomes, Validation, is_outage, some
 from ckpttool.ops.validate.user_model import build_model
 from ckpttool.storage.files import PathLike, as_path, lexists, list_folder
 
@@ -97,7 +97,9 @@ def _is_mistake(error: CheckpointError, source: Any) -> bool:
             or not isinstance(source, (str, os.PathLike))
             or as_path(source) not in error.path.parents
         )
-    return error.cause in ("usage", "plugin_failed", "missing_package", "network_error", "store_error", "range_ignored")
+    if error.cause == "missing_dependency":  # A store's package is needed to read at all; torch only for one check.
+        return isinstance(error, UnreadableError)
+    return error.cause in ("usage", "plugin_failed") or is_outage(error)
 
 
 def _strictly(check: Check) -> Check:

@@ -16,7 +16,7 @@ from ckpttool.ops.validate.given_config import check_given_config
 from ckpttool.ops.validate.own_config import check_own_config
 from ckpttool.ops.validate.pretrained import check_wrappers
 from ckpttool.ops.validate.reference import check_against, check_fingerprint
-from ckpttool.ops.validate.results import Check, Outcomes, counted, some
+from ckpttool.ops.validate.results import Check, Outcomes, counted, is_outage, some
 from ckpttool.ops.validate.resuming import check_resumable
 from ckpttool.ops.validate.user_model import check_model
 
@@ -62,7 +62,7 @@ class Plan:
                 if given is not None:
                     yield check(outcomes, checkpoint, given)
             except CheckpointError as error:
-                if error.cause.startswith("cluster_"):
+                if is_outage(error):
                     raise
                 yield outcomes.failed(error.cause, f"could not run: {error}")
 

@@ -83,7 +83,7 @@ class Outcomes:
         return Check(self.path, self.check, "skipped", cause, message, tuple(details))
 
     def error(self, error: CheckpointError) -> Check:
-        if error.cause.startswith("cluster_"):  # It says nothing about the checkpoint.
+        if is_outage(error):
             raise error
         message = f"{error.detail}. {error.remedy}." if error.path == self.path else str(error)
         return self.failed(error.cause, message)
@@ -91,6 +91,11 @@ class Outcomes:
     def not_run(self, why: str) -> Check:
         """A check that was asked for never passes by being left out."""
         return self.failed("could_not_run", f"could not run: {why}")
+
+
+def is_outage(error: CheckpointError) -> bool:
+    """Whether a store or a cluster failed, which says nothing about the checkpoint and so is no failed check."""
+    return error.cause in ("network_error", "store_error", "range_ignored") or error.cause.startswith("cluster_")
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

@@ -64,7 +64,7 @@ def _store(scheme: str, _settings: tuple[Any, ...]) -> Store:
         except ImportError:
             detail = f"{scheme}:// paths need the package {needed}, which is missing"
             remedy = f"Run `pip install {needed}`, or `pip install 'ckpttool[remote]'` for every kind of store"
-            raise UnreadableError(None, "missing_package", detail, remedy) from None
+            raise UnreadableError(None, "missing_dependency", detail, remedy) from None
     store: Store = getattr(importlib.import_module(f"{__package__}.{module}"), name)()
     return store
 
