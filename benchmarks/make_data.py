@@ -51,7 +51,7 @@ def dtypes(folder):
 def one_tensor(folder):
     for size, rows, columns in (("small", 10_000, 20_000), ("large", 40_000, 50_000)):
         tensor = NOISE[: rows * columns // 100].bfloat16().repeat(100).view(rows, columns)
-        torch.save({"fc.weight": tensor}, folder / f"plain-{size}.pt")
+        torch.save({"fc.weight": tensor.T.contiguous()}, folder / f"plain-{size}.pt")
         torch.save({"fc.weight": tensor.T}, folder / f"transposed-{size}.pt")
         torch.multiprocessing.spawn(_save_columns, (folder / f"sharded-{size}", rows, columns), 2)
 

@@ -100,11 +100,12 @@ def one_tensor(data, out, race):
             _commands(folder / form.format(size), folder / form.format(size), out) for size in ("small", "large")
         )
         cache_only(data, folder / form.format("small"), folder / form.format("large"))
-        for name in ("`diff`", "`validate`", "`convert`", "`inspect --hash`"):
+        for name in small:
             _growth(race, f"{form.split('-')[0]}, {name}", small[name], large[name], warm_up=False)
-    sizes = [folder / f"transposed-{size}.pt" for size in ("small", "large")]
-    cache_only(data, *sizes)
-    _control(race, "`cp`", *(["cp", file, out] for file in sizes))
+    small, large = ([folder / f"{form}-{size}.pt" for form in ("plain", "transposed")] for size in ("small", "large"))
+    cache_only(data, *small, *large)
+    _growth(race, "`diff`, plain against transposed", ["diff", *small], ["diff", *large], warm_up=False)
+    _control(race, "`cp`", ["cp", small[0], out], ["cp", large[0], out])
 
 
 def dtypes(data, out, race):

@@ -15,7 +15,7 @@ from ckpttool.model.tensor import CHUNK_BYTES, Source, Tensor
 from ckpttool.storage.scratch import scratch
 
 _BLOCK = 1 << 16  # Elements at a time, so that the temporaries stay in the processor's cache.
-_LARGE_CHUNK_BYTES = 24 * MIB  # For terms that are transposed or in tiles.
+_LARGE_CHUNK_BYTES = 16 * MIB  # For terms that are transposed or in tiles.
 _HALVES = {DType.COMPLEX32: DType.FLOAT16, DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 
 

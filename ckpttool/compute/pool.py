@@ -11,6 +11,7 @@ from typing import TypeVar
 from ckpttool.compute.cores import usable_cores
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
+from ckpttool.storage.scratch import keep_at_most
 from ckpttool.storage.threads import LastingPool
 
 Unit = TypeVar("Unit")
@@ -76,7 +77,11 @@ def run_units(
                 break
         return pending.popleft().result()
 
-    executor = LastingPool(threads, initializer=lambda: setattr(_local, "meter", meter))
+    def start_thread() -> None:
+        _local.meter = meter
+        keep_at_most(_BUFFER_BUDGET // threads)
+
+    executor = LastingPool(threads, initializer=start_thread)
     try:
         for unit in units:
             pending.append(executor.submit(work, unit))

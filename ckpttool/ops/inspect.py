@@ -122,16 +122,16 @@ def inspect(
     statistics: list[Statistics | None] = [None] * len(named)
     digests: dict[Tensor, str | None] = {}
     fingerprint = None
-    if stats:
-        from ckpttool.compute.statistics import describe
-
-        statistics = describe([members for _, members in named], resources)
     if hash:
         from ckpttool.compute import hashing
 
         digests = dict(zip(tensors, hashing.hash_tensors(tensors, resources), strict=True))
         if not any("model" in problem.roles for problem in checkpoint.problems):
             fingerprint = hashing.fingerprint(tensors, list(digests.values()), resources)
+    if stats:  # Last, as the allocator keeps its threads' temporaries, and a hash may need the room.
+        from ckpttool.compute.statistics import describe
+
+        statistics = describe([members for _, members in named], resources)
 
     model = [tensor for tensor in tensors if tensor.role == "model"]
     distinct = untied(tensors)

@@ -257,6 +257,21 @@ def test_state_dict_and_numpy_check_crcs(source, weights):
 
 
 @pytest.mark.slow
+def test_memory_is_bounded_for_permuted_tensors_of_several_dtypes(tmp_path):
+    block = torch.ones(4, 20_000, 1000)
+    views = {"a": block.permute(0, 2, 1), "b": block.view(-1, 1000).half().T, "c": block.to(torch.float8_e5m2).mT}
+    source, out = saved(tmp_path / "a.pt", views), tmp_path / "b.pt"
+    for arguments in (
+        ("average", source, source, "-o", out, "--verify"),
+        ("convert", source, out, "--dtype", "bf16", "--verify", "--force"),
+        ("inspect", source, "--hash", "--stats"),
+    ):
+        assert peak_memory(*arguments, "--jobs", "16") < MEMORY_BOUND
+    for path in tmp_path.iterdir():
+        path.unlink()
+
+
+@pytest.mark.slow
 def test_memory_is_bounded_whatever_the_tensor(tmp_path):
     source = tmp_path / "a.safetensors"
     save_file({"w": torch.ones(10_000, 8_000)}, source)
