@@ -31,20 +31,26 @@ def number_in(node: Any) -> int | float | None:
 
 def to_plain(node: Any) -> Any:
     """Objects become dicts of their attributes, or text. Cycles, and what lies past a limit, become `ELIDED`."""
-    return _Flattener().plain(node, ())
+    return Flattener().plain(node)
 
 
-class _Flattener:
-    def __init__(self) -> None:
-        self._left = MAX_VALUES  # Shared references can expand without bound.
+class Flattener:
+    def __init__(self, max_values: int = MAX_VALUES) -> None:
+        self._left = max_values  # Shared references can expand without bound.
+        self._too_deep = False
 
-    def plain(self, node: Any, above: tuple[int, ...]) -> Any:
+    @property
+    def cut_short(self) -> bool:
+        return self._too_deep or self._left < 0
+
+    def plain(self, node: Any, above: tuple[int, ...] = ()) -> Any:
         node = resolve(node)
         self._left -= 1 + (len(node) // 64 if isinstance(node, str) else 0)
         if node is None or isinstance(node, (bool, float)):
             return node
         if isinstance(node, int):
-            return node if node.bit_length() <= 1024 else f"<an integer of {node.bit_length():,} bits>"
+            return node if node.bit_length() <= 1024 else self.stand_in(node, above)
+        self._too_deep |= len(above) > _MAX_DEPTH
         if id(node) in above or len(above) > _MAX_DEPTH or self._left < 0:
             return ELIDED
         above = (*above, id(node))
@@ -56,7 +62,17 @@ class _Flattener:
             return sorted((self.plain(value, above) for value in node), key=repr)
         if isinstance(node, PickledObject):
             return self._object(node, above)
-        return _leaf(node)
+        return self.stand_in(node, above)
+
+    def stand_in(self, node: Any, above: tuple[int, ...]) -> Any:
+        """For what has no plain form."""
+        if isinstance(node, Tensor):
+            return f"<tensor {node.dtype} {list(node.shape)}>"
+        if isinstance(node, int):
+            return f"<an integer of {node.bit_length():,} bits>"
+        if isinstance(node, (bytes, bytearray, Blob)):
+            return f"<{node.size if isinstance(node, Blob) else len(node):,} bytes>"
+        return str(node) if isinstance(node, (str, Global, complex, PickledObject)) else f"<{type(node).__name__}>"
 
     def _dict(self, mapping: Any, above: tuple[int, ...]) -> dict[str, Any]:
         result: dict[str, Any] = {}
@@ -83,12 +99,4 @@ class _Flattener:
             return self.plain(record.args[0], above)
         if record.args and record.made_by == "new":  # A named tuple.
             return self.plain(record.args, above)
-        return repr(record)
-
-
-def _leaf(node: Any) -> str:
-    if isinstance(node, Tensor):
-        return f"<tensor {node.dtype} {list(node.shape)}>"
-    if isinstance(node, (bytes, bytearray, Blob)):
-        return f"<{node.size if isinstance(node, Blob) else len(node):,} bytes>"
-    return str(node) if isinstance(node, (str, Global, complex)) else f"<{type(node).__name__}>"
+        return self.stand_in(record, above)

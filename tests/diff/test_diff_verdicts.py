@@ -1,5 +1,8 @@
 """Which tensors are paired, and what verdict follows."""
 
+import datetime
+import functools
+
 import pytest
 import safetensors.torch
 import torch
@@ -285,3 +288,28 @@ class TestQuick:
         assert result.ok and result.complete
         cast["head.weight"][-1, -1] += 1
         assert not compare(model, cast, quick=True, allow=["cast"]).ok
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b"seed 1", b"seed 2"),
+        (bytes(100_000), bytes(99_999) + b"1"),
+        (1 << 2000, (1 << 2000) + 1),
+        (datetime.date(2026, 1, 1), datetime.date(2026, 1, 2)),
+        (range(3), range(4)),
+        ("<tensor a>", "<tensor b>"),
+    ],
+    ids=["bytes", "long bytes", "long integer", "date", "range", "text"],
+)
+def test_a_change_in_a_value_with_no_plain_form_is_a_difference(compare, model, before, after):
+
+    assert compare({"model": model, "extra": before}, {"model": model, "extra": before}, selection=EVERYTHING).ok
+    result = compare({"model": model, "extra": before}, {"model": model, "extra": after}, selection=EVERYTHING)
+    assert (result.verdict, [field.key for field in result.fields]) == ("different", ["extra"])
+
+
+def test_a_state_too_deep_to_compare_is_not_called_the_same(compare, model):
+    states = [{"model": model, "extra": functools.reduce(lambda inner, _: [inner], range(50), n)} for n in (1, 2)]
+    with pytest.raises(CheckpointError, match="too deep to compare"):
+        compare(*states, selection=EVERYTHING)

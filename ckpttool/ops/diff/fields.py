@@ -2,28 +2,66 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool.adapters.plain import to_plain
+from ckpttool.adapters.plain import Flattener
+from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.limits import MAX_TENSORS
+from ckpttool.model.tensor import CHUNK_BYTES, Tensor
+from ckpttool.model.tree import PickledObject
 from ckpttool.ops.diff.records import FieldDiff, Section
 
 _ABSENT: Any = object()
 
 
-def changed_fields(a: Checkpoint, b: Checkpoint, *, state: bool) -> list[FieldDiff]:
-    """`state` adds the rest of the saved tree, such as learning rates and a scheduler's position."""
+class _State(Flattener):
+    """A tree without its tensors, in which whatever has no plain form still shows when it changes."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(MAX_TENSORS)
+        self._digests: dict[int, str] = {}  # By id, as a tree can name one long value many times.
+        tree = _without_tensors(self.plain(checkpoint.state))
+        self.tree = {} if tree is _ABSENT else tree
+
+    def stand_in(self, node: Any, above: tuple[int, ...]) -> Any:
+        if isinstance(node, Tensor):
+            return _ABSENT
+        label = super().stand_in(node, above)
+        if isinstance(node, PickledObject) and (node.args or node.kwargs or node.state is not None):
+            return [
+                label,
+                *(self.plain(part, above) for part in (node.args, node.kwargs, node.state) if part is not None),
+            ]
+        if isinstance(node, (int, bytes, bytearray, Blob)):
+            if id(node) not in self._digests:
+                self._digests[id(node)] = _digest(hex(node).encode() if isinstance(node, int) else node)
+            return f"{label[:-1]}, sha256 {self._digests[id(node)]}>"
+        return label
+
+
+def _digest(data: bytes | bytearray | Blob) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, data.size if isinstance(data, Blob) else len(data), CHUNK_BYTES):
+        digest.update(data.read(start, CHUNK_BYTES) if isinstance(data, Blob) else data[start : start + CHUNK_BYTES])
+    return digest.hexdigest()[:16]
+
+
+def changed_fields(a: Checkpoint, b: Checkpoint, *, state: bool) -> tuple[list[FieldDiff], bool]:
+    """The changes, and whether all could be looked at. `state` adds the rest of the tree, such as learning rates."""
     found = list(_changes("progress", "", _progress(a), _progress(b)))
     found += _changes("metrics", "", a.metrics, b.metrics)
     found += _changes("config", "", a.config or _ABSENT, b.config or _ABSENT)
-    if state:
-        # The step, metrics and config were taken from the tree, so it would repeat them.
-        known = {(each.key.rpartition(".")[2], repr(each.a), repr(each.b)) for each in found}
-        trees = (_without_tensors(to_plain(side.state)) for side in (a, b))
-        rest = _changes("state", "", *({} if tree is _ABSENT else tree for tree in trees))
-        found += [each for each in rest if (each.key.rpartition(".")[2], repr(each.a), repr(each.b)) not in known]
-    return found
+    if not state:
+        return found, True
+    # The step, metrics and config were taken from the tree, so it would repeat them.
+    known = {(each.key.rpartition(".")[2], repr(each.a), repr(each.b)) for each in found}
+    first, second = _State(a), _State(b)
+    rest = _changes("state", "", first.tree, second.tree)
+    found += [each for each in rest if (each.key.rpartition(".")[2], repr(each.a), repr(each.b)) not in known]
+    return found, not (first.cut_short or second.cut_short)
 
 
 def is_saved(field: FieldDiff, a: Checkpoint, b: Checkpoint) -> bool:
@@ -37,8 +75,6 @@ def _progress(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _without_tensors(node: Any) -> Any:
-    if isinstance(node, str) and node.startswith("<tensor "):
-        return _ABSENT
     if not node or not isinstance(node, (dict, list)):
         return node
     items = node.items() if isinstance(node, dict) else enumerate(node)

@@ -55,7 +55,7 @@ def diff(
 
     notes = [*sides[0].notes, *sides[1].notes]
     everything = selection.include == "all"
-    fields = changed_fields(first, second, state=everything and first.format == second.format)
+    fields, saw_all = changed_fields(first, second, state=everything and first.format == second.format)
     deciding = [field for field in fields if everything and is_saved(field, first, second)]
     if everything and first.format != second.format:
         notes.append("the formats differ, so of the state besides tensors only step, metrics and config are compared")
@@ -84,6 +84,9 @@ def diff(
         verdict = "equivalent"
     if verdict != "different":
         _require_checked(tensors, first, second)
+        if not saw_all:
+            detail = f"its state or that of {second.path} is too large or too deep to compare whole"
+            raise UnreadableError(first.path, "limit_exceeded", detail, "Name the roles to compare with --include")
     return Diff(
         first,
         second,
