@@ -17,6 +17,7 @@ from ckpttool.storage.files import open_file
 # end of its line, and an open comment to the end of the text, so that no text is searched twice.
 _STRING = r'(?P<string>"(?:[^"\\\n]|\\.)*"?)'
 _COMMENT = regex(_STRING + r"|(?://|#)[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
+_MAY_BE_EDITED = regex(r"/[/*]|#|,\s*[]}]")
 _LAST_COMMA = regex(_STRING + r"|,(?=\s*[]}])")
 
 
@@ -47,6 +48,8 @@ def read_text(path: Path) -> str:
 
 def strict_json(text: str) -> str:
     """JSON that a person edited, without its comments and trailing commas. Its lines keep their numbers."""
+    if not _MAY_BE_EDITED.search(text):  # A long log is not worth a call for each of its strings.
+        return text
     text = _COMMENT.sub(lambda match: match["string"] or "\n" * match[0].count("\n") or " ", text)
     return _LAST_COMMA.sub(lambda match: match["string"] or "", text)
 
