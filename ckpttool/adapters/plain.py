@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckpttool.containers.numbers import decode_one
 from ckpttool.model.blob import Blob
 from ckpttool.model.limits import MIB
+from ckpttool.model.numbers import decode_one
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import Global, PickledObject, key_text, mapping_of, resolve
-from ckpttool.storage import crc
 
 MAX_VALUES = 500_000
 _MAX_DEPTH = 40
@@ -22,7 +21,7 @@ def number_in(node: Any) -> int | float | None:
     if isinstance(value, Tensor) and value.source is not None and value.numel == 1:
         for blob in value.source.blobs():
             if (record := blob.enclosing()[0]).size <= MIB:
-                crc.verify(record)
+                record.verify()
         value = decode_one(value.read(), value.dtype)
     if type(value) is int:
         return value if value.bit_length() < 1000 else None

@@ -12,7 +12,6 @@ from ckpttool.containers.zip_archive import read_directory, read_small
 from ckpttool.model.checkpoint import Checkpoint, PickleUse
 from ckpttool.model.errors import DamagedError, corrupt
 from ckpttool.model.limits import require_memory
-from ckpttool.storage import crc
 from ckpttool.storage.blobs import MemoryBlob
 
 _SETTINGS, _VERSION = "data", "_stable_baselines3_version"
@@ -37,7 +36,7 @@ def read_archive(probe: Probe) -> Checkpoint | None:
             if member.sequential:  # Zipped again with compression, which allows no reading by range.
                 inflated = sum(each.size for each in members.values() if each.sequential)
                 require_memory(probe.path, "the compressed archive", inflated, probe.max_memory)
-                crc.verify(member)
+                member.verify()
             blob = MemoryBlob(probe.path, member.read()) if member.sequential else member
             draft.documents.append(read_document(blob, probe.max_memory))
             draft.state[name.removesuffix(".pth")] = draft.documents[-1].tree

@@ -13,6 +13,7 @@ from ckpttool.containers import manifest
 from ckpttool.containers.text import read_json_object
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError, UnreadableError, corrupt
+from ckpttool.model.phrases import some
 from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import OrderedState, mapping_of, resolve
@@ -109,11 +110,9 @@ def read_shards(draft: Draft, index: Probe) -> OrderedState:
                 name for name in held if weight_map.get(name) != shard and isinstance(resolve(held[name]), Tensor)
             ]
             if absent:
-                _mismatch(draft, index.path, f"the index places {first_of(absent)} in {shard}, which does not hold it")
+                _mismatch(draft, index.path, f"the index places {some(absent, 1)} in {shard}, which does not hold it")
             if unlisted:
-                _mismatch(
-                    draft, index.path, f"{shard} holds {first_of(unlisted)}, which the index does not place there"
-                )
+                _mismatch(draft, index.path, f"{shard} holds {some(unlisted, 1)}, which the index does not place there")
             merged.update({name: held[name] for name in held if name not in merged or weight_map.get(name) == shard})
             merged.attributes.update(getattr(held, "attributes", {}))
     return merged
@@ -142,7 +141,3 @@ def _read_shard(draft: Draft, index: Probe, shard: str, count: int) -> Any:
 
 def _mismatch(draft: Draft, index: Path, detail: str) -> None:
     draft.problems.append(Problem(DamagedError(index, "index_mismatch", detail, _SAVE_AGAIN), ("model",), False))
-
-
-def first_of(names: list[Any]) -> str:
-    return f"{names[0]}" + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")

@@ -9,10 +9,10 @@ from typing import Any
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.plain import number_in, to_plain
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.weight_files import first_of
 from ckpttool.adapters.zero_weights import merge_weights, mismatch, placeholders, stored_weights
 from ckpttool.containers.document import parsing
 from ckpttool.model.errors import DamagedError, UnreadableError, corrupt
+from ckpttool.model.phrases import plural, some
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import OrderedState, children, lookup
 
@@ -96,7 +96,7 @@ def _read_merged(draft: Draft, first: Any, models: list[Probe], optimizers: list
         states.append({"frozen_param_fragments": lookup(tree, "frozen_param_fragments")})
     weights = merge_weights(folder, states, shares)
     draft.state["module"] = OrderedState(weights)
-    draft.notes.append(f"the trained weights are merged in float32 from {ranks:,} rank{'s' * (ranks != 1)}")
+    draft.notes.append(f"the trained weights are merged in float32 from {plural(ranks, 'rank')}")
     _keep_the_rest(draft, first, set(placeholders(folder, states[0], is_sliced)))
 
 
@@ -104,12 +104,12 @@ def _keep_the_rest(draft: Draft, first: Any, empty: set[str]) -> None:
     """What `zero_to_fp32` leaves out: stage 1's frozen parameters, and those that no optimizer was given."""
     rest = {name: value for name, value in children(first["module"]) if name not in draft.state["module"]}
     if lost := [name for name in rest if name in empty]:
-        draft.notes.append(f"no values were saved for {first_of(lost)}, so the model lacks them")
+        draft.notes.append(f"no values were saved for {some(lost, 1)}, so the model lacks them")
     if kept := {name: value for name, value in rest.items() if name not in empty}:
         draft.state["unmerged"] = {"module": kept}
     if names := [name for name in stored_weights(first) if name in kept]:
         draft.notes.append(
-            f"as with zero_to_fp32, the model lacks the untrained {first_of(names)} (role other); "
+            f"as with zero_to_fp32, the model lacks the untrained {some(names, 1)} (role other); "
             "give the model_states file's own path to get all the weights as stored"
         )
 

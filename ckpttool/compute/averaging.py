@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckpttool.compute.cast import Cast, cast_tensor
-from ckpttool.containers.numbers import decode
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.limits import MIB
+from ckpttool.model.numbers import decode
 from ckpttool.model.tensor import CHUNK_BYTES, Source, Tensor
 from ckpttool.storage.scratch import scratch
 

@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ckpttool.containers.numbers import decode, float8_table
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError
+from ckpttool.model.numbers import decode, float8_table
 from ckpttool.model.tensor import Source, Tensor
 from ckpttool.storage.scratch import scratch
 

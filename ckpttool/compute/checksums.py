@@ -11,6 +11,7 @@ from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import CHUNK_BYTES, Tensor
 from ckpttool.storage import crc
+from ckpttool.storage.scratch import scratch
 
 _GAP_BYTES = 32 * MIB
 _GAPS_AT_ONCE = 256
@@ -48,7 +49,7 @@ class Ledger:
             for batch, crcs in zip(batches, results, strict=True):
                 for (record, start, stop), value in zip(batch, crcs, strict=True):
                     self._pieces[record].append((start, stop, value))
-        return [crc.crc_mismatch(record, name) for record, name in holds.items() if self._whole(record) != record.crc]
+        return [record.crc_mismatch(name) for record, name in holds.items() if self._whole(record) != record.crc]
 
     def require_sound(self, tensors: Iterable[Tensor], resources: Resources) -> None:
         for error in self.mismatches(tensors, resources):
@@ -92,8 +93,9 @@ def _read_gaps(gaps: list[_Gap]) -> list[int]:
     for record, start, stop in gaps:
         value = 0
         for offset in range(start, stop, CHUNK_BYTES):
-            end = min(offset + CHUNK_BYTES, stop)
-            value = crc.crc_of_range(record, offset, end, value)
-            advance(end - offset)
+            chunk = scratch("crc", min(CHUNK_BYTES, stop - offset))
+            record.read_into(offset, chunk)
+            value = crc.crc32(chunk, value)
+            advance(len(chunk))
         results.append(value)
     return results

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.quantized import dequantized
-from ckpttool.containers.sources import Strided
+from ckpttool.containers.strided import Strided
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor, untied

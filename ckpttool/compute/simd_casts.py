@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpttool.containers.numbers import decode
 from ckpttool.model.dtypes import DType
+from ckpttool.model.numbers import decode
 
 _NAMES: dict[DType, Any] = {
     DType.BFLOAT16: "bf16",

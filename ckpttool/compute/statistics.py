@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.containers.numbers import decode
 from ckpttool.containers.quantized import dequantized
 from ckpttool.containers.sources import in_stored_order
+from ckpttool.model.numbers import decode
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
 

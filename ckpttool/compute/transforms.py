@@ -12,10 +12,12 @@ from ckpttool.compute.cast import Cast, Overflow, Overflowed, cast_tensor
 from ckpttool.compute.selection import matches
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.quantized import dequantized
-from ckpttool.containers.sources import Strided, view
+from ckpttool.containers.sources import view
+from ckpttool.containers.strided import Strided
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, DType
 from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.phrases import some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Source, Tensor
 
@@ -206,7 +208,7 @@ def overflow_error(tensors: Sequence[Tensor], path: Path, resources: Resources) 
     guarded = [t for t in tensors if isinstance(t.source, Cast) and t.source.on_overflow == "refuse"]
     results = map_spans(_overflows, [Row((tensor,)) for tensor in guarded], resources, "finding overflow")
     found = list(dict.fromkeys(guarded[index] for index, overflows in results if overflows))
-    names = ", ".join(tensor.name for tensor in found[:12]) + (f" and {len(found) - 12:,} more" * (len(found) > 12))
+    names = some([tensor.name for tensor in found], 12)
     detail = f"values too large for {(found or guarded)[0].dtype} are in {names}"
     remedy = "Exempt them with --keep-dtype GLOB, choose a wider --dtype, or pass --on-overflow clamp or inf"
     return RefusedError(path, "overflow", detail, remedy)

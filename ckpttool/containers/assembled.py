@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpttool.containers.numbers import decode
-from ckpttool.containers.sources import boxes, c_strides
+from ckpttool.containers.strided import boxes, c_strides, opaque_type
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.limits import MIB, over_limit
+from ckpttool.model.numbers import decode
 from ckpttool.model.tensor import CHUNK_BYTES, Source, Tensor
 from ckpttool.storage.scratch import scratch
 
@@ -127,7 +127,7 @@ class Tiled(Source):
 
         part = scratch("tile", count * self.itemsize)
         tile.source.read_into(start, part)
-        element = f"u{self.itemsize}" if self.itemsize in (1, 2, 4, 8) else f"V{self.itemsize}"
+        element = opaque_type(self.itemsize)
         window = tuple(slice(a - c, b - c) for a, b, c in zip(low, high, corner, strict=True))
         np.frombuffer(out, element).reshape(extent)[window] = np.frombuffer(part, element).reshape(sizes)
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.containers.document import Document
-from ckpttool.containers.sources import Contiguous, boxes, little_endian
+from ckpttool.containers.sources import Contiguous, little_endian
+from ckpttool.containers.strided import boxes
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, BY_NUMPY_CODE, DType
 from ckpttool.model.errors import UnreadableError, corrupt, truncated, unsupported

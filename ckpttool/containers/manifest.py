@@ -17,7 +17,6 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.errors import DamagedError, UnreadableError
 from ckpttool.model.limits import MAX_HEADER_BYTES, over_limit
 from ckpttool.model.tensor import ROLES, Source, Tensor
-from ckpttool.storage import crc
 
 VERSION = 1
 METADATA_KEY = "ckpttool"
@@ -66,7 +65,7 @@ def _text(document: Document) -> str | bytes:
         return document.metadata[METADATA_KEY]
     if record.size > MAX_HEADER_BYTES:
         raise over_limit(document.path, f"a manifest of {record.size:,} bytes", MAX_HEADER_BYTES)
-    crc.verify(record)
+    record.verify()
     return record.read()
 
 

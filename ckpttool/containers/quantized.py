@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ckpttool.containers.numbers import decode, read_numbers
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
+from ckpttool.model.numbers import decode, read_numbers
 from ckpttool.model.tensor import Source, Tensor
 
 if TYPE_CHECKING:

@@ -16,7 +16,6 @@ from ckpttool.containers.zip_archive import Member, read_small
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import corrupt, require_within, unsupported
 from ckpttool.model.tree import PickledObject
-from ckpttool.storage import crc
 from ckpttool.storage.blobs import slice_of
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -53,7 +52,7 @@ def read_zip(archive: Blob, members: Mapping[str, Member], root: str, max_memory
     byteorder = read_small(members[f"{root}byteorder"]) if f"{root}byteorder" in members else b"little"
     if byteorder not in (b"little", b"big"):
         raise corrupt(path, "its byteorder record says neither little nor big")
-    crc.verify(main)
+    main.verify()
     machine = _machine(main, max_memory)
     if len(members) > _MANY_RECORDS:
         machine.spare_the_memo()

@@ -6,15 +6,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from ckpttool.containers.numbers import decode_one
 from ckpttool.containers.pickle_machine import Builder, PickleMachine
 from ckpttool.containers.quantized import Quantized, Unpacked
-from ckpttool.containers.sources import Adjusted, Contiguous, c_strides, checked_sizes, little_endian, view
+from ckpttool.containers.sources import Adjusted, Contiguous, checked_sizes, little_endian, view
 from ckpttool.containers.sparse import Compressed, Coordinates, Sparse
+from ckpttool.containers.strided import c_strides
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, DType
 from ckpttool.model.errors import corrupt, unsupported
 from ckpttool.model.limits import MAX_TENSORS, over_limit
+from ckpttool.model.numbers import decode_one
 from ckpttool.model.tensor import Layout, Source, Tensor
 from ckpttool.model.tree import Global, PickledObject, resolve
 

@@ -181,5 +181,5 @@ def read_small(member: Blob) -> bytes:
         raise over_limit(member.path, f"the size of {member.label}", MAX_HEADER_BYTES)
     data = member.read()
     if member.crc is not None and crc.crc32(data) != member.crc:
-        raise crc.crc_mismatch(member)
+        raise member.crc_mismatch()
     return data

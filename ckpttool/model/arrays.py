@@ -7,15 +7,9 @@ from typing import Any
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
-from ckpttool.model.errors import DamagedError, RefusedError, UnreadableError
+from ckpttool.model.errors import RefusedError, UnreadableError
+from ckpttool.model.numbers import decode
 from ckpttool.model.tensor import CHUNK_BYTES, Tensor
-
-# Mantissa bits, exponent bias, and the codes that are NaN.
-_FLOAT8 = {
-    DType.FLOAT8_E4M3FN: (3, 7, (0x7F, 0xFF)),
-    DType.FLOAT8_E4M3FNUZ: (3, 8, (0x80,)),
-    DType.FLOAT8_E5M2FNUZ: (2, 16, (0x80,)),
-}
 
 
 def to_numpy(tensor: Tensor) -> Any:
@@ -26,29 +20,7 @@ def to_numpy(tensor: Tensor) -> Any:
     octets = np.empty(tensor.nbytes if tensor.has_data else 0, np.uint8)
     _fill(tensor, octets.data)
     _require_sound([tensor])
-    values = octets.view(tensor.dtype.numpy) if tensor.dtype.numpy else _widened(octets, tensor.dtype)
-    return values.reshape(tensor.shape)
-
-
-def _widened(octets: Any, dtype: DType) -> Any:
-    import numpy as np
-
-    if dtype is DType.BFLOAT16:
-        return (octets.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    if dtype is DType.COMPLEX32:
-        return octets.view("<f2").astype(np.float32).view(np.complex64)
-    codes = np.arange(256)
-    if dtype is DType.FLOAT8_E5M2:  # The upper half of a float16.
-        table = (codes << 8).astype(np.uint16).view(np.float16)
-    elif dtype is DType.FLOAT8_E8M0FNU:
-        table = np.where(codes < 255, np.ldexp(1.0, codes - 127), np.nan)
-    else:
-        bits, bias, not_numbers = _FLOAT8[dtype]
-        exponent, mantissa = np.divmod(codes & 0x7F, 1 << bits)
-        table = np.ldexp(mantissa + (exponent > 0) * 2.0**bits, np.maximum(exponent, 1) - bias - bits)
-        table[0x80:] *= -1
-        table[list(not_numbers)] = np.nan
-    return table.astype(np.float32)[octets]
+    return decode(octets.data, tensor.dtype).reshape(tensor.shape)
 
 
 def to_torch(tensors: Sequence[Tensor]) -> list[Any]:
@@ -92,23 +64,15 @@ def _no_such_type(tensor: Tensor, library: str) -> RefusedError:
 
 def _fill(tensor: Tensor, out: memoryview) -> None:
     itemsize = tensor.dtype.itemsize
-    step = 8 * CHUNK_BYTES // itemsize
+    step = max(8 * CHUNK_BYTES, tensor.source.chunk_bytes if tensor.source else 0) // itemsize
     for start in range(0, max(tensor.numel, 1), step):
         tensor.read_into(start, out[start * itemsize : (start + step) * itemsize])
 
 
 def _require_sound(tensors: Iterable[Tensor]) -> None:
-    from zlib_ng import zlib_ng
-
     records: dict[Blob, str] = {}
     for tensor in tensors:
         for blob in tensor.source.blobs() if tensor.source else ():
             records.setdefault(blob.enclosing()[0], tensor.name)
     for record, name in records.items():
-        if record.crc is not None:
-            value = 0
-            for offset in range(0, record.size, CHUNK_BYTES):
-                value = zlib_ng.crc32(record.read(offset, CHUNK_BYTES), value)
-            if value != record.crc:
-                detail = f"{record.label} ({name}) fails its CRC-32: its bytes have changed since it was saved"
-                raise DamagedError(record.path, "crc_mismatch", detail, "Restore the file from another copy")
+        record.verify(name)

@@ -12,6 +12,7 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_for, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, RefusedError, not_a_checkpoint
+from ckpttool.model.phrases import plural
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.storage.files import PathLike, as_path, is_remote
@@ -67,7 +68,7 @@ def is_a_run(path: Path, runs: tuple[Run, ...]) -> CheckpointError:
     remedy = f"Choose one, such as {entries[-1].path}"
     if any(entry.is_own for entry in entries):
         remedy = f"Choose one with {_FORMS.format(runs[0].path if len(runs) > 1 else path)}"
-    detail = f"this is a run folder with {len(entries):,} checkpoint{'s' * (len(entries) > 1)}, and one is needed"
+    detail = f"this is a run folder with {plural(len(entries), 'checkpoint')}, and one is needed"
     return RefusedError(path, "is_a_run", detail, remedy)
 
 

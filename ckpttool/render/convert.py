@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ckpttool.model.folding import fold
+from ckpttool.model.phrases import plural, some
 from ckpttool.ops.convert import Conversion
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
@@ -21,8 +22,8 @@ _OUTCOMES = {
 
 
 def show_conversion(screen: Screen, result: Conversion) -> None:
-    contents = [result.target, units.plural(len(result.tensors), "tensor"), units.size(result.bytes)]
-    contents += [units.plural(len(result.outputs), "file")] * (len(result.outputs) > 1) + ["verified"] * result.verified
+    contents = [result.target, plural(len(result.tensors), "tensor"), units.size(result.bytes)]
+    contents += [plural(len(result.outputs), "file")] * (len(result.outputs) > 1) + ["verified"] * result.verified
     verb = Styled("would write ", "warn") if result.dry_run else Styled("wrote ", "good")
     screen.line(verb, Styled(str(result.path), "bold"), f": {', '.join(contents)}")
     for label, text in _details(result):
@@ -41,7 +42,7 @@ def conversion_notes(result: Conversion) -> list[str]:
     """For stderr."""
     classes = list(dict.fromkeys(each.class_name for each in result.objects if each.outcome == "kept"))
     warning = (
-        f"warning: the output pickles {units.listing(classes, 4)}, so loading it needs weights_only=False and runs "
+        f"warning: the output pickles {some(classes, 4)}, so loading it needs weights_only=False and runs "
         "the code that they name"
     )
     return [*result.notes, *[warning] * bool(classes)]
@@ -49,20 +50,20 @@ def conversion_notes(result: Conversion) -> list[str]:
 
 def _details(result: Conversion) -> Iterator[tuple[str, str]]:
     sources = [str(path) for path in result.sources]
-    yield "from" if len(sources) == 1 else "mean of", units.listing(sources, 10)
+    yield "from" if len(sources) == 1 else "mean of", some(sources, 10)
     if result.cast:
         dtypes = Counter(str(tensor.dtype) for tensor in result.tensors).most_common()
         now = ", ".join(f"{count:,} {dtype}" for dtype, count in dtypes)
-        yield "cast", f"{units.plural(result.cast, 'tensor')}; the output has {now}"
+        yield "cast", f"{plural(result.cast, 'tensor')}; the output has {now}"
     if result.removed:
-        yield "replaces", units.listing([path.name for path in result.removed], 4)
+        yield "replaces", some([path.name for path in result.removed], 4)
     yield from _labelled("left out", list(_omissions(result)))
     if result.objects:
-        lines = [f"{units.plural(len(result.objects), 'object')}, {_OUTCOMES[result.objects[0].outcome]}:"]
+        lines = [f"{plural(len(result.objects), 'object')}, {_OUTCOMES[result.objects[0].outcome]}:"]
         places: dict[str, list[str]] = {}
         for each in result.objects:
             places.setdefault(each.class_name, []).append(each.where)
-        lines += [f"{name} at {units.listing(found, 3)}" for name, found in list(places.items())[:_MOST_OBJECTS]]
+        lines += [f"{name} at {some(found, 3)}" for name, found in list(places.items())[:_MOST_OBJECTS]]
         if len(places) > _MOST_OBJECTS:
             lines.append(f"and {len(places) - _MOST_OBJECTS:,} more classes; --json lists them all")
         yield from _labelled("objects", lines)
@@ -82,11 +83,11 @@ def _omissions(result: Conversion) -> Iterator[str]:
     tensors = [each for each in result.omitted if each.kind == "tensor"]
     for role, reason in dict.fromkeys((each.role, each.reason) for each in tensors):
         own = [each for each in tensors if (each.role, each.reason) == (role, reason)]
-        text = f"{units.plural(len(own), f'{role} tensor')} ({units.size(sum(each.bytes for each in own))})"
-        names = f": {units.listing(list(dict.fromkeys(_brief(each.name) for each in own)), 3)}"
+        text = f"{plural(len(own), f'{role} tensor')} ({units.size(sum(each.bytes for each in own))})"
+        names = f": {some(list(dict.fromkeys(_brief(each.name) for each in own)), 3)}"
         yield text + (f", by --{reason}{names}" if reason != "include" else names if role == "other" else "")
     for kind in ("value", "file"):
         if listed := [each.name for each in result.omitted if each.kind == kind]:
-            yield f"the {kind}{'s' * (len(listed) > 1)} {units.listing(listed, 8)}"
+            yield f"the {kind}{'s' * (len(listed) > 1)} {some(listed, 8)}"
     if any(each.reason == "include" for each in result.omitted) and result.target != "nnabla":
         yield "--include all carries the whole training state"

@@ -12,6 +12,7 @@ from typing import Any
 
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
+from ckpttool.model.phrases import plural, some
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.ops.inspect import Inspection, TensorGroup
 from ckpttool.render import units
@@ -53,14 +54,14 @@ def _header(inspection: Inspection, most: int) -> Iterator[tuple[str, str]]:
     if model:
         short = f"{units.count(inspection.parameters)} ({inspection.parameters:,})"
         total = short if inspection.parameters >= 1000 else str(inspection.parameters)
-        yield "parameters", f"{total} in {units.plural(len(model), 'tensor')}, {_dtypes(model)}"
+        yield "parameters", f"{total} in {plural(len(model), 'tensor')}, {_dtypes(model)}"
     else:
         yield "parameters", "none: no model weights" + (" are selected" if checkpoint.parameters else " were found")
-    yield "models", units.listing(checkpoint.parts, 2 * most)
+    yield "models", some(checkpoint.parts, 2 * most)
     yield "progress", ", ".join(_counters(checkpoint))
-    yield "metrics", units.listing([f"{k}={units.number(v)}" for k, v in checkpoint.metrics.items()], most)
+    yield "metrics", some([f"{k}={units.number(v)}" for k, v in checkpoint.metrics.items()], most)
     yield "config", _config(checkpoint.config or {}, most)
-    yield "optimizer", units.listing(list(_optimizers(checkpoint)), most)
+    yield "optimizer", some(list(_optimizers(checkpoint)), most)
     yield "bytes", ", ".join(f"{role} {units.size(size)}" for role, size in inspection.bytes_by_role.items())
     obstacle = checkpoint.unfinished or checkpoint.resume_obstacle
     yield "resumable", f"no: {obstacle}" if obstacle else Styled("yes", "good")
@@ -74,7 +75,7 @@ def _dtypes(model: Sequence[Tensor]) -> str:
         counts[tensor.dtype] += tensor.numel
     if len(counts) == 1:
         return str(next(iter(counts)))
-    return units.listing([f"{dtype} {units.count(count)}" for dtype, count in counts.most_common()], 4)
+    return some([f"{dtype} {units.count(count)}" for dtype, count in counts.most_common()], 4)
 
 
 def _counters(checkpoint: Checkpoint) -> Iterator[str]:
@@ -95,23 +96,21 @@ def _config(config: Mapping[str, Any], most: int) -> str:
 def _optimizers(checkpoint: Checkpoint) -> Iterator[str]:
     for optimizer in checkpoint.optimizers:
         name = f"{optimizer.name}: " if len(checkpoint.optimizers) > 1 else ""
-        rates = units.listing([units.number(rate) for rate in optimizer.learning_rates], 3)
+        rates = some([units.number(rate) for rate in optimizer.learning_rates], 3)
         yield f"{name}{optimizer.kind or 'of unknown kind'}" + (f" (lr {rates})" if rates else "")
 
 
 def _remarks(inspection: Inspection, most: int) -> Iterator[tuple[str, str]]:
     checkpoint, tensors = inspection.checkpoint, inspection.tensors
     ties = [" = ".join(names[:most]) + (" = ..." if len(names) > most else "") for names in inspection.tied]
-    yield "tied", units.listing(ties, most // 3)
+    yield "tied", some(ties, most // 3)
     if inspection.wrappers:
-        counts = ", ".join(
-            f"{prefix} in {units.plural(count, 'name')}" for prefix, count in inspection.wrappers.items()
-        )
+        counts = ", ".join(f"{prefix} in {plural(count, 'name')}" for prefix, count in inspection.wrappers.items())
         yield "wrappers", Styled(f"{counts}; --unwrap removes them", "warn")
     if empty := [tensor.name for tensor in tensors if not tensor.has_data]:
-        yield "no data", Styled(units.listing(empty, most // 2), "warn")
+        yield "no data", Styled(some(empty, most // 2), "warn")
     bad = [g.name for g in inspection.groups if g.statistics and (g.statistics.nan or g.statistics.inf)]
-    yield "NaN or Inf", Styled(units.listing(bad, most // 2), "bad") if bad else ""
+    yield "NaN or Inf", Styled(some(bad, most // 2), "bad") if bad else ""
     yield "pickle", _pickles(checkpoint, most)
     for note in checkpoint.notes[:most]:
         yield "note", note
@@ -125,11 +124,11 @@ def _pickles(checkpoint: Checkpoint, most: int) -> str:
     refused = sorted({name for use in checkpoint.pickles for name in use.refused}, key=lambda n: (n[:5] == "numpy", n))
     allowed = sorted({name for use in checkpoint.pickles for name in use.names}.difference(refused))
     notable = [n for n in allowed if most > 100 or not (n.startswith(_TENSOR_PLUMBING) or n.endswith("Storage"))]
-    names = units.listing([*(f"{name} (!)" for name in refused), *notable], most - 1) or "only tensors and plain data"
+    names = some([*(f"{name} (!)" for name in refused), *notable], most - 1) or "only tensors and plain data"
     failing = [use for use in checkpoint.pickles if not use.loads_weights_only]
     if not failing:
         return f"{names}; torch.load(weights_only=True) allows these"
-    which = f" {units.listing([use.path.name for use in failing], 3)}" if len(checkpoint.pickles) > 1 else " it"
+    which = f" {some([use.path.name for use in failing], 3)}" if len(checkpoint.pickles) > 1 else " it"
     reason = "for the names marked (!)" if refused else f"because {failing[0].obstacle}"
     return Styled(f"{names}; torch.load(weights_only=True) refuses{which} {reason}", "warn")
 
@@ -253,7 +252,7 @@ def _show_node(screen: Screen, key: str, node: Any, depth: int) -> None:
     label = Styled(f"{'  ' * depth}{key}: ", "accent")
     values = list(node.values()) if isinstance(node, Mapping) else node if isinstance(node, list) else []
     if len(values) > 1 and all(isinstance(value, str) and value.startswith("<tensor ") for value in values):
-        screen.line(label, f"<{units.plural(len(values), 'tensor')}, listed above>")
+        screen.line(label, f"<{plural(len(values), 'tensor')}, listed above>")
     elif values and (isinstance(node, Mapping) or any(isinstance(value, (Mapping, list)) for value in values)):
         screen.line(label)
         for inner, value in node.items() if isinstance(node, Mapping) else enumerate(node):

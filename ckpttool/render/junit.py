@@ -6,7 +6,7 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ckpttool.model.errors import CheckpointError
-from ckpttool.model.printable import printable
+from ckpttool.model.phrases import printable
 from ckpttool.ops.validate.results import Validation
 from ckpttool.render.validate import field_cells
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from ckpttool.model.printable import printable
+from ckpttool.model.phrases import printable
 
 _SPECIAL = re.compile(
     r"[\\`*\[\]<>|~&#$!{}]"

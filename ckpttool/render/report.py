@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ckpttool.model.phrases import plural, some
 from ckpttool.ops.report import Report
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled
@@ -14,5 +15,5 @@ def show_report(screen: Screen, result: Report) -> None:
     screen.labelled(Styled("it says", "dim"), result.summary, _INDENT)
     for kind, place in ("metric", "the curves"), ("checkpoint", "the drift map"):
         if names := [each.name for each in result.omitted if each.kind == kind]:
-            text = f"{units.plural(len(names), kind)}, from {place}: {units.listing(names, 3)}"
+            text = f"{plural(len(names), kind)}, from {place}: {some(names, 3)}"
             screen.labelled(Styled("left out", "dim"), text, _INDENT)

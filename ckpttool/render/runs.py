@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from ckpttool.model.phrases import plural
 from ckpttool.model.run import Entry, Run
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
@@ -36,7 +37,7 @@ def _show_run(screen: Screen, listing: RunListing, run: Run, everything: bool) -
     entries = run.entries
     broken = [entry for entry in entries if entry.status != "complete"]
     size = sum({stamp.inode: stamp.size for entry in entries for stamp in entry.stamps}.values())
-    summary = f"{units.plural(len(entries), 'checkpoint')}, {units.size(size)}"
+    summary = f"{plural(len(entries), 'checkpoint')}, {units.size(size)}"
     screen.title(run.path, summary, Styled(f", {len(broken):,} not whole" if broken else "", "bad"))
     metrics = listing.main_metrics[run.path][: None if everything else _MOST_METRICS]
     counters = [axis for axis in ("step", "epoch") if any(getattr(entry, axis) is not None for entry in entries)]
@@ -128,13 +129,13 @@ def show_plan(screen: Screen, plan: PrunePlan) -> None:
         screen.line(Styled(str(run), "bold"))
         screen.table(Table(None, rows, right=(2, 3), name=1, remark=True, indent=2))
     if not plan.delete:
-        screen.line(f"Nothing to delete: {units.plural(len(plan.keep), 'checkpoint')} kept.")
+        screen.line(f"Nothing to delete: {plural(len(plan.keep), 'checkpoint')} kept.")
     else:
         screen.line(Styled(f"Plan: keep {len(plan.keep):,}, {verb} {len(plan.delete):,}{_effect(plan)}.", "bold"))
 
 
 def show_applied(screen: Screen, plan: PrunePlan) -> None:
-    count = units.plural(len(plan.delete), "checkpoint")
+    count = plural(len(plan.delete), "checkpoint")
     screen.line(f"{'Moved' if plan.trash else 'Deleted'} {count}{_effect(plan)}.")
 
 

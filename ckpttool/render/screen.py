@@ -75,7 +75,7 @@ class Screen:
         whole = "".join(pieces)
         if whole.isprintable() and (self.unicode or whole.isascii()):
             return pieces
-        from ckpttool.model.printable import printable
+        from ckpttool.model.phrases import printable
 
         return [
             like(piece, printable(piece).encode(self.encoding, "backslashreplace").decode(self.encoding))

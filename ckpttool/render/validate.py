@@ -9,10 +9,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ckpttool.model.phrases import plural, some
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Validation
 from ckpttool.render import markdown
 from ckpttool.render.screen import Screen, Style, Styled, Table
-from ckpttool.render.units import abridged, listing, plural
+from ckpttool.render.units import abridged
 
 _MARKS = {"pass": Styled("pass", "good"), "fail": Styled("FAIL", "bad"), "skipped": Styled("skip", "warn")}
 _VERDICTS: dict[str, Style] = {"same": "good", "differs": "bad", "note": "warn", "not_compared": "dim"}
@@ -52,7 +53,7 @@ def show_validation(screen: Screen, result: Validation, everything: bool = False
         screen.line(_MARKS["pass"], f" {plural(len(passed) - len(shown), 'earlier checkpoint')} (--all lists them)")
     for path in shown:
         skips = dict.fromkeys(c.check for c in groups[path] if c.status == "skipped" and c.cause != NOT_APPLICABLE)
-        skipped = Styled(f"  skipped: {listing(list(skips), 4)}" * bool(skips), "dim")
+        skipped = Styled(f"  skipped: {some(list(skips), 4)}" * bool(skips), "dim")
         screen.line(_MARKS["pass"], f" {path}", skipped, indent=7)
         if everything:
             _show_checks(screen, groups[path], everything)

@@ -9,9 +9,6 @@ from contextlib import contextmanager
 from zlib_ng import zlib_ng
 
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import DamagedError
-from ckpttool.model.tensor import CHUNK_BYTES
-from ckpttool.storage.scratch import scratch
 
 Piece = tuple[int, int, int]  # Start, stop, and the CRC of the bytes between.
 Pieces = dict[Blob, list[Piece]]
@@ -30,24 +27,6 @@ def combine(first: int, second: int, second_size: int) -> int:
 def share(data: memoryview, bytes_after: int) -> int:
     """A CRC is linear: that of a run of bytes is the exclusive or of its pieces' shares, taken in any order."""
     return combine(crc32(data), 0, bytes_after)
-
-
-def crc_of_range(blob: Blob, start: int, stop: int, crc: int = 0) -> int:
-    for offset in range(start, stop, CHUNK_BYTES):
-        chunk = scratch("crc", min(CHUNK_BYTES, stop - offset))
-        blob.read_into(offset, chunk)
-        crc = crc32(chunk, crc)
-    return crc
-
-
-def crc_mismatch(blob: Blob, holds: str = "") -> DamagedError:
-    detail = f"{blob.label}{f' ({holds})' if holds else ''} fails its CRC-32: its bytes have changed since it was saved"
-    return DamagedError(blob.path, "crc_mismatch", detail, "Restore the file from another copy")
-
-
-def verify(blob: Blob) -> None:
-    if blob.crc is not None and crc_of_range(blob, 0, blob.size) != blob.crc:
-        raise crc_mismatch(blob)
 
 
 @contextmanager

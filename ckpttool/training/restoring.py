@@ -11,9 +11,10 @@ from typing import Any
 from ckpttool.compute.renaming import unwrapped
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
+from ckpttool.model.phrases import some
 from ckpttool.ops.validate.given_config import check_given_config
 from ckpttool.ops.validate.reference import key_mismatch
-from ckpttool.ops.validate.results import Outcomes, some
+from ckpttool.ops.validate.results import Outcomes
 from ckpttool.training import parts
 from ckpttool.training.randomness import set_random_state
 from ckpttool.training.snapshot import require_unsharded

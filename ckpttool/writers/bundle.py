@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ckpttool.containers import manifest
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.phrases import some
 from ckpttool.model.tensor import Role, Tensor
 from ckpttool.storage.files import PathLike
 
@@ -82,9 +83,7 @@ class ForeignObject:
 
 
 def cannot_hold(path: Path, tensors: Collection[Tensor], problem: str, remedy: str) -> RefusedError:
-    names = ", ".join(tensor.name for tensor, _ in zip(tensors, range(3), strict=False))
-    more = f" and {len(tensors) - 3:,} more" if len(tensors) > 3 else ""
-    return RefusedError(path, "cannot_hold", f"{problem}: {names}{more}", remedy)
+    return RefusedError(path, "cannot_hold", f"{problem}: {some([tensor.name for tensor in tensors])}", remedy)
 
 
 def require_plain(path: Path, tensors: Iterable[Tensor], target: str, dtypes: Collection[DType]) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ckpttool.containers.numbers import decode_one
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.numbers import decode_one
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import children, key_text, lookup
 from ckpttool.writers.bundle import Bundle, Omission, Packaging, cannot_hold, needs_grad, require_plain

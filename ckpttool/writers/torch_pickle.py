@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.containers.quantized import Quantized, Unpacked
-from ckpttool.containers.sources import c_strides
 from ckpttool.containers.sparse import Sparse
+from ckpttool.containers.strided import c_strides
 from ckpttool.containers.torch_tensors import STORAGE_DTYPES
 from ckpttool.containers.tree_json import in_stable_order, unwritable
 from ckpttool.model.blob import Blob

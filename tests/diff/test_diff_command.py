@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from support import FIXTURES, MEMORY_BOUND, peak_memory, real_model
 
-from ckpttool.model.printable import printable
+from ckpttool.model.phrases import printable
 from ckpttool.render import markdown
 
 TRAINER = FIXTURES / "hf" / "trainer"

@@ -17,9 +17,9 @@ from support import FIXTURES, raw_bytes
 
 import ckpttool
 from ckpttool.containers import sources, sparse, weights_only
-from ckpttool.containers.numbers import decode
 from ckpttool.containers.quantized import dequantized
 from ckpttool.model.dtypes import BY_NAME
+from ckpttool.model.numbers import decode
 from ckpttool.model.tensor import tied_groups
 from ckpttool.model.tree import resolve
 

@@ -24,7 +24,6 @@ from ckpttool.model.errors import CheckpointError, UnreadableError, corrupt
 from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import lookup
-from ckpttool.storage import crc
 
 _MARK_WITHIN = 512  # Both files have the mark at their start, so nothing need be parsed to claim a folder.
 
@@ -153,7 +152,7 @@ def _with_checksums(document: Document, checksums: Mapping[str, int]) -> Documen
 
 def _numbers(tensor: Tensor, code: str) -> tuple[Any, ...]:
     for blob in tensor.source.blobs() if tensor.source else ():
-        crc.verify(blob.enclosing()[0])
+        blob.enclosing()[0].verify()
     return struct.unpack(f"<{tensor.numel}{code}", tensor.read())
 
 

@@ -22,7 +22,6 @@ from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError, corrupt, unsupported
 from ckpttool.model.history import History
 from ckpttool.model.tree import OrderedState
-from ckpttool.storage import crc
 
 _CONFIG, _METADATA, _WEIGHTS, _INDEX = "config.json", "metadata.json", "model.weights.h5", "model.weights.json"
 _SAVE_AGAIN = "Wait if it is still being saved; otherwise save or copy the whole model again"
@@ -129,7 +128,7 @@ def _read_archive(draft: Draft) -> None:
         detail = f"the archive has no {_WEIGHTS}: Keras closes it properly even when saving the weights fails"
         raise DamagedError(path, "missing_file", detail, "Use an earlier checkpoint, or save the model again")
     if members[_WEIGHTS].sequential:  # It is about to be held in memory, out of its checksum's reach.
-        crc.verify(members[_WEIGHTS])
+        members[_WEIGHTS].verify()
     weights = hdf5_file.read(members[_WEIGHTS], draft.probe.max_memory)
     checksummed = tuple(member for member in members.values() if member.crc is not None)
     draft.documents += [weights, Document(path, "keras", None, checksummed=checksummed)]

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ckpttool.compute.compare_records import Distance
 from ckpttool.compute.renaming import unwrapped
+from ckpttool.model.phrases import plural, some
 from ckpttool.model.tensor import Role
 from ckpttool.ops.diff.outline import outline
 from ckpttool.ops.diff.records import FieldDiff, TensorDiff
@@ -62,12 +63,11 @@ def _kind(entry: TensorDiff) -> str:
 
 
 def _some(names: Sequence[str], most: int = _MOST_NAMED) -> str:
-    shown = [name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}" for name in names[:most]]
-    return ", ".join(shown) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    return some([name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}" for name in names], most)
 
 
 def _tensors(count: int) -> str:
-    return f"{count:,} tensor{'' if count == 1 else 's'}"
+    return plural(count, "tensor")
 
 
 def _sameness(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff], whole: bool) -> str:

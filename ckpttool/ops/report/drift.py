@@ -13,6 +13,7 @@ from ckpttool.compute.compare_records import Distance
 from ckpttool.compute.renaming import Renaming, rename_tensors
 from ckpttool.compute.selection import Selection, select_tensors
 from ckpttool.model.errors import DamagedError, UnreadableError
+from ckpttool.model.phrases import plural
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.model.tensor import Tensor
@@ -66,7 +67,7 @@ def measure_drift(run: Run, selection: Selection, renaming: Renaming, resources:
         if last:
             drift.columns.append(_Column(last[0], entry, changes))
         if count := sum(each.new_nan + each.new_inf for each in distances):
-            drift.faults[entry.path] = f"it has {count:,} new NaN or Inf value{'s' * (count > 1)}"
+            drift.faults[entry.path] = f"it has {plural(count, 'new NaN or Inf value')}"
         else:
             last = entry, tensors
     return drift

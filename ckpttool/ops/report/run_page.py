@@ -12,6 +12,7 @@ from ckpttool.compute.renaming import Renaming
 from ckpttool.compute.selection import Selection
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Mode
+from ckpttool.model.phrases import plural
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.report.curves import curve_of, metric_names
@@ -95,7 +96,7 @@ def _standing(run: Run, asked: Objective | None, drift: Drift | None) -> _Standi
 
 
 def _counted(count: int, noun: str, broken: int) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}" + (f", {broken:,} broken" if broken else "")
+    return plural(count, noun) + (f", {broken:,} broken" if broken else "")
 
 
 def _chapter(

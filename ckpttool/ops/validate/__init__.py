@@ -13,12 +13,13 @@ from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError, usage
+from ckpttool.model.phrases import some
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.opening import load_checkpoint, load_target
 from ckpttool.ops.validate.given_config import read_given_config
 from ckpttool.ops.validate.plan import Plan
-from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Outcomes, Validation, is_outage, some
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Outcomes, Validation, is_outage
 from ckpttool.ops.validate.user_model import build_model
 from ckpttool.storage.files import PathLike, as_path, lexists, list_folder
 

@@ -11,9 +11,10 @@ from ckpttool.compute.selection import matches
 from ckpttool.containers.zip_archive import Member
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
-from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, counted, some
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes
 from ckpttool.ops.validate.side_files import side_file_errors
 
 
@@ -30,7 +31,7 @@ def check_structure(checkpoint: Checkpoint) -> Iterator[Check]:
     needed = checkpoint.by_role("model") if checkpoint.path.is_dir() else checkpoint.tensors
     if not needed and not checkpoint.problems:
         faults.append(outcomes.failed("no_checkpoint", "it can be read, but holds no weights"))
-    summary = f"{counted(len(checkpoint.files), 'file')} whole, with {counted(len(checkpoint.tensors), 'tensor')}"
+    summary = f"{plural(len(checkpoint.files), 'file')} whole, with {plural(len(checkpoint.tensors), 'tensor')}"
     yield from faults or [outcomes.passed(f"{summary} ({checkpoint.format})")]
 
 
@@ -64,7 +65,7 @@ def check_values(
     if found.crc_errors:
         first, *rest = found.crc_errors
         failure = crcs.error(first)
-        also = f" {counted(len(rest), 'more record')} changed too." if rest else ""
+        also = f" {plural(len(rest), 'more record')} changed too." if rest else ""
         details = tuple(f"{error.path}: {error.detail}" for error in found.crc_errors)
         yield replace(failure, message=failure.message + also, details=details)
     else:
@@ -72,7 +73,7 @@ def check_values(
     bad = [each for each in found.nonfinite if not any(matches(each.tensor.name, glob) for glob in allowed)]
     if bad:
         kinds = " and ".join(kind for kind in ("NaN", "Inf") if any(getattr(each, kind.lower()) for each in bad))
-        message = f"{kinds} in {counted(len(bad), 'tensor')}: {some([each.tensor.name for each in bad])}"
+        message = f"{kinds} in {plural(len(bad), 'tensor')}: {some([each.tensor.name for each in bad])}"
         yield values.failed("nonfinite", message, map(_counts, bad))
     elif found.nonfinite:
         message = f"{clean[1].message}, but for {len(found.nonfinite):,} that --allow-nonfinite names"
@@ -83,7 +84,7 @@ def check_values(
 
 def _counts(found: NonFinite) -> str:
     counts = " and ".join(f"{count:,} {kind}" for count, kind in ((found.nan, "NaN"), (found.inf, "Inf")) if count)
-    return f"{found.tensor.name} ({found.tensor.role}): {counts} of {counted(found.tensor.numel, 'value')}"
+    return f"{found.tensor.name} ({found.tensor.role}): {counts} of {plural(found.tensor.numel, 'value')}"
 
 
 def _sound_crcs(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
@@ -98,12 +99,12 @@ def _sound_crcs(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
     covered = {record.path for record in checkpoint.checksummed}
     others = {blob.path for t in checkpoint.tensors if t.source for blob in t.source.blobs()} - covered
     rest = f"; there are none in {some(sorted(path.name for path in others))}" if others else ""
-    return outcomes.passed(f"no mismatch in {counted(len(checkpoint.checksummed), 'checksum')}{rest}")
+    return outcomes.passed(f"no mismatch in {plural(len(checkpoint.checksummed), 'checksum')}{rest}")
 
 
 def _sound_values(outcomes: Outcomes, checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> Check:
     count = sum(map(can_be_nonfinite, tensors))
-    clean = f"no NaN or Inf in {counted(count, 'float tensor')}"
+    clean = f"no NaN or Inf in {plural(count, 'float tensor')}"
     if unread := [tensor.name for tensor in tensors if not tensor.has_data]:
         return outcomes.skipped("unreadable", f"the values of {some(unread)} cannot be read; {clean}", unread)
     if any(problem.unreadable and {"model", "ema", "optimizer"} & {*problem.roles} for problem in checkpoint.problems):

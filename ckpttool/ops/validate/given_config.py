@@ -12,9 +12,10 @@ from ckpttool.adapters.plain import to_plain
 from ckpttool.containers.settings import read_mapping
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import UnreadableError
+from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
 from ckpttool.ops.opening import load_checkpoint
-from ckpttool.ops.validate.results import Check, ConfigField, Outcomes, Verdict, counted, some
+from ckpttool.ops.validate.results import Check, ConfigField, Outcomes, Verdict
 from ckpttool.ops.validate.settings import ALIASES, TEXT_WORDS, Side, meaning_of, part_words, spelled
 from ckpttool.storage.files import PathLike, as_path
 
@@ -110,7 +111,7 @@ def _verdict(outcomes: Outcomes, fields: Sequence[ConfigField], unmet: Sequence[
         return outcomes.failed("no_comparable_field", message)
     alone = sum(field.verdict == "not_compared" for field in fields)
     return outcomes.passed(
-        f"the configs agree on {counted(same, 'field')}" + (f"; {alone} in only one" if alone else "")
+        f"the configs agree on {plural(same, 'field')}" + (f"; {alone} in only one" if alone else "")
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ckpttool.compute.selection import Selection, select_tensors
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
+from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.ops.validate.contents import check_framework_rules, check_structure, check_values
@@ -16,7 +17,7 @@ from ckpttool.ops.validate.given_config import check_given_config
 from ckpttool.ops.validate.own_config import check_own_config
 from ckpttool.ops.validate.pretrained import check_wrappers
 from ckpttool.ops.validate.reference import check_against, check_fingerprint
-from ckpttool.ops.validate.results import Check, Outcomes, counted, is_outage, some
+from ckpttool.ops.validate.results import Check, Outcomes, is_outage
 from ckpttool.ops.validate.resuming import check_resumable
 from ckpttool.ops.validate.user_model import check_model
 
@@ -110,4 +111,4 @@ def _check_weights_only(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
             raise problem.error
     if not checkpoint.pickles:
         return outcomes.passed("no pickle was read")
-    return outcomes.passed(f"torch.load(weights_only=True) allows all in {counted(len(checkpoint.pickles), 'pickle')}")
+    return outcomes.passed(f"torch.load(weights_only=True) allows all in {plural(len(checkpoint.pickles), 'pickle')}")

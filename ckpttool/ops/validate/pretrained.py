@@ -8,8 +8,9 @@ from typing import Any
 
 from ckpttool.compute.renaming import wrappers_in
 from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.phrases import plural, some
 from ckpttool.model.tensor import Tensor
-from ckpttool.ops.validate.results import Check, Outcomes, counted, some
+from ckpttool.ops.validate.results import Check, Outcomes
 from ckpttool.ops.validate.settings import is_count
 
 _OUTER_MODULE = re.compile(r"([^.\d][^.]*\.)*module\.")
@@ -36,7 +37,7 @@ def check_lora(checkpoint: Checkpoint, weights: Sequence[Tensor]) -> Iterator[Ch
     if wrong:
         yield outcomes.failed("config_mismatch", wrong[0], wrong if len(wrong) > 1 else ())
     else:
-        yield outcomes.passed(f"{claim}, in {counted(len(halves), 'tensor')}")
+        yield outcomes.passed(f"{claim}, in {plural(len(halves), 'tensor')}")
 
 
 def _rank_for(module: str, patterns: Any) -> tuple[str, int] | None:
@@ -63,7 +64,7 @@ def check_wrappers(checkpoint: Checkpoint) -> Iterator[Check]:
     if "module." in found and not any(_OUTER_MODULE.match(name) for name in names):
         del found["module."]
     if found:
-        amount = f"{max(found.values()):,} of {counted(len(names), 'name')}"
+        amount = f"{max(found.values()):,} of {plural(len(names), 'name')}"
         message = f"{some(list(found))} is in {amount}, so from_pretrained would leave those weights random"
         yield outcomes.failed("key_mismatch", f"{message}. `ckpttool convert --unwrap` removes it.")
     elif names:

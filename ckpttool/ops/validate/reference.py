@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ckpttool.compute import hashing
+from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor, tied_groups
 from ckpttool.ops.validate.renames import Shapes, suggest_renaming
-from ckpttool.ops.validate.results import Check, Outcomes, counted, some
+from ckpttool.ops.validate.results import Check, Outcomes
 
 
 def check_against(outcomes: Outcomes, tensors: Sequence[Tensor], reference: Sequence[Tensor], label: str) -> Check:
@@ -32,7 +33,7 @@ def check_against(outcomes: Outcomes, tensors: Sequence[Tensor], reference: Sequ
         return key_mismatch(outcomes, f"not the layout of {label}", faults, *shapes)
     tied = sorted(left_out[0] | left_out[1])
     aside = f" ({some(tied)}: tied, and stored on one side only)" if tied else ""
-    return outcomes.passed(f"the names, shapes and dtypes of {counted(len(shared), 'tensor')} match {label}{aside}")
+    return outcomes.passed(f"the names, shapes and dtypes of {plural(len(shared), 'tensor')} match {label}{aside}")
 
 
 def key_mismatch(outcomes: Outcomes, lead: str, faults: Mapping[str, list[str]], have: Shapes, want: Shapes) -> Check:

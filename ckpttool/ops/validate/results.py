@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -96,11 +96,3 @@ class Outcomes:
 def is_outage(error: CheckpointError) -> bool:
     """Whether a store or a cluster failed, which says nothing about the checkpoint and so is no failed check."""
     return error.cause in ("network_error", "store_error", "range_ignored") or error.cause.startswith("cluster_")
-
-
-def some(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
-def counted(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -9,9 +9,10 @@ from typing import Any
 
 from ckpttool.adapters.role_hints import is_optimizer
 from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.phrases import plural
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.model.tree import children, key_text, lookup, mapping_of
-from ckpttool.ops.validate.results import Check, Outcomes, counted
+from ckpttool.ops.validate.results import Check, Outcomes
 
 Shape = tuple[int, ...]
 # The entries of a parameter's state that have the parameter's shape.
@@ -53,8 +54,8 @@ def check_resumable(checkpoint: Checkpoint) -> Check:
     if optimizers:
         covered = sum(map(len, optimizers.values()))
         sized = sum(tensor.numel > 1 for tensor in weights)
-        return outcomes.passed(f"the optimizer state fits, and covers {covered:,} of {counted(sized, 'weight tensor')}")
-    return outcomes.passed(f"{counted(len(states), 'tensor')} of optimizer state fit the weights")
+        return outcomes.passed(f"the optimizer state fits, and covers {covered:,} of {plural(sized, 'weight tensor')}")
+    return outcomes.passed(f"{plural(len(states), 'tensor')} of optimizer state fit the weights")
 
 
 def _check_stateless(outcomes: Outcomes, checkpoint: Checkpoint, weights: int) -> Check:
@@ -62,7 +63,7 @@ def _check_stateless(outcomes: Outcomes, checkpoint: Checkpoint, weights: int) -
         groups = [group for _, group in children(lookup(optimizer, "param_groups"))]
         count = sum(1 for group in groups for _ in children(lookup(group, "params")))
         if count > weights:
-            message = f"the optimizer has {counted(count, 'parameter')}, and there are {counted(weights, 'weight')}"
+            message = f"the optimizer has {plural(count, 'parameter')}, and there are {plural(weights, 'weight')}"
             return outcomes.failed("optimizer_mismatch", message)
         keeps_state = any(lookup(group, "betas") or lookup(group, "momentum") for group in groups)
         if keeps_state and not mapping_of(lookup(optimizer, "state")) and (checkpoint.step or checkpoint.epoch):

@@ -17,10 +17,11 @@ from ckpttool.adapters.plain import to_plain
 from ckpttool.compute.selection import Selection, matches
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.phrases import plural
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import OrderedState, lookup
 from ckpttool.ops.validate.reference import key_mismatch
-from ckpttool.ops.validate.results import Check, Outcomes, counted
+from ckpttool.ops.validate.results import Check, Outcomes
 
 Factory = str | Callable[[], Any]
 _SIZE_MISMATCH = re.compile(r"size mismatch for (.+?): copying a param")
@@ -110,7 +111,7 @@ def check_model(
     }
     if any(faults.values()):
         return key_mismatch(outcomes, "load_state_dict(strict=True) would fail", faults, have, want)
-    return outcomes.passed(f"{type(model).__name__} accepts {counted(len(have), 'tensor')} with strict=True")
+    return outcomes.passed(f"{type(model).__name__} accepts {plural(len(have), 'tensor')} with strict=True")
 
 
 def _load(model: Any, shapes: Mapping[str, tuple[int, ...]], versions: Any) -> Any:

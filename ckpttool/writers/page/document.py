@@ -15,7 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ckpttool._version import __version__
-from ckpttool.model.printable import printable
+from ckpttool.model.phrases import printable
 from ckpttool.writers.page.content import Chapter, HeatMap, Number, Table
 from ckpttool.writers.page.plots import curve_svg, histogram_svg
 
