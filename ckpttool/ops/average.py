@@ -18,6 +18,7 @@ from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Tensor
 from ckpttool.ops import convert_paths, picking
 from ckpttool.ops.convert import Conversion, Job
+from ckpttool.ops.listing import find_runs
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.writers.bundle import DEFAULT_PACKAGING, Packaging, Target
@@ -33,6 +34,8 @@ def average(
     best: int | None = None,
     metric: str | None = None,
     mode: Mode | None = None,
+    patterns: Sequence[str] = (),
+    metrics_file: PathLike | None = None,
     weights: Sequence[float] | None = None,
     to: Target | None = None,
     selection: Selection = DEFAULT_SELECTION,
@@ -54,7 +57,7 @@ def average(
     target = convert_paths.choose_target(to, path, fallback="hf")
     convert_paths.require_file_name(destination, target)
     given = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
-    chosen = _choose(given, last, best, metric, mode, resources)
+    chosen = _choose(given, last, best, metric, mode, patterns, metrics_file, resources)
     shares = _shares(weights, len(chosen))
     notes = [] if dry_run else convert_paths.recover_around(path)
     checkpoints = [each if isinstance(each, Checkpoint) else load_checkpoint(each, resources) for each in chosen]
@@ -81,11 +84,17 @@ def _choose(
     best: int | None,
     metric: str | None,
     mode: Mode | None,
+    patterns: Sequence[str],
+    metrics_file: PathLike | None,
     resources: Resources,
 ) -> Sequence[PathLike | Checkpoint]:
-    if best is None and (metric is not None or mode is not None):
-        raise usage("--metric and --mode say how to rank for --best", "Add --best N, or leave them out")
+    if best is None and (metric, mode, metrics_file) != (None, None, None):
+        raise usage("--metric, --mode and --metrics-file say how to rank for --best", "Add --best N, or leave them out")
     if last is None and best is None:
+        if patterns:
+            raise usage(
+                "--pattern says which files are a run's checkpoints", "Add --last N or --best N"
+            )
         if len(given) < 2:
             raise usage("an average needs several checkpoints", "Give two or more, or a run with --last N or --best N")
         return given
@@ -93,10 +102,8 @@ def _choose(
     if (last is not None and best is not None) or count < 1 or len(given) > 1:
         raise usage("--last and --best each pick from one run", "Give one run folder, and one of them with a count")
     run = given[0] if given else "."
-    run = run.path if isinstance(run, Checkpoint) else run
-    if last is not None:
-        return picking.newest_paths(run, count, resources=resources)
-    return picking.best_paths(run, count, metric=metric, mode=mode, resources=resources)
+    found = find_runs(run.path if isinstance(run, Checkpoint) else run, patterns, metrics_file, resources)
+    return picking.best_paths(found, count, metric, mode) if last is None else picking.newest_paths(found, count)
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:

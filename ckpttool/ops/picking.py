@@ -16,6 +16,7 @@ from ckpttool.ops.listing import find_runs, notes_of
 from ckpttool.runs import ranking
 from ckpttool.runs.ordering import written_later
 from ckpttool.runs.ranking import Objective
+from ckpttool.runs.survey import Survey
 from ckpttool.storage.files import PathLike, as_path
 
 ONE_RUN = "Give the folder of one of them"
@@ -173,9 +174,8 @@ def _better_in_logs(runs: Sequence[Run], objective: Objective, winner: Entry, mi
     return [f"the best logged {objective.metric}, {sign * value:g} at {axis} {count:.12g}{where}, has no checkpoint"]
 
 
-def _one_series(run: PathLike, resources: Resources) -> tuple[Run, list[Entry]]:
+def _one_series(found: Survey) -> tuple[Run, list[Entry]]:
     """The checkpoints to combine: those of the series that the newest one is in."""
-    found = find_runs(run, (), None, resources)
     only = found.only_run(ONE_RUN)
     if only is None or (newest := ranking.newest(only)) is None:
         raise RefusedError(found.path, "no_checkpoint", "it has no complete checkpoint", "See `ckpttool ls`")
@@ -188,23 +188,16 @@ def _require_count(run: Run, entries: Sequence[Entry], count: int, what: str) ->
         raise RefusedError(run.path, "too_few_checkpoints", detail, "Ask for fewer")
 
 
-def newest_paths(run: PathLike, count: int, *, resources: Resources = DEFAULT_RESOURCES) -> list[Path]:
+def newest_paths(found: Survey, count: int) -> list[Path]:
     """A run's newest checkpoints, oldest first."""
-    only, entries = _one_series(run, resources)
+    only, entries = _one_series(found)
     _require_count(only, entries, count, "complete ones in its main series")
     return [entry.path for entry in entries[-count:]]
 
 
-def best_paths(
-    run: PathLike,
-    count: int,
-    metric: str | None = None,
-    mode: Mode | None = None,
-    *,
-    resources: Resources = DEFAULT_RESOURCES,
-) -> list[Path]:
+def best_paths(found: Survey, count: int, metric: str | None, mode: Mode | None) -> list[Path]:
     """A run's best checkpoints, oldest first."""
-    only, entries = _one_series(run, resources)
+    only, entries = _one_series(found)
     objective = ranking.choose_objective(only.path, [only], metric, mode)
     winners = ranking.ranked(entries, objective) if objective else []
     _require_count(only, winners, count, "with a score")

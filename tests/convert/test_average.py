@@ -91,6 +91,16 @@ def test_the_last_of_a_trainer_run_make_a_model_folder(cli, tmp_path):
     assert (tmp_path / "out/config.json").exists()
 
 
+def test_a_series_named_by_a_pattern_is_ranked_by_a_file_of_scores(cli, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    for step in (1, 2, 5):
+        saved(run / f"model_{step}.pt", {"a.weight": torch.ones(2) * step})
+    (scores := tmp_path / "scores.csv").write_text("step,val_loss\n1,0.1\n2,0.9\n5,0.2\n")
+    flags = ("--best", "2", "--metric", "val_loss", "--pattern", "model_{step}.pt", "--metrics-file", scores)
+    assert cli("average", run, *flags, "-o", tmp_path / "mean.pt").code == 0
+    assert safe_load(tmp_path / "mean.pt")["a.weight"].tolist() == [3, 3]
+
+
 def test_the_best_of_a_run_with_the_newest_ones_state(cli, tmp_path):
     for step, loss in enumerate([0.1, 0.9, 0.2, 0.8], start=1):
         saved(

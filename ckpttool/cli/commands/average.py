@@ -7,6 +7,7 @@ import click
 from ckpttool.cli.convert_options import output_options, transform_options
 from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
+from ckpttool.cli.run_options import metrics_file_option, pattern_option
 from ckpttool.ops.average import average
 from ckpttool.render.convert import conversion_notes, show_conversion
 
@@ -25,6 +26,8 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @click.option("--best", type=click.IntRange(min=1), metavar="N", help="Average the run's N best checkpoints.")
 @click.option("--metric", metavar="M", help="The metric that --best ranks by.")
 @click.option("--mode", type=click.Choice(["min", "max"]), help="Whether its low or its high values are best.")
+@pattern_option
+@metrics_file_option
 @click.option("--weights", callback=_numbers, metavar="W,...", help="One for each, as given or oldest first.")
 @output_options
 @selection_options
