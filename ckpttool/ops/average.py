@@ -92,9 +92,7 @@ def _choose(
         raise usage("--metric, --mode and --metrics-file say how to rank for --best", "Add --best N, or leave them out")
     if last is None and best is None:
         if patterns:
-            raise usage(
-                "--pattern says which files are a run's checkpoints", "Add --last N or --best N"
-            )
+            raise usage("--pattern says which files are a run's checkpoints", "Add --last N or --best N")
         if len(given) < 2:
             raise usage("an average needs several checkpoints", "Give two or more, or a run with --last N or --best N")
         return given

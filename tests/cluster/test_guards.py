@@ -8,12 +8,12 @@ import torch
 
 from ckpttool.compute.spans import Row, Span
 from ckpttool.storage.blobs import MemoryBlob
-from ckpttool.writers.emit import _write_span
+from ckpttool.writers.emit import _Place, _write_span
 from ckpttool.writers.plan import as_tensor
 
 
 def test_a_late_unit_does_not_create_its_file_again(tmp_path):
-    row = Row((as_tensor(MemoryBlob(Path("x"), b"1234"), "x"),), (tmp_path / "committed", 0, False))
+    row = Row((as_tensor(MemoryBlob(Path("x"), b"1234"), "x"),), _Place(tmp_path / "committed", 0, 0, None))
     with pytest.raises(FileNotFoundError):
         _write_span(Span(row, 0, 4))
     assert os.listdir(tmp_path) == []

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import FIXTURES, raw_bytes
 
 import ckpttool
-from ckpttool.containers import sources, sparse, weights_only
+from ckpttool.containers import sparse, strided, weights_only
 from ckpttool.containers.quantized import dequantized
 from ckpttool.model.dtypes import BY_NAME
 from ckpttool.model.numbers import decode
@@ -99,8 +99,8 @@ def test_generated_trees(tmp_path, tree, form, protocol):
 
 @given(views(CLASSIC + NEWER), st.sampled_from(["zip", "deflated"]), st.data())
 def test_any_range_of_any_view_through_a_tiny_window(tmp_path, monkeypatch, view, form, data):
-    monkeypatch.setattr(sources, "_WINDOW_BYTES", data.draw(st.sampled_from([16, 64, 4096])))
-    monkeypatch.setattr(sources, "_SKIPPABLE_GAP_BYTES", data.draw(st.sampled_from([0, 8, 4096])))
+    monkeypatch.setattr(strided, "_WINDOW_BYTES", data.draw(st.sampled_from([16, 64, 4096])))
+    monkeypatch.setattr(strided, "_SKIPPABLE_GAP_BYTES", data.draw(st.sampled_from([0, 8, 4096])))
     (tensor,) = save({"w": view}, tmp_path / "view.pt", form).tensors
     start = data.draw(st.integers(0, view.numel()))
     stop = data.draw(st.integers(start, view.numel()))
