@@ -1,13 +1,9 @@
-"""Any single file of tensors, and the folders that hand-written loops make. It is asked last.
-
-The toolkits that only arrange such files are read by modules that are imported once one is met, to keep start-up short.
-"""
+"""Any single file of tensors, and the folders that hand-written loops make. It is asked last."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter
@@ -17,9 +13,7 @@ from ckpttool.adapters.logs import general_history
 from ckpttool.adapters.names import has_checkpoint_ending, parse_name, stem_of
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.role_hints import is_optimizer, is_scheduler
-from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.model.checkpoint import Checkpoint
-from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import History
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
@@ -28,7 +22,6 @@ _WEIGHTS_FILE = regex(r"(model|weights|checkpoint|ckpt|state|state_dict|net)\.(p
 _STATE_FILE = regex(r"[A-Za-z_]*(optim|sched|rng|random|scaler|ema|state)[A-Za-z_]*(_\d)?\.(pt|pth|safetensors)")
 _ONE_SAVE = regex(r"(checkpoint|ckpt|step|global_step|epoch|iter|iteration)[-_=]?\d+")
 _MODEL_FILE = regex(r"[A-Za-z_]+\.(pt|pth|safetensors)")  # Such as actor.pt and critic.pt.
-_MEGATRON_RANK = regex(r"mp_rank(_\d+)+")
 
 
 class Torch(Adapter):
@@ -36,18 +29,11 @@ class Torch(Adapter):
     priority = -100
 
     def claims(self, probe: Probe) -> bool:
-        if not probe.is_folder:
-            return True
-        return bool(parse_name(probe.name).spans and _weights_files(probe)) or _is_megatron(probe)
+        return not probe.is_folder or bool(parse_name(probe.name).spans and _weights_files(probe))
 
     def read(self, probe: Probe) -> Checkpoint:
         if probe.is_folder:
             return self._read_folder(probe)
-        if probe.head.startswith(ZIP_MAGIC) and probe.document_or_none() is None:
-            from ckpttool.adapters.stable_baselines import read_archive
-
-            if (checkpoint := read_archive(probe)) is not None:
-                return checkpoint
         draft = Draft.of_file(probe, probe.document().encoding)
         draft.place()
         if not is_optimizer(draft.state) and not is_scheduler(draft.state):
@@ -63,10 +49,6 @@ class Torch(Adapter):
 
     def _read_folder(self, folder: Probe) -> Checkpoint:
         """Such as `step_100/` with `model.pt` and `optimizer.pt`."""
-        if _is_megatron(folder):
-            from ckpttool.adapters.megatron import read_ranks
-
-            return read_ranks(folder, _megatron_ranks(folder))
         draft = Draft(folder, "torch-folder")
         leading = _weights_files(folder)
         for name in leading:
@@ -86,20 +68,6 @@ class Torch(Adapter):
         history = general_history(folder, checkpoints)
         watched = (fairseq_goal(each.config) for each in checkpoints if lookup(each.state, "optimizer_history"))
         return replace(history, goals=(*history.goals, *list(filter(None, watched))[-1:]))
-
-
-def _megatron_ranks(folder: Probe) -> list[str]:
-    return sorted(filter(_MEGATRON_RANK.fullmatch, folder.listing.folders))
-
-
-def _is_megatron(folder: Probe) -> bool:
-    for rank in _megatron_ranks(folder):
-        from ckpttool.adapters.megatron import MODEL_FILES
-
-        with suppress(CheckpointError):
-            if not (folder / rank).files.isdisjoint(MODEL_FILES):
-                return True
-    return False
 
 
 def _weights_files(folder: Probe) -> list[str]:

@@ -1,0 +1,79 @@
+"""Megatron's `iter_N/` folders, which have a subfolder for each model-parallel rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.draft import Draft, missing_file
+from ckpttool.adapters.logs import MEGATRON_TRACKER, general_history, tracked_save
+from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.plain import number_in
+from ckpttool.adapters.probe import Probe
+from ckpttool.model.checkpoint import Checkpoint, Problem
+from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.history import History
+from ckpttool.model.regex import regex
+from ckpttool.model.tree import lookup
+
+_RANK = regex(r"mp_rank(_\d+)+")
+_MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
+_OPTIMIZER_FILES = ("distrib_optim.pt", "optim.pt")
+_DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
+
+
+class Megatron(Adapter):
+    name = "megatron"
+    priority = -50
+
+    def claims(self, probe: Probe) -> bool:
+        for rank in _ranks(probe) if probe.is_folder else ():
+            with suppress(CheckpointError):
+                if not (probe / rank).files.isdisjoint(_MODEL_FILES):
+                    return True
+        return False
+
+    def read(self, probe: Probe) -> Checkpoint:
+        draft, ranks = Draft(probe, self.name), _ranks(probe)
+        trees = {rank: _read_rank(draft, probe / rank) for rank in ranks}
+        draft.state = trees if len(ranks) > 1 else trees[ranks[0]]
+        draft.place()
+        draft.learn(trees[ranks[0]])
+        if len(ranks) > 1:
+            draft.notes.append("each rank's piece of the model is listed under its name; the pieces are not joined")
+        wanted = math.prod(number_in(lookup(draft.config, name)) or 1 for name in _DEGREES)
+        if len(ranks) < wanted:
+            detail = f"it was saved by {wanted:,} model-parallel ranks, and has the folders of {len(ranks):,}"
+            remedy = "Wait if it is still being saved; otherwise gather the files of every node in this folder"
+            draft.problems.append(Problem(DamagedError(probe.path, "missing_shard", detail, remedy)))
+        own = parse_name(probe.name).step
+        tracked = parse_name(tracked_save(probe.parent, MEGATRON_TRACKER) or "").step
+        if own is not None and tracked is not None and own > tracked:
+            draft.unfinished = f"{MEGATRON_TRACKER}, which is written last, names an older save"
+        return draft.finish()
+
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        return general_history(folder, checkpoints)
+
+
+def _ranks(folder: Probe) -> list[str]:
+    return sorted(filter(_RANK.fullmatch, folder.listing.folders))
+
+
+def _read_rank(draft: Draft, rank: Probe) -> dict[str, object]:
+    state: dict[str, object] = {}
+    with draft.part("model", "optimizer", "scheduler", "rng"):
+        name = next((name for name in _MODEL_FILES if name in rank.files), None)
+        if name is None:
+            raise missing_file(rank.path / _MODEL_FILES[0], "the model")
+        tree = draft.read(rank / name).tree
+        state.update(tree if isinstance(tree, dict) else {"model": tree})
+    for name in filter(rank.files.__contains__, _OPTIMIZER_FILES):
+        with draft.part("optimizer"):
+            state[name.removesuffix(".pt")] = draft.read(rank / name).tree
+    return state
+
+
+ADAPTER = Megatron()
