@@ -271,9 +271,11 @@ class Shaper:
             return
         for key, child in children(node):
             place = (*where, key)
+            if place in taken:
+                continue
             if place in self._above_kept:
                 self._note_rest(child, place, taken)
-            elif place not in self._above_any and place not in taken and not isinstance(child, Tensor | None):
+            elif place not in self._above_any and not isinstance(child, Tensor | None):
                 role = self._role_of(child, place, None) or "other"
                 self.dropped.append(Omission(role, _path(place), "include", kind="value"))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ckpttool.containers.text import read_json_object
 from ckpttool.containers.tree_json import tensor_leaves
 from ckpttool.model.errors import CheckpointError, RefusedError, usage
 from ckpttool.model.tensor import Tensor, tied_groups, untied
-from ckpttool.model.tree import children, key_text
+from ckpttool.model.tree import PickledObject, children, key_text
 from ckpttool.storage.files import as_path, exists, files_under, is_dir, lexists, list_folder
 from ckpttool.writers import hf_sides
 from ckpttool.writers.bundle import Bundle, ForeignObject, Omission, Packaging, cannot_hold
@@ -52,6 +52,7 @@ class _Folder:
     remove: list[str] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)
     objects: list[ForeignObject] = field(default_factory=list)
+    omitted: list[Omission] = field(default_factory=list)
 
     def add_model(self, weights: Sequence[Tensor], sides: Sides, prefix: str = "") -> None:
         self.files += hf_sides.side_plans(sides, prefix, self.destination, self.bundle.cast_to)
@@ -112,7 +113,10 @@ class _Folder:
         rest: dict[Any, Any] = {}
         for key, part in state.items() if isinstance(state, dict) else children(state):
             leaves = {tensor for _, tensor in tensor_leaves(part)}
-            if (leaves and leaves <= weights) or (key == "config" and part == self.bundle.facts.get("config")):
+            if leaves and leaves <= weights:
+                self.omitted += _values_among_weights(part, key_text(key))
+                continue
+            if key == "config" and part == self.bundle.facts.get("config"):
                 continue
             if key == "training_state" or (key in names and key not in ("model", "config")):
                 trees[names.get(key_text(key), "training_state.pt")] = part
@@ -156,10 +160,21 @@ def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
         folder=destination,
         files=output.files,
         remove=output.remove,
-        omitted=[] if folder is not None and hf_sides.is_same_file(folder, destination) else omitted,
+        omitted=output.omitted + ([] if folder is not None and hf_sides.is_same_file(folder, destination) else omitted),
         objects=output.objects,
         notes=notes,
     )
+
+
+def _values_among_weights(node: Any, name: str) -> Iterator[Omission]:
+    """What a weights file has no place for: extra state, or the pickled module around the weights."""
+    if isinstance(node, Tensor):
+        return
+    if isinstance(node, PickledObject) or not any(tensor_leaves(node)):
+        yield Omission("other", name, "target", kind="value")
+    else:
+        for key, child in children(node):
+            yield from _values_among_weights(child, f"{name}/{key_text(key)}")
 
 
 def _without_tied_heads(weights: Sequence[Tensor], config: Mapping[str, Any]) -> list[Tensor]:

@@ -159,3 +159,14 @@ def test_a_real_model_through_every_format_gives_the_same_logits(tmp_path):
         assert torch.equal(ours(TOKENS).logits, theirs(TOKENS).logits)
     for name in ("a.pt", "b.h5", "c.safetensors", "out/model.safetensors"):
         (tmp_path / name).unlink()
+
+
+def test_extra_state_is_reported_where_it_is_left_out_and_only_there(tmp_path):
+    weights = {"a.weight": torch.ones(2), "a._extra_state": {"count": 3}}
+    packaging = ckpttool.Packaging(config=FIXTURES / "hf/llama/config.json")
+    source, everything = saved(tmp_path / "a.pt", {"model": weights}), ckpttool.Selection(include="all")
+    result = ckpttool.convert(source, tmp_path / "out", to="hf", selection=everything, packaging=packaging)
+    assert [each.name for each in result.omitted] == ["model/a._extra_state"]
+    weights["a._extra_state"]["scale"] = torch.ones(1)
+    assert ckpttool.convert(saved(tmp_path / "b.pt", weights), tmp_path / "c.pt").omitted == ()
+    assert_same_tree(dict(safe_load(tmp_path / "c.pt")), weights)
