@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.tensor import ROLES, Role, Tensor
+from ckpttool.model.tree import key_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class Selection:
 
 DEFAULT_SELECTION = Selection()
 _EMA: tuple[Role] = ("ema",)
+_MODULE_KEYS = ("_modules", "_parameters", "_buffers")
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,34 @@ def select_tensors(checkpoint: Checkpoint, selection: Selection, default: Sequen
                     tensor if (role, name) == (tensor.role, tensor.name) else tensor.placed(role, name, tensor.where)
                 )
     return Selected(tuple(kept), tuple(omitted), stored_roles, tuple(unmatched))
+
+
+def is_packed(tensor: Tensor) -> bool:
+    """torch's quantized layers keep their weights inside a tuple or an object, where they have the role `other`."""
+    return "_packed_params" in tensor.name or "_all_weight_values" in tensor.name
+
+
+def with_packed_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """With packed weights counted as their model's, for whatever vouches for all the weights."""
+    packed = {tensor for tensor in checkpoint.tensors if tensor.role == "other" and is_packed(tensor)}
+    if not packed:
+        return checkpoint
+    holders: dict[tuple[Any, ...], tuple[Role, str]] = {}  # Each state dict or outermost module, with its prefix.
+    for weight in (tensor for tensor in checkpoint.tensors if tensor.role in ("model", "ema")):
+        depth = next((depth for depth, key in enumerate(weight.where) if key in _MODULE_KEYS), -1)
+        holders[weight.where[:depth]] = weight.role, weight.name.removesuffix(_dotted(weight.where[depth:]))
+
+    def as_weight(tensor: Tensor) -> Tensor:
+        where = tensor.where
+        depth = max((depth for depth in range(len(where)) if where[:depth] in holders), default=0)
+        role, prefix = holders.get(where[:depth], ("model", ""))
+        return tensor.placed(role, prefix + (_dotted(where[depth:]) or tensor.name), where)
+
+    return replace(checkpoint, tensors=tuple(as_weight(t) if t in packed else t for t in checkpoint.tensors))
+
+
+def _dotted(keys: Sequence[Any]) -> str:
+    return ".".join(key_text(key) for key in keys if key not in _MODULE_KEYS)
 
 
 def _part_prefix(checkpoint: Checkpoint, selection: Selection) -> str:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ckpttool.compute.averaging import mean_of
 from ckpttool.compute.renaming import NO_RENAMING, Renaming
-from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, select_tensors
+from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, is_packed, select_tensors, with_packed_weights
 from ckpttool.compute.transforms import NO_TRANSFORM, Transform, densified
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, usage
@@ -121,12 +121,15 @@ def _newest(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
 
 
 def _weights_of(checkpoint: Checkpoint, selection: Selection, renaming: Renaming, transform: Transform) -> _Weights:
-    selected = select_tensors(checkpoint, selection)
+    selected = select_tensors(with_packed_weights(checkpoint), selection)
     checkpoint.require_whole([role for role in selected.roles if role in ("model", "ema")])
     found: _Weights = {}
     for tensor in selected.tensors:
         if tensor.role not in ("model", "ema"):
             continue
+        if is_packed(tensor):
+            detail, remedy = f"{tensor.name} is packed in a quantized layer", "Average the models before quantizing"
+            raise RefusedError(checkpoint.path, "cannot_average", detail, remedy)
         tensor = densified(tensor) if transform.densify else tensor
         if tensor.layout != "dense" or tensor.dtype.category == "bits":
             can_densify = tensor.has_data and tensor.layout != "dense"

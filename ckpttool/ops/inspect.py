@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckpttool.adapters.plain import to_plain
 from ckpttool.compute.renaming import wrappers_in
-from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, select_tensors
+from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
@@ -127,7 +127,11 @@ def inspect(
 
         digests = dict(zip(tensors, hashing.hash_tensors(tensors, resources), strict=True))
         if not any("model" in problem.roles for problem in checkpoint.problems):
-            fingerprint = hashing.fingerprint(tensors, list(digests.values()), resources)
+            hashed, hashes = tensors, list(digests.values())
+            if (whole := with_packed_weights(checkpoint)) is not checkpoint:
+                hashed = select_tensors(whole, selection).tensors
+                hashes = hashing.hash_tensors(hashed, resources)
+            fingerprint = hashing.fingerprint(hashed, hashes, resources)
     if stats:  # Last, as the allocator keeps its threads' temporaries, and a hash may need the room.
         from ckpttool.compute.statistics import describe
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from support import flip_bit_in, raw_bytes
 
-from ckpttool import CheckpointError, Renaming, Resources, Selection
+from ckpttool import CheckpointError, Renaming, Resources, Selection, average, convert, inspect, validate
 from ckpttool.ops.diff import diff
 
 EVERYTHING = Selection(include="all")
@@ -313,3 +313,37 @@ def test_a_state_too_deep_to_compare_is_not_called_the_same(compare, model):
     states = [{"model": model, "extra": functools.reduce(lambda inner, _: [inner], range(50), n)} for n in (1, 2)]
     with pytest.raises(CheckpointError, match="too deep to compare"):
         compare(*states, selection=EVERYTHING)
+
+
+def test_the_state_is_compared_with_that_of_a_conversion(save, model, tmp_path):
+    first, second = (save({"model": model, "scaler": {"scale": scale}}) for scale in (1.0, 2.0))
+    copy = convert(first, tmp_path / "whole.safetensors", selection=EVERYTHING).path
+    assert diff(first, copy, selection=EVERYTHING).ok
+    result = diff(second, copy, selection=EVERYTHING)
+    assert (result.verdict, [field.key for field in result.fields]) == ("different", ["scaler.scale"])
+    assert "only tensors are compared" in diff(first, second, selection=Selection(include=["model", "other"])).notes[0]
+
+
+def test_an_object_of_another_class_is_a_difference_and_its_plain_form_is_not(save, model, tmp_path):
+    first, second = (save({"model": model, "act": [[layer()]]}) for layer in (torch.nn.Tanh, torch.nn.Sigmoid))
+    assert diff(first, second, selection=EVERYTHING).verdict == "different"
+    assert diff(first, convert(first, tmp_path / "plain.pt", selection=EVERYTHING).path, selection=EVERYTHING).ok
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", [torch.nn.Linear, torch.nn.LSTM])
+@pytest.mark.parametrize("as_module", [False, True])
+def test_the_packed_weights_of_quantized_layers_count(save, tmp_path, layer, as_module):
+    def quantized(width):
+        model = torch.nn.Sequential(layer(width, 3), torch.nn.LayerNorm(3))
+        model = torch.ao.quantization.quantize_dynamic(model, {layer})
+        return model if as_module else model.state_dict()
+
+    weights = quantized(4)
+    first, same, second, wider = save(weights), save({"model": weights}), save(quantized(4)), save(quantized(5))
+    assert diff(first, same).verdict == "identical"
+    assert diff(first, second).verdict == "different"
+    fingerprint = inspect(first, hash=True).fingerprint
+    assert [validate(each, fingerprint=fingerprint).ok for each in (same, second)] == [True, False]
+    assert [validate(each, against=first).ok for each in (second, wider)] == [True, False]
+    assert cause_of(lambda: average([first, second], tmp_path / "mean.pt")) == "cannot_average"

@@ -15,6 +15,7 @@ from ckpttool.model.tree import PickledObject
 from ckpttool.ops.diff.records import FieldDiff, Section
 
 _ABSENT: Any = object()
+_CLASS = "<class>"  # Counts only where both sides have one, since `convert` turns objects into dicts.
 
 
 class _State(Flattener):
@@ -31,15 +32,22 @@ class _State(Flattener):
             return _ABSENT
         label = super().stand_in(node, above)
         if isinstance(node, PickledObject) and (node.args or node.kwargs or node.state is not None):
-            return [
-                label,
-                *(self.plain(part, above) for part in (node.args, node.kwargs, node.state) if part is not None),
-            ]
+            parts = node.args, node.kwargs, node.state, node.items, node.elements
+            return [label, *(self.plain(part, above) for part in parts if part is not None)]
         if isinstance(node, (int, bytes, bytearray, Blob)):
             if id(node) not in self._digests:
                 self._digests[id(node)] = _digest(hex(node).encode() if isinstance(node, int) else node)
             return f"{label[:-1]}, sha256 {self._digests[id(node)]}>"
         return label
+
+    def _object(self, record: PickledObject, above: tuple[int, ...]) -> Any:
+        if record.state is not None and not record.attributes and record.state != {}:
+            return self.stand_in(record, above)
+        found = super()._object(record, above)
+        if not isinstance(found, dict):
+            return found
+        rest = [self.plain(part, above) for part in (record.args, record.kwargs, record.elements) if part]
+        return {**found, _CLASS: [record.class_name, *rest] if rest else record.class_name}
 
 
 def _digest(data: bytes | bytearray | Blob) -> str:
@@ -64,6 +72,11 @@ def changed_fields(a: Checkpoint, b: Checkpoint, *, state: bool) -> tuple[list[F
     return found, not (first.cut_short or second.cut_short)
 
 
+def same_layout(a: Checkpoint, b: Checkpoint) -> bool:
+    """Whether their trees can be set side by side. A conversion keeps its source's tree, in another format."""
+    return a.format == b.format or {tensor.where for tensor in a.tensors} == {tensor.where for tensor in b.tensors}
+
+
 def is_saved(field: FieldDiff, a: Checkpoint, b: Checkpoint) -> bool:
     """False for a step or epoch that only the names give: a renamed copy is still the same checkpoint."""
     sides = ((a, field.a), (b, field.b))
@@ -85,8 +98,10 @@ def _without_tensors(node: Any) -> Any:
 
 
 def _changes(section: Section, key: str, a: Any, b: Any) -> Iterator[FieldDiff]:
+    if _ABSENT in (a, b) and any(isinstance(each, Mapping) and each.keys() == {_CLASS} for each in (a, b)):
+        return  # An object of nothing but tensors.
     if isinstance(a, Mapping) and isinstance(b, Mapping):
-        for name in {**a, **b}:
+        for name in _keys(a, b):
             yield from _changes(
                 section, f"{key}.{name}" if key else str(name), a.get(name, _ABSENT), b.get(name, _ABSENT)
             )
@@ -101,6 +116,10 @@ def _changes(section: Section, key: str, a: Any, b: Any) -> Iterator[FieldDiff]:
             yield FieldDiff(section, key, "changed", a, b)
 
 
+def _keys(a: Mapping[Any, Any], b: Mapping[Any, Any]) -> list[Any]:
+    return [key for key in {**a, **b} if key != _CLASS or (key in a and key in b)]
+
+
 def _are_records(value: Any) -> bool:
     return isinstance(value, (list, tuple)) and any(isinstance(each, Mapping) for each in value)
 
@@ -109,5 +128,5 @@ def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
         return len(a) == len(b) and all(map(_equal, a, b))
     if isinstance(a, Mapping) and isinstance(b, Mapping):
-        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+        return all(_equal(a.get(key, _ABSENT), b.get(key, _ABSENT)) for key in _keys(a, b))
     return bool(a == b or (a != a and b != b))  # NaN equals NaN.

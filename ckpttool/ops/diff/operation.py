@@ -17,7 +17,7 @@ from ckpttool.model.errors import RefusedError, UnreadableError, usage
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.ops.diff import wording
-from ckpttool.ops.diff.fields import changed_fields, is_saved
+from ckpttool.ops.diff.fields import changed_fields, is_saved, same_layout
 from ckpttool.ops.diff.pairing import Pair, pair_tensors
 from ckpttool.ops.diff.records import Allowance, Diff, Status, TensorDiff, Verdict
 from ckpttool.ops.diff.sides import choose_sides
@@ -55,10 +55,13 @@ def diff(
 
     notes = [*sides[0].notes, *sides[1].notes]
     everything = selection.include == "all"
-    fields, saw_all = changed_fields(first, second, state=everything and first.format == second.format)
+    with_state = everything and same_layout(first, second)
+    fields, saw_all = changed_fields(first, second, state=with_state)
     deciding = [field for field in fields if everything and is_saved(field, first, second)]
-    if everything and first.format != second.format:
-        notes.append("the formats differ, so of the state besides tensors only step, metrics and config are compared")
+    if everything and not with_state:
+        notes.append("the layouts differ, so of the state besides tensors only step, metrics and config are compared")
+    elif not everything and {"optimizer", "scheduler", "rng", "other"}.intersection(selection.roles(())):
+        notes.append("only tensors are compared; --include all compares learning rates and the other values too")
 
     settled = quick and (bool(deciding) or any(_judge(pair, None, None).status in _DIFFERENT for pair in pairs))
     results = [None] * len(pairs) if settled else _compare(pairs, tolerance, quick, resources)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ckpttool.compute.renaming import Renaming, rename_tensors
-from ckpttool.compute.selection import Selection, matches, select_tensors
+from ckpttool.compute.selection import Selection, matches, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.tensor import Role, Tensor
@@ -45,7 +45,8 @@ def _side(label: str, checkpoint: Checkpoint, other: Checkpoint, selection: Sele
     if selection.part and not checkpoint.parts and _has(other, prefix=prefix) and not _has(checkpoint, prefix=prefix):
         notes.append(f"{label} has no part called {selection.part}, so its whole model is compared")
         selection = replace(selection, part=None)
-    selected = select_tensors(checkpoint, replace(selection, select=(), exclude=()))
+    listed = checkpoint if "other" in selection.roles(()) else with_packed_weights(checkpoint)
+    selected = select_tensors(listed, replace(selection, select=(), exclude=()))
     checkpoint.require_whole(selected.roles)
     if checkpoint.unfinished:
         notes.append(f"{label} is an unfinished save: {checkpoint.unfinished}")

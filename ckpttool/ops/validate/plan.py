@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckpttool.compute.selection import Selection, select_tensors
+from ckpttool.compute.selection import Selection, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.phrases import plural, some
@@ -88,16 +88,15 @@ class Plan:
         ema = self.selection.ema and bool(reference.by_role("ema"))
         prefix = f"{(self.selection.part or '').removesuffix('.')}."
         has_part = any(name.startswith(prefix) for name in reference.by_role("ema" if ema else "model"))
-        wanted = self._weights(
-            reference, replace(self.selection, ema=ema, part=self.selection.part if has_part else None)
-        )
-        return check_against(outcomes, self._weights(checkpoint), wanted, str(reference.path))
+        selection = replace(self.selection, ema=ema, part=self.selection.part if has_part else None)
+        wanted = self._weights(with_packed_weights(reference), selection)
+        return check_against(outcomes, self._weights(with_packed_weights(checkpoint)), wanted, str(reference.path))
 
     def _model(self, outcomes: Outcomes, checkpoint: Checkpoint, model: Any) -> Check:
         return check_model(outcomes, checkpoint, self._weights(checkpoint), model, self.selection)
 
     def _fingerprint(self, outcomes: Outcomes, checkpoint: Checkpoint, expected: str) -> Check:
-        return check_fingerprint(outcomes, self._weights(checkpoint), expected, self.resources)
+        return check_fingerprint(outcomes, self._weights(with_packed_weights(checkpoint)), expected, self.resources)
 
 
 def _check_weights_only(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
