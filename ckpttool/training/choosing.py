@@ -49,10 +49,12 @@ def _best_first(folder: RunFolder, metric: str, rules: Rules, resources: Resourc
     picks = picking.best(
         folder.path, metric=name, mode=rules.best.get(name or ""), top=sys.maxsize, resources=resources
     )
-    if not picks.checkpoints:
-        detail = f"there is no best checkpoint: {picks.notes[-1]}"
+    paths = [pick.path for pick in picks.checkpoints if pick.entry.run == folder.path]
+    if not paths:
+        why = "only the runs in its subfolders have one" if picks.checkpoints else picks.notes[-1]
+        detail = f"there is no best checkpoint: {why}"
         raise RefusedError(folder.path, "no_checkpoint", detail, "Leave out source= to take the newest, or to begin")
-    return [pick.path for pick in picks.checkpoints]
+    return paths
 
 
 def _others_in(folder: RunFolder) -> list[str]:

@@ -51,7 +51,7 @@ class RunFolder:
         """With only what a Checkpointer wrote: nothing else is ours to delete."""
         run = self.listed()
         ours = (each for each in run.entries if each.format == layout.FORMAT and layout.FOLDER.fullmatch(each.name))
-        return replace(run, entries=tuple(ours))
+        return replace(run, entries=tuple(ours), recorded_best={})  # Today's `best=` decides.
 
     def first_whole(self, candidates: Sequence[Path]) -> tuple[Path, list[str]]:
         """The first that is good in every byte, and a note on each one before it."""

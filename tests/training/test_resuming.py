@@ -315,3 +315,9 @@ def test_version_1_still_resumes(tmp_path):
     for _ in range(2):
         script["train_step"](state)
     torch.testing.assert_close(state["model"].state_dict(), load_file(run / "step_4/model.safetensors"))
+
+
+def test_the_best_is_not_that_of_a_run_in_a_subfolder(tmp_path, state):
+    save(tmp_path, state, 3, 4, best={"loss": "min"})
+    save(tmp_path / "finetune", state, 2, best={"loss": "min"})
+    assert Checkpointer(tmp_path, best={"loss": "min"}).resume(state, source="best") == 3

@@ -298,3 +298,11 @@ def test_calls_that_make_no_sense(tmp_path, state, holder):
     with pytest.raises(ckpttool.RefusedError, match="closed"):
         checkpoints.save(1, state)
     assert not os.listdir(tmp_path)
+
+
+def test_a_prune_from_outside_spares_the_best_of_each_metric(tmp_path, state, steps_in):
+    with Checkpointer(tmp_path, keep=9, best={"loss": "min", "acc": "max"}) as checkpoints:
+        for step, (loss, acc) in enumerate([(float("nan"), 0), (1, 0), (1, 0), (2, 5), (3, 0)], start=1):
+            checkpoints.save(step, state, metrics={"loss": loss, "acc": acc})
+    ckpttool.prune(tmp_path, ckpttool.Policy(keep=1), apply=True)
+    assert steps_in(tmp_path) == [2, 4, 5]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from ckpttool.containers.text import read_json_object
 from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, UnreadableError, corrupt
-from ckpttool.model.history import Goal, History, Log
+from ckpttool.model.history import Goal, History, Log, Mode
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import lookup
 
@@ -86,7 +87,7 @@ class CheckpointerFolders(Adapter):
         path, state = newest.path / layout.STATE_FILE, newest.state["training_state"]
         try:
             with parsing(path, "the metric history"):
-                goals = tuple(Goal(str(name), mode) for name, mode in state["best"].items() if mode in ("min", "max"))
+                watched = [(str(name), mode) for name, mode in state["best"].items() if mode in ("min", "max")]
                 rows: dict[float, dict[str, float]] = {}
                 for name, series in state["history"].items():
                     for step, value in zip(
@@ -95,7 +96,16 @@ class CheckpointerFolders(Adapter):
                         rows.setdefault(step, {})[str(name)] = value
         except CheckpointError as error:
             return replace(others, notes=(*others.notes, str(error)))
+        goals = (Goal(name, mode, _best_of(checkpoints, name, mode)) for name, mode in watched)
         return History((Log(path, "step", rows), *others.logs), (*goals, *others.goals), others.notes)
+
+
+def _best_of(checkpoints: Sequence[Checkpoint], metric: str, mode: Mode) -> str | None:
+    """The one that the loop keeps as its best, which a prune beside it must not take away."""
+    whole = [each for each in checkpoints if not each.problems and layout.FOLDER.fullmatch(each.path.name)]
+    scores = {each.path.name: each.metrics.get(metric, math.nan) for each in whole}
+    names = [name for name, score in scores.items() if not math.isnan(score)]
+    return (min if mode == "min" else max)(names, key=scores.__getitem__) if names else None
 
 
 def _is_marked(file: Probe) -> bool:
