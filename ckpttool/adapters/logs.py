@@ -19,6 +19,7 @@ from ckpttool.model.history import Axis, Goal, History, Log
 from ckpttool.model.regex import regex
 
 _TABLES = ("metrics.csv", "summary.csv", "metrics.jsonl")
+_ROW_LABELS = {"split", "phase", "stage", "mode", "set", "subset", "dataset", "metric", "tag", "key"}
 _EVENTS = regex(r"events\.out\.tfevents\..*")
 _LOG_FOLDERS = ("logs", "log", "tensorboard", "tb", "tb_logs", "events")
 CHECKPOINT_FOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt", "weights", "snapshots")
@@ -32,6 +33,13 @@ def _column(records: Sequence[Mapping[str, Any]], keys: tuple[str, ...]) -> str 
     return next((names[key] for key in keys if key in names), None)
 
 
+def _label_columns(records: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Those that say what a row's numbers are of. Without them, a step's `train` row would replace its `val` row."""
+    names = dict.fromkeys(name for record in records for name in record)
+    labels = (name for name in names if name.lower() in _ROW_LABELS)
+    return [name for name in labels if len({each[name] for each in records if isinstance(each.get(name), str)}) > 1]
+
+
 def table_logs(path: Path, axis: Axis | None = None, offset: int = 0) -> list[Log]:
     """A CSV, JSON or JSON Lines table as logs: by step and by epoch, where it has each, or by `axis` alone.
 
@@ -41,7 +49,7 @@ def table_logs(path: Path, axis: Axis | None = None, offset: int = 0) -> list[Lo
 
     records = read_records(path)
     columns: dict[Axis, str | None] = {"step": _column(records, STEP_KEYS), "epoch": _column(records, EPOCH_KEYS)}
-    logs = []
+    logs, labels = [], _label_columns(records)
     for each, column in columns.items():
         if column is None or axis not in (None, each):
             continue
@@ -56,7 +64,8 @@ def table_logs(path: Path, axis: Axis | None = None, offset: int = 0) -> list[Lo
                 rows.pop(count, None)  # An epoch's checkpoint is saved at its end: earlier steps' scores are not its.
                 last_step[count] = step
             scores = {k: v for k, v in record.items() if isinstance(v, float) and k not in columns.values()}
-            rows.setdefault(count, {}).update({k: v for k, v in scores.items() if not is_setting_name(k)})
+            prefix = "".join(f"{record[name]}/" for name in labels if isinstance(record.get(name), str))
+            rows.setdefault(count, {}).update({prefix + k: v for k, v in scores.items() if not is_setting_name(k)})
         logs.append(Log(path, each, rows))
     if records and not logs:
         detail = f"it has no {axis or 'step or epoch'} column; its columns are {', '.join(list(records[0])[:8])}"

@@ -60,6 +60,8 @@ class Entry:
     @property
     def position(self) -> int | float | None:
         """Its step, or failing that whatever else counts it."""
+        if self.step is None and self.epoch is not None and self.number is not None and self.number > self.epoch + 1:
+            return self.number  # `checkpoint_1000.pt`, saved in epoch 2, counts something finer.
         return next((value for value in (self.step, self.epoch, self.number) if value is not None), None)
 
     @property

@@ -163,7 +163,8 @@ def _every(line: Sequence[Entry], interval: float) -> _Kept:
             continue
         multiple = math.floor(round(position / interval, 9))
         if multiple not in reached and (multiple > 0 or position == 0):
-            reached.add(multiple)
+            if entry.kind == "numbered":  # A best or last file is written over, and the milestone would go with it.
+                reached.add(multiple)
             yield entry, f"every {interval:.12g}"
 
 

@@ -13,6 +13,7 @@ from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.retention import Decision, Policy, decide, whole_series
+from ckpttool.runs.ordering import written_later
 from ckpttool.runs.ranking import Objective
 
 
@@ -79,7 +80,11 @@ class Soundness:
         """Lists of checkpoints, oldest first. One good one must stay from each."""
         whole = [entry for entry in self.run.entries if entry.status == "complete" and entry.has_weights]
         if self.policy.keep == 0:  # Intermediates are being cleared: a best file or a final model will do.
-            return [[entry for entry in whole if entry.kind != "unnumbered"]]
+            line = [entry for entry in whole if entry.kind != "unnumbered"]
+            if any(entry.path in decision.reasons for entry in line) or self.policy.order == "step":
+                return [line]
+            # The highest step may be a base model's or an earlier training's, and must not be all that is left.
+            return [line, sorted(written_later(line), key=lambda entry: entry.modified)]
         lines = whole_series(self.run, self.policy).values()
         shrinking = [line for line in lines if any(entry.path not in decision.reasons for entry in line)]
         return [need for line in shrinking for need in (line, [entry for entry in line if entry.resumable]) if need]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import pairwise
 
+from ckpttool.adapters.names import parse_name
 from ckpttool.model.errors import CheckpointError
 from ckpttool.runs.candidates import Candidate
 from ckpttool.storage.files import open_file
@@ -16,12 +17,18 @@ _SIZES_ARE_MULTIPLES_OF = 16  # As 224, 256, 384 and 512 are.
 def is_contradicted(members: Numbered) -> bool:
     """For names that say what they count, which only plain evidence overrules."""
     readable = [(each, number) for each, number in members if each.summary is not None]
-    recorded = {(each.recorded("step"), each.recorded("epoch")) for each, _ in readable}
+    recorded = {(each.recorded("step"), _epoch_if_counted(each)) for each, _ in readable}
     # Different models that all ended at one step, as `warmup_step100` and `warmup_step200` do, are a sweep.
     if len(recorded) == 1 and recorded != {(None, None)} and len({number for _, number in readable}) > 1:
         return len({_ends_of_files(each) for each, _ in readable}) > 1
     # The 0.91 of `checkpoint_0.91.pt` is likelier a loss than a count.
     return any(n * 4 % 1 and n not in (each.recorded("step"), each.recorded("epoch")) for each, n in readable)
+
+
+def _epoch_if_counted(candidate: Candidate) -> float | None:
+    """Many steps are saved within one epoch, so it is evidence only on a name that counts epochs."""
+    facts = parse_name(candidate.name)
+    return candidate.recorded("epoch") if facts.step is None and facts.epoch is not None else None
 
 
 def is_doubtful(members: Numbered) -> bool:

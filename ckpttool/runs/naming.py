@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckpttool.adapters.names import NameFacts, number_of, parse_name, stem_of
-from ckpttool.adapters.words import LOWER_IS_BETTER, is_score_name, is_setting_name, words
+from ckpttool.adapters.words import LOWER_IS_BETTER, is_score_name, words
 from ckpttool.model.errors import usage
 from ckpttool.model.run import Kind
 
@@ -108,8 +108,9 @@ def series_name(name: str, spans: tuple[tuple[int, int], ...], unnamed_scores: b
     head, tail = name[: spans[0][0]], _CLASH_SUFFIX.sub("", name[spans[0][0] :])
 
     def blank(decimal: re.Match[str]) -> str:
-        is_setting = is_setting_name("".join(words(tail[: decimal.start()])[-1:]))
-        return decimal[0] if is_setting else "N"
+        label = "".join(words(tail[: decimal.start()])[-1:])
+        # Under any other label, as in `epoch9_wd0.1`, it may be the setting that tells two trainings apart.
+        return "N" if label in ("n", *_ROLLING, *_MODEL) or is_score_name(label) else decimal[0]
 
     return head + (_DECIMAL.sub(blank, tail) if unnamed_scores else tail)
 

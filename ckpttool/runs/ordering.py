@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from ckpttool.adapters.names import parse_name
 from ckpttool.model.run import Entry
 
 _Axis = tuple[str, ...]
@@ -26,11 +27,29 @@ def _sorted(entries: Sequence[Entry], axis: _Axis) -> list[Entry]:
 def _axis_for(entries: Sequence[Entry]) -> _Axis | None:
     axis = next((axis for axis in _AXES if all(None not in _along(entry, axis) for entry in entries)), None)
     if axis == ("epoch", "step"):
-        # A step may restart with each epoch, or an epoch when training resumes. Only the clock can tell which.
+        # A step may restart with each epoch, or an epoch when training resumes. The clock tells which, or the names.
         by_step = _sorted(entries, ("step",))
         if all(a.modified < b.modified and a.step != b.step for a, b in pairwise(by_step)):
             return ("step",)
+        if any(map(_epoch_restarts, _by_series(entries))):
+            return ("step",)
     return axis
+
+
+def _epoch_restarts(series: Sequence[Entry]) -> bool:
+    """Whether the epoch falls among saves that are named by step alone, and the clock does not side with it."""
+    by_epoch = list(pairwise(_sorted(series, ("epoch", "step"))))
+    if all((a.step or 0) <= (b.step or 0) for a, b in by_epoch) or all(a.modified < b.modified for a, b in by_epoch):
+        return False
+    names_epoch = "{epoch" in series[0].series or parse_name(series[0].name).epoch is not None
+    return not names_epoch and len({entry.step for entry in series if entry.step == entry.number}) == len(series)
+
+
+def _by_series(entries: Sequence[Entry]) -> list[list[Entry]]:
+    series: dict[str, list[Entry]] = {}
+    for entry in entries:
+        series.setdefault(entry.series, []).append(entry)
+    return list(series.values())
 
 
 def in_order(entries: Sequence[Entry]) -> list[Entry]:
@@ -41,10 +60,7 @@ def in_order(entries: Sequence[Entry]) -> list[Entry]:
     if axis is not None:
         ordered = _sorted(backbone, axis)
     else:  # Series that count different things.
-        series: dict[str, list[Entry]] = {}
-        for entry in backbone:
-            series.setdefault(entry.series, []).append(entry)
-        lines = [_sorted(members, _axis_for(members) or ()) for members in series.values()]
+        lines = [_sorted(members, _axis_for(members) or ()) for members in _by_series(backbone)]
         ordered = list(heapq.merge(*lines, key=lambda entry: entry.modified))
     axes = (axis, *_AXES) if backbone and axis else _AXES
     for entry in sorted(
@@ -64,6 +80,8 @@ def _place(entry: Entry, ordered: Sequence[Entry], axes: Sequence[_Axis]) -> int
         shared = next((axis for axis in axes if None not in _along(entry, axis) + _along(other, axis)), None)
         if other.path == entry.copy_of:
             return index + 1
+        if shared == ("epoch",) and entry.kind == "best" and other.epoch == entry.epoch and entry.copy_of is None:
+            shared = None  # It may be from any point of that epoch.
         if shared is not None and _along(other, shared) <= _along(entry, shared):
             return index + 1
         if shared is None and entry.copy_of is None and other.modified <= entry.modified:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -51,10 +51,9 @@ def own_logs_first(history: History, given: Sequence[Log]) -> tuple[Sequence[Log
     return [*own, *(log for log in history.logs if log not in own)], () if own else given
 
 
-def with_scores(entries: Sequence[Entry], logs: Sequence[Log], given: Sequence[Log] = ()) -> list[Entry]:
-    """A file that the user gave comes first, then the checkpoint's own scores, then the logs, then its name."""
+def _row_finder(entries: Sequence[Entry], logs: Sequence[Log]) -> Callable[..., Mapping[str, float]]:
     saves_in_epoch = Counter((entry.series, entry.epoch) for entry in entries if entry.is_own)
-    by_step = {log.path for log in (*logs, *given) if log.axis == "step"}
+    by_step = {log.path for log in logs if log.axis == "step"}
     # `checkpoint_7.pt` does not say what it counts. It is epochs if only they are logged, and all its numbers are.
     bare = {entry.number for entry in entries if entry.epoch is None and _is_bare_count(entry)}
 
@@ -68,6 +67,23 @@ def with_scores(entries: Sequence[Entry], logs: Sequence[Log], given: Sequence[L
             return log.rows.get(entry.number or 0, {}) if _is_bare_count(entry) and bare <= log.rows.keys() else {}
         return log.rows.get(_logged_epoch(entry, log), {}) if saves_in_epoch[entry.series, entry.epoch] <= 1 else {}
 
+    return row
+
+
+def unmatched(entries: Sequence[Entry], given: Sequence[Log]) -> list[str]:
+    """A note if the user's file scores none of these, lest other scores be taken for its."""
+    if not given or not any(entry.is_own for entry in entries):
+        return []
+    row = _row_finder(entries, given)
+    if any(row(entry, log, is_own_log=False) for entry in entries for log in given):
+        return []
+    axes = " or ".join(log.axis for log in given)
+    return [f"{given[0].path} is not used: it goes by {axes}, and has no row for a checkpoint's {axes}"]
+
+
+def with_scores(entries: Sequence[Entry], logs: Sequence[Log], given: Sequence[Log] = ()) -> list[Entry]:
+    """A file that the user gave comes first, then the checkpoint's own scores, then the logs, then its name."""
+    row = _row_finder(entries, (*logs, *given))
     scored: dict[Path, Entry] = {}
     for entry in sorted(entries, key=lambda each: each.copy_of is not None):
         in_run = entry.kind not in ("final", "unnumbered")

@@ -21,7 +21,7 @@ from ckpttool.runs.candidates import Candidate, examine
 from ckpttool.runs.copies import mark_copies
 from ckpttool.runs.naming import Pattern
 from ckpttool.runs.ordering import in_order
-from ckpttool.runs.scores import own_logs_first, read_history, recorded_best, with_scores
+from ckpttool.runs.scores import own_logs_first, read_history, recorded_best, unmatched, with_scores
 from ckpttool.runs.series import classify
 from ckpttool.storage import removal
 from ckpttool.storage.files import Listing, is_link, is_remote, lexists, require_answered
@@ -224,7 +224,10 @@ def survey_of(root: Probe, patterns: Sequence[str] = (), metrics_file: Path | No
     hops = _link_hops([*walk.links, *(file for each in found for m in each.members for file in m.entry.files)])
     runs = tuple(_as_run(each, given, hops) for each in found)
     require_answered(path)
-    return Survey(path, runs, tuple(walk.unfinished_prunes), tuple(walk.notes))
+    result = Survey(path, runs, tuple(walk.unfinished_prunes), tuple(walk.notes))
+    if given:
+        result.only_run("Give the folder of the one whose scores --metrics-file holds")
+    return result
 
 
 def _link_hops(paths: Sequence[Path]) -> list[tuple[Path, Path]]:
@@ -260,5 +263,5 @@ def _as_run(found: _Folder, given: Sequence[Log], hops: Sequence[tuple[Path, Pat
     logs, given = own_logs_first(history, given)
     entries = with_scores(entries, logs, given)
     best = recorded_best(entries, history.goals)
-    notes = (*found.notes, *(() if history.spare and (given or logs) else history.notes))
+    notes = (*found.notes, *(() if history.spare and (given or logs) else history.notes), *unmatched(entries, given))
     return Run(folder.path, tuple(entries), (*given, *logs), history.goals, best, notes, links)

@@ -53,6 +53,30 @@ def test_a_step_that_restarts_each_epoch(tmp_path):
     assert latest(tmp_path) == "epoch2_step300.pt"
 
 
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_an_epoch_that_restarts_when_training_resumes(tmp_path, is_copied):
+    for step, epoch in [(100, 1), (200, 2), (300, 0), (400, 1)]:
+        for name in ("step", "ema_step"):
+            age = step if is_copied else 500 - step
+            save(tmp_path / f"{name}_{step}.pt", step=step, epoch=epoch, resumable=name == "step", age=age)
+    assert latest(tmp_path) == "step_400.pt"
+
+
+def test_batch_numbers_that_each_epoch_writes_over(tmp_path):
+    for age, (step, epoch) in enumerate([(100, 4), (300, 3), (200, 3)]):
+        save(tmp_path / f"step_{step}.pt", step=step, epoch=epoch, age=age)
+    assert latest(tmp_path) == "step_100.pt"
+
+
+@pytest.mark.parametrize("name", ["gpt2-step{}.pth", "checkpoint_{}.pt"])
+def test_steps_within_one_epoch_are_a_series(tmp_path, name):
+    save(tmp_path / "best.pt", epoch=0, age=100)
+    for step in (900, 1000):
+        save(tmp_path / name.format(step), step, epoch=0, age=0)
+    assert listed(tmp_path)[name.format(900)] == "numbered"
+    assert latest(tmp_path) == name.format(1000)
+
+
 def test_each_name_pattern_is_a_series(tmp_path):
     for name in (
         "epoch_{}.pt",

@@ -21,6 +21,8 @@ def going(folder, policy=None, **options):
         {"warmup_step100.pt": {"step": 5000}, "warmup_step200.pt": {"step": 5000}},
         {"resnet_10epochs.pt": {}, "resnet_20epochs.pt": {}},
         {"epoch12_lr0.1.pt": {}, "epoch31_lr0.01.pt": {}},
+        {"epoch12_wd0.1.pt": {}, "epoch31_wd0.01.pt": {}},
+        {"warmup_epoch1.pt": {"epoch": 90}, "warmup_epoch5.pt": {"epoch": 90}},
         {"checkpoint_0.91.pt": {}, "checkpoint_0.52.pt": {}},
         {f"step_{step}-0000{shard}-of-00002.pt": {} for step in (1, 2) for shard in (1, 2)},
     ],
@@ -99,6 +101,26 @@ def test_delete_broken_with_a_pin_deletes_nothing_whole(tmp_path):
     for step in (1, 2, 3):
         save(tmp_path / f"step_{step}.pt")
     assert going(tmp_path, Policy(delete_broken=True, pin="step_1.pt")) == []
+
+
+def test_keep_0_leaves_more_than_a_base_model_with_a_higher_epoch(tmp_path):
+    save(tmp_path / "pretrained_epoch_90.pt", age=DAY)
+    for epoch in (1, 2):
+        save(tmp_path / f"epoch_{epoch}.pt", age=10 - epoch)
+    assert going(tmp_path, Policy(keep=0)) == ["epoch_1.pt"]
+
+
+def test_milestones_go_by_the_name_where_it_outruns_the_epoch(tmp_path):
+    for step in (500, 1000, 1500, 2000):
+        save(tmp_path / f"checkpoint_{step}.pt", step, epoch=step // 1200)
+    assert going(tmp_path, Policy(keep_every=1000)) == ["checkpoint_1500.pt", "checkpoint_500.pt"]
+
+
+def test_a_best_file_stands_for_no_milestone(tmp_path):
+    for step in (900, 1200, 1500, 1800):
+        save(tmp_path / f"step_{step}.pt", step, step=step)
+    save(tmp_path / "best.pt", step=1050)
+    assert going(tmp_path, Policy(keep_every=1000)) == ["step_1500.pt", "step_900.pt"]
 
 
 def test_a_later_stage_with_lower_epochs_is_the_latest(tmp_path):

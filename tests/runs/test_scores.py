@@ -216,3 +216,33 @@ def test_a_trackers_subfolder_is_read_if_it_is_the_only_one(tmp_path):
             writer.add_scalar("val_loss", 0.5, 100)
         assert scores(tmp_path) == wanted
     assert scores(tmp_path, metrics_file=next((tmp_path / "mine").iterdir())) == [0.5, None]
+
+
+@pytest.mark.parametrize(
+    ("text", "metric"),
+    [
+        ("step,split,loss\n100,val,0.2\n100,train,0.4\n200,val,0.3\n200,train,0.1\n", "val/loss"),
+        ("step,metric,value\n100,loss,0.2\n100,acc,0.9\n200,loss,0.3\n200,acc,0.8\n", "loss/value"),
+        ("step,split,loss\n100,val,0.2\n200,val,0.3\n", "loss"),
+    ],
+)
+def test_rows_of_one_step_that_are_of_different_things(tmp_path, text, metric):
+    (loop(tmp_path, [None, None]) / "metrics.csv").write_text(text)
+    assert scores(tmp_path, metric) == [0.2, 0.3]
+    assert best(tmp_path) == ["step_100.pt"]
+
+
+def test_a_metrics_file_is_of_one_run(tmp_path, cli):
+    for name in "ab":
+        loop(tmp_path / name, [0.1, 0.2, 0.3])
+    (table := tmp_path / "a/scores.csv").write_text("step,val_loss\n100,0.5\n200,0.25\n")
+    refused = cli("prune", tmp_path, "--recursive", "--keep-best", 1, "--metrics-file", table, "--yes", "--json")
+    assert (refused.code, refused.json["error"]["cause"]) == (2, "several_runs")
+    assert best(tmp_path / "a", metrics_file=table) == ["step_200.pt"]
+
+
+@pytest.mark.parametrize(("row", "is_used"), [("step,acc\n100,1", True), ("epoch,acc\n100,1", False)])
+def test_a_metrics_file_that_scores_nothing_says_so(tmp_path, row, is_used):
+    (table := loop(tmp_path, [0.1, 0.2]) / "scores.csv").write_text(row + "\n")
+    notes = ckpttool.best(tmp_path, metrics_file=table).notes
+    assert any("is not used: it goes by epoch" in note for note in notes) != is_used
