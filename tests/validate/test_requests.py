@@ -292,3 +292,13 @@ def test_weights_only_agrees_with_torch(saved, extra, protocol):
     check = only("weights_only", path, weights_only=True)
     assert (check.status == "pass") == loads
     assert ("argparse.Namespace" in check.message) == isinstance(extra, argparse.Namespace)
+
+
+@pytest.mark.parametrize("bias", [None, torch.ones(2).to_sparse()], ids=["none", "sparse"])
+def test_a_value_that_cannot_be_copied_into_a_parameter_fails(tmp_path, bias):
+    state = {"weight": torch.ones(2, 2), "bias": bias}
+    with pytest.raises(RuntimeError):
+        torch.nn.Linear(2, 2).load_state_dict(state)
+    torch.save(state, tmp_path / "a.pt")
+    (failure,) = validate(tmp_path / "a.pt", model=lambda: torch.nn.Linear(2, 2)).failures
+    assert (failure.cause, failure.details) == ("key_mismatch", ("not a dense tensor: bias",))

@@ -100,6 +100,9 @@ def check_model(
             result = _load(model, {name: shape for name, shape in have.items() if name not in misshapen}, versions)
     stored = {id(own[name]) for name in have if name in own}
     accounted_for = {*misshapen, *extras}
+    unfit = [name for name in extras if want.get(name) is not None and not name.endswith("_extra_state")]
+    sparse = [tensor.name for tensor in weights if tensor.layout.startswith("sparse")]
+    unfit += [name for name in sparse if want.get(name) is not None and own[name].layout == torch.strided]
     faults = {
         "missing": [
             f"{name}, tied to a stored tensor" if name in own and id(own[name]) in stored else name
@@ -108,6 +111,7 @@ def check_model(
         ],
         "unexpected": [*result.unexpected_keys, *(name for name in extras if name not in own and is_selected(name))],
         "wrong shape": [f"{n} is {list(have.get(n, ()))}, not {list(want.get(n) or ())}" for n in misshapen],
+        "not a dense tensor": unfit,
     }
     if any(faults.values()):
         return key_mismatch(outcomes, "load_state_dict(strict=True) would fail", faults, have, want)
