@@ -11,7 +11,7 @@ from typing import Any
 
 from ckpttool.compute.cast import Overflowed
 from ckpttool.compute.renaming import NO_RENAMING, Renaming, rename_tensors
-from ckpttool.compute.selection import DEFAULT_SELECTION, Selected, Selection, select_tensors
+from ckpttool.compute.selection import DEFAULT_SELECTION, Selected, Selection, select_tensors, with_packed_weights
 from ckpttool.compute.transforms import NO_TRANSFORM, Transform, overflow_error, transform_tensors
 from ckpttool.containers.tree_json import unwritable
 from ckpttool.model.checkpoint import Checkpoint
@@ -121,6 +121,8 @@ class Job:
         """`made_from` lists the sources of a checkpoint that was computed from several."""
         require_writable(self.destination)
         convert_paths.require_applicable(self.packaging, self.target)
+        if self.target != "torch" and not _is_whole(self.selection):  # Those carry packed weights where they lie.
+            checkpoint = with_packed_weights(checkpoint)
         selected = select_tensors(checkpoint, self.selection)
         checkpoint.require_whole(selected.roles)
         selected.require_matches(checkpoint)

@@ -101,6 +101,11 @@ def test_a_dynamically_quantized_model_keeps_its_packed_weights(cli, tmp_path):
     assert outcome.json["omitted"] == []
     other.load_state_dict(safe_load(tmp_path / "b.pt"))
     assert torch.equal(other(torch.ones(1, 4)), model(torch.ones(1, 4)))
+    flat = ("convert", tmp_path / "a.pt", tmp_path / "c.safetensors", "--json")
+    assert cli(*flat).json["error"]["cause"] == "cannot_hold"
+    assert cli(*flat, "--densify").code == 0
+    weight = ckpttool.open(tmp_path / "c.safetensors").state_dict()["0._packed_params._packed_params.0"]
+    assert torch.equal(weight, model[0].weight().dequantize())
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.binary(min_size=1)

@@ -200,6 +200,18 @@ def test_wrapper_prefixes_fail_a_pretrained_folder_but_not_a_bare_file(llama, ol
     assert failures(llama / "model.safetensors") == []
 
 
+@pytest.mark.parametrize("saved_tied", [False, True])
+def test_a_head_that_is_neither_tied_nor_stored_fails(tmp_path, saved_tied):
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=100, tie_word_embeddings=saved_tied, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    assert failures(tmp_path) == []
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": False}))
+    _, loading = transformers.LlamaForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert len(failures(tmp_path)) == len(loading["missing_keys"]) == saved_tied
+
+
 def test_a_scripts_own_config_is_checked_only_where_the_weights_show_it(tmp_path):
     layers = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), 2)
     for model, config, expected in (

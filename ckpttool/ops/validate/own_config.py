@@ -12,7 +12,7 @@ from ckpttool.model.phrases import some
 from ckpttool.model.tensor import Tensor
 from ckpttool.ops.validate.blocks import Sizes, Stack, embedding_rows, head_rows
 from ckpttool.ops.validate.irregular import is_irregular
-from ckpttool.ops.validate.pretrained import check_lora
+from ckpttool.ops.validate.pretrained import check_head, check_lora
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, Status
 from ckpttool.ops.validate.scopes import Scope, scopes_of, words_in
 from ckpttool.ops.validate.settings import Meaning, is_count
@@ -43,6 +43,7 @@ def check_own_config(checkpoint: Checkpoint) -> Iterator[Check]:
     else:
         weights = list(checkpoint.by_role("model").values())
         checks = [*_check_sizes(checkpoint, checkpoint.config, weights), *check_lora(checkpoint, weights)]
+        checks += check_head(checkpoint, weights)
         if not checks and "model_type" in checkpoint.config:
             checks = [outcomes.skipped("not_derivable", "the config sets no size that these weights are known to show")]
         yield from checks or [outcomes.skipped(NOT_APPLICABLE, "the config sets no layer count, width or vocabulary")]

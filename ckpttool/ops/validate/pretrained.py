@@ -10,6 +10,7 @@ from ckpttool.compute.renaming import wrappers_in
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.tensor import Tensor
+from ckpttool.ops.validate.blocks import embedding_rows
 from ckpttool.ops.validate.results import Check, Outcomes
 from ckpttool.ops.validate.settings import is_count
 
@@ -50,6 +51,20 @@ def _rank_for(module: str, patterns: Any) -> tuple[str, int] | None:
         except re.error:
             continue
     return None
+
+
+def check_head(checkpoint: Checkpoint, weights: Sequence[Tensor]) -> Iterator[Check]:
+    """A language model that was saved with a tied head, under a config that no longer ties it, gets a random one."""
+    config = checkpoint.config or {}
+    classes, vocabulary = config.get("architectures"), config.get("vocab_size")
+    if config.get("tie_word_embeddings") is not False or "peft_type" in config or not is_count(vocabulary):
+        return
+    if not (isinstance(classes, list) and any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in classes)):
+        return
+    wide = [tensor for tensor in weights if len(tensor.shape) > 1 and 2 * max(tensor.shape) >= config["vocab_size"]]
+    if len(wide) == 1 and embedding_rows(wide) and not any("head" in tensor.name for tensor in weights):
+        message = f"tie_word_embeddings is false, and the weights have no output head beside {wide[0].name}"
+        yield Outcomes(checkpoint.path, "vocabulary").failed("config_mismatch", message)
 
 
 def check_wrappers(checkpoint: Checkpoint) -> Iterator[Check]:
