@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 from ckpttool.compute.bands import in_bands
 from ckpttool.compute.checksums import Ledger
@@ -41,7 +42,7 @@ def compare(
 ) -> list[Comparison | None]:
     """Compare `comparable` pairs, over the elements that both sides have. Tied pairs are read once.
 
-    `quick` stops at the first pair that differs, and gives None for those after it.
+    `quick` stops at the first pair that differs, and gives None for those not yet reached.
     """
     if not pairs:
         return []
@@ -56,19 +57,18 @@ def compare(
     found: list[Comparison | None] = [None] * len(numbers)
     numbers.clear()
     equal: list[tuple[Row, range]] = []
-    ledger, stopped = Ledger(), None
+    ledger, is_read = Ledger(), [False] * len(rows)
     with closing(map_spans(partial(_compare, tolerance, quick), rows, resources, "comparing", ledger=ledger)) as spans:
         for index, (part, skipped) in spans:
-            row = rows[index]
+            row, is_read[index] = rows[index], True
             total = found[row.context] = _joined(found[row.context], part)
             if skipped:
                 equal.append((row, skipped))
             if quick and total.differs:
-                total.complete, stopped = False, index
+                total.complete = False
                 break
     # Damage must not be reported as a difference, so even a quick comparison checks the records that it read.
-    read = rows if stopped is None else rows[: stopped + 1]
-    ledger.require_sound((tensor for row in read for tensor in row.tensors), resources)
+    ledger.require_sound((tensor for row in compress(rows, is_read) for tensor in row.tensors), resources)
     _measure_equal_ranges(equal, found, resources)
     return [found[place] for place in places]
 

@@ -94,21 +94,24 @@ def map_spans(
     whole: bool = False,
     ledger: Ledger | None = None,
 ) -> Generator[tuple[int, Result], None, None]:
-    """The index of a row and the result for one of its spans, in order. An empty tensor has one empty span.
+    """The index of a row and the result for one of its spans, a row at a time and in order within it.
 
-    `whole` gives each row as one span, for work that cannot be split. The source's CRCs are checked after the last
-    result, so run this to its end; with a `ledger` they are only collected there, for the caller to check.
+    An empty tensor has one empty span. `whole` gives each row as one span, for work that cannot be split. The source's
+    CRCs are checked after the last result, so run this to its end; with a `ledger` they are only collected there.
     """
     for row in rows:
         for tensor in row.tensors:
             _require_bounded(tensor)
     collected, total_bytes = ledger or Ledger(), sum(row.numel * row.width for row in rows)
+    remote = any(is_remote(blob.path) for row in rows for blob in row.blobs())
+    # A store is read ahead, which is wasted unless the tensors are taken in the order in which they lie.
+    order = sorted(range(len(rows)), key=lambda index: _remote_place(rows[index])) if remote else range(len(rows))
     # Work on tiny tensors is nearly all the interpreter's, and threads would only take turns at its lock.
-    if resources.jobs is None and total_bytes < len(rows) * _TINY_ROW_BYTES and not any(map(_is_remote, rows)):
+    if resources.jobs is None and total_bytes < len(rows) * _TINY_ROW_BYTES and not remote:
         resources = replace(resources, jobs=1)
     batches = run_units(
         partial(_run_batch, work),
-        _batches(rows, whole),
+        _batches(rows, order, whole),
         resources,
         label=label,
         total_bytes=total_bytes,
@@ -134,11 +137,12 @@ def _require_bounded(tensor: Tensor) -> None:
             raise UnreadableError(path, "limit_exceeded", detail, "Leave it out with --exclude")
 
 
-def _batches(rows: Sequence[Row], whole: bool) -> Iterator[list[tuple[int, Span]]]:
+def _batches(rows: Sequence[Row], order: Sequence[int], whole: bool) -> Iterator[list[tuple[int, Span]]]:
     """Large tensors are split and small ones grouped, so that each unit is worth handing to a thread."""
     batch: list[tuple[int, Span]] = []
     size = 0
-    for index, row in enumerate(rows):
+    for index in order:
+        row = rows[index]
         numel, width = row.numel, row.width
         step = max(numel, 1)
         if numel * width > _SPAN_BYTES and not whole and not _is_sequential(row):
@@ -158,8 +162,8 @@ def _is_sequential(row: Row) -> bool:
     return any(blob.sequential for blob in row.blobs())
 
 
-def _is_remote(row: Row) -> bool:
-    return any(is_remote(blob.path) for blob in row.blobs())
+def _remote_place(row: Row) -> tuple[str, int]:
+    return next(((str(blob.path), blob.position) for blob in row.blobs() if is_remote(blob.path)), ("", 0))
 
 
 def _run_batch(

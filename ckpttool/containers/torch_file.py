@@ -112,6 +112,10 @@ class _LaterBlob(Blob):
     def label(self) -> str:
         return f"storage {self.key}"
 
+    @property
+    def position(self) -> int:
+        return self.file.position + self.start
+
     def read_into(self, offset: int, out: memoryview) -> None:
         self.gather((offset,), len(out), out)
 

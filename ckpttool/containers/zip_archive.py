@@ -45,6 +45,10 @@ class Member(Blob):
         return f"record {self.name}"
 
     @property
+    def position(self) -> int:
+        return self.archive.position + self.header_offset
+
+    @property
     def data_offset(self) -> int:
         """Found on first use: only the local header knows its padding, and listing must not seek to every member."""
         if not self._data_offset:

@@ -62,6 +62,11 @@ class Blob(ABC):
         return "the data"
 
     @property
+    def position(self) -> int:
+        """About where these bytes lie in their file, found without reading."""
+        return 0
+
+    @property
     def sequential(self) -> bool:
         """Whether going backwards means decoding again from the start."""
         return False

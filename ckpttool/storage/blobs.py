@@ -26,6 +26,10 @@ class Slice(Blob):
         self.parent.gather((self.start + offset for offset in offsets), size, out)
 
     @property
+    def position(self) -> int:
+        return self.parent.position + self.start
+
+    @property
     def sequential(self) -> bool:
         return self.parent.sequential
 

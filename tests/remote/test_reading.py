@@ -108,6 +108,14 @@ def test_values_come_once_and_in_large_ranges(web, cli, tmp_path):
     assert len(web.requests) < 70
 
 
+def test_values_that_lie_in_another_order_come_once(web, cli, tmp_path):
+    state = weights(40, 3 << 19)
+    torch.save(dict(sorted(state.items(), key=lambda item: item[0][::-1])), tmp_path / "model.pt")
+    save_file(state, file := web.folder / "model.safetensors")
+    assert cli("diff", tmp_path / "model.pt", f"{web.url}/model.safetensors", "--jobs", "1").code == 0
+    assert sum(web.sent) < 1.2 * file.stat().st_size
+
+
 def test_a_tensor_can_be_sent_to_another_process(web):
     save_file(state := weights(1, 99), web.folder / "model.safetensors")
     (tensor,) = ckpttool.open(f"{web.url}/model.safetensors").tensors
