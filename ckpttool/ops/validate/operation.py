@@ -1,0 +1,187 @@
+"""From the paths given to the checks of every checkpoint under them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.registry import read_checkpoint
+from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError, usage
+from ckpttool.model.phrases import some
+from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
+from ckpttool.model.run import Entry, Run
+from ckpttool.ops.opening import load_checkpoint, load_target
+from ckpttool.ops.validate.given_config import read_given_config
+from ckpttool.ops.validate.plan import Plan
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, Validation, is_outage
+from ckpttool.ops.validate.user_model import build_model
+from ckpttool.storage.files import PathLike, as_path, lexists, list_folder
+
+Input = TypeVar("Input")
+Target = PathLike | Checkpoint
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
+
+
+def validate(
+    paths: Target | Iterable[Target] = ".",
+    *,
+    config: Target | Mapping[str, Any] | None = None,
+    require: Sequence[str] = (),
+    against: Target | None = None,
+    model: str | Callable[[], Any] | None = None,
+    resumable: bool = False,
+    fingerprint: str | None = None,
+    weights_only: bool = False,
+    quick: bool = False,
+    strict: bool = False,
+    allow_nonfinite: Sequence[str] = (),
+    selection: Selection = DEFAULT_SELECTION,
+    resources: Resources = DEFAULT_RESOURCES,
+) -> Validation:
+    """Check checkpoints and run folders. The result is true if nothing failed.
+
+    Damage is a failed check, as is a check that was asked for and could not run. `CheckpointError` is raised only
+    for a mistake in the call, such as a path that does not exist. `model` is a function that builds a torch module,
+    or its name as "module:function".
+    """
+    targets = [paths] if isinstance(paths, (str, os.PathLike, Checkpoint)) else list(paths)
+    if not targets:
+        raise usage("no path was given", "Give at least one checkpoint or run folder")
+    if require and config is None:
+        raise usage("--require names fields of a config to compare", "Give that config with --config")
+    if fingerprint is not None and not fingerprint.strip():
+        raise usage("the fingerprint is an empty string", "Check that the variable is set")
+    plan = Plan(
+        config=_prepared(config, lambda source: read_given_config(source, resources)),
+        require=_several(require),
+        against=_prepared(against, lambda ref: ref if isinstance(ref, Checkpoint) else load_checkpoint(ref, resources)),
+        model=_prepared(model, build_model),
+        resumable=resumable,
+        fingerprint=fingerprint,
+        weights_only=weights_only,
+        quick=quick,
+        allow_nonfinite=_several(allow_nonfinite),
+        selection=selection,
+        resources=resources,
+    )
+    outcomes = [outcome for target in targets for outcome in _validate_target(target, plan)]
+    checks = [_strictly(each) if strict else each for each in outcomes if isinstance(each, Check)]
+    return Validation(tuple(checks), tuple(each for each in outcomes if isinstance(each, str)))
+
+
+def _several(texts: Sequence[str]) -> Sequence[str]:
+    return (texts,) if isinstance(texts, str) else tuple(texts)
+
+
+def _prepared(source: Any, read: Callable[[Any], Input]) -> Input | CheckpointError | None:
+    try:
+        return None if source is None else read(source)
+    except CheckpointError as error:
+        if _is_mistake(error, source):
+            raise
+        return error
+
+
+def _is_mistake(error: CheckpointError, source: Any) -> bool:
+    """Whether the fault is in the call or on this machine, and says nothing about any checkpoint."""
+    if error.cause in ("not_found", "permission_denied"):
+        return (
+            error.path is None
+            or not isinstance(source, (str, os.PathLike))
+            or as_path(source) not in error.path.parents
+        )
+    if error.cause == "missing_dependency":  # A store's package is needed to read at all; torch only for one check.
+        return isinstance(error, UnreadableError)
+    return error.cause in ("usage", "plugin_failed") or is_outage(error)
+
+
+def _strictly(check: Check) -> Check:
+    if check.status != "skipped" or check.cause == NOT_APPLICABLE:
+        return check
+    return replace(check, status="fail", message=f"skipped, which --strict does not allow: {check.message}")
+
+
+def _validate_target(target: Target, plan: Plan) -> Iterator[Check | str]:
+    """The checks, and notes as text."""
+    if isinstance(target, Checkpoint):
+        yield from _validate_checkpoint(target, plan)
+        return
+    outcomes = Outcomes(as_path(target), "structure")
+    try:
+        found = load_target(target, plan.resources)
+    except CheckpointError as error:
+        if _is_mistake(error, target) or isinstance(error, RefusedError):
+            raise
+        yield outcomes.error(error)
+        return
+    if isinstance(found, Checkpoint):
+        yield from _validate_checkpoint(found, plan)
+        if outcomes.path in found.path.parents:
+            yield from _validate_strays([outcomes.path], {*found.files}, plan)
+        return
+    results = [outcome for run in found for outcome in _validate_run(run, plan)]
+    claimed = {file for run in found for entry in run.entries for file in (entry.path, *entry.files)}
+    results += _validate_strays([outcomes.path, *(run.path for run in found)], claimed, plan)
+    yield from results
+    if not any(isinstance(outcome, Check) for outcome in results):
+        what = "finished checkpoint" if any(run.entries for run in found) else "checkpoint"
+        yield outcomes.failed("no_checkpoint", f"there is no {what} in this folder")
+
+
+def _validate_checkpoint(checkpoint: Checkpoint, plan: Plan) -> Iterator[Check | str]:
+    yield from plan.checks(checkpoint)
+    yield from (f"{checkpoint.path}: {note}" for note in checkpoint.notes)
+
+
+def _validate_run(run: Run, plan: Plan) -> Iterator[Check | str]:
+    yield from run.notes
+    for index, entry in enumerate(run.entries):
+        outcomes = Outcomes(entry.path, "structure")
+        if entry.status == "incomplete":
+            if later := _overtaken_by(entry, run.entries[index + 1 :]):
+                message = f"the save never finished ({entry.why}), and the run went on to {later.path.name}"
+                yield outcomes.failed(entry.error.cause if entry.error else "incomplete", message)
+            else:
+                yield f"{entry.path} was not checked, as it may still be being saved: {entry.why}"
+            continue
+        try:
+            checkpoint = read_checkpoint(Probe(entry.path, plan.resources.max_memory))
+        except CheckpointError as error:
+            yield outcomes.error(entry.error or error)
+            continue
+        is_export = entry.kind == "final" and any(e.kind != "final" and e.status == "complete" for e in run.entries)
+        results = list(_validate_checkpoint(checkpoint, replace(plan, resumable=False) if is_export else plan))
+        if entry.status == "damaged" and not any(isinstance(r, Check) and r.status == "fail" for r in results):
+            # Only the run shows it, as when a file that its neighbours all have is missing.
+            results[0] = outcomes.error(entry.error) if entry.error else outcomes.failed("corrupt", str(entry.why))
+        yield from results
+        if is_export and plan.resumable:
+            yield Outcomes(entry.path, "resumable").skipped(NOT_APPLICABLE, "a run's final model is not for resuming")
+
+
+def _validate_strays(folders: Iterable[Path], claimed: set[Path], plan: Plan) -> Iterator[Check | str]:
+    """Files that are named like checkpoints and are none. Some hold other data; others are damaged past telling."""
+    for folder in dict.fromkeys(folders):
+        others = []
+        for path in (folder / name for name in list_folder(folder).files if not name.startswith(".")):
+            if path.suffix in _CHECKPOINT_SUFFIXES and path not in claimed:
+                try:
+                    read_checkpoint(Probe(path, plan.resources.max_memory))
+                    others.append(path.name)
+                except CheckpointError as error:
+                    if lexists(path):  # A live job may have rotated it away.
+                        yield Outcomes(path, "structure").error(error)
+        if others:
+            yield f"{folder}: not taken for checkpoints, and checked only if given by name: {some(others)}"
+
+
+def _overtaken_by(entry: Entry, later: Sequence[Entry]) -> Entry | None:
+    """A later save of the same series that has finished, which shows that this one is no longer in progress."""
+    finished = (each for each in later if each.status == "complete" and each.series == entry.series)
+    return next((each for each in finished if each.kind == entry.kind == "numbered"), None)
