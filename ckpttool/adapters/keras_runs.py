@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ckpttool.adapters.logs import CHECKPOINT_FOLDERS, LogReader, disagree, table_logs
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.words import is_score_name, words
+from ckpttool.adapters.words import is_score_name, is_setting_name, words
 from ckpttool.containers.text import decode_text
-from ckpttool.model.history import History
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.history import History, Log
 from ckpttool.model.regex import regex
 
 ENDING = regex(r"(\.weights)?\.(keras|h5|hdf5)$|\.weights\.json$")
@@ -92,7 +96,7 @@ def epoch_of(file: Probe) -> int | None:
     return numbering.epoch if numbering else None
 
 
-def read_history(folder: Probe) -> History:
+def read_history(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
     """CSVLogger's file has any name, so it is told by its header. It counts epochs from 0, and file names from 1."""
     reader = LogReader()
     for place in _log_places(folder):
@@ -107,7 +111,36 @@ def read_history(folder: Probe) -> History:
         names = ", ".join(log.path.name for log in reader.logs)
         reader.notes.append(f"{names} give different scores for one epoch, so none is used; keep only this run's here")
         reader.logs.clear()
+    reader.logs = [_without_other_trainings(log, checkpoints) for log in reader.logs]
     return reader.finish()
+
+
+def _without_other_trainings(log: Log, checkpoints: Sequence[Checkpoint]) -> Log:
+    """A second `fit` logs the same epochs again. A row that lacks the score in a file's name is not that file's."""
+    named = [(each.epoch, _scores_in(each.path.name)) for each in checkpoints if each.epoch in log.rows]
+    uses = Counter(text for _, scores in named for text in scores)
+    foreign = set()
+    for epoch, scores in named if len(named) > 1 else ():
+        values = log.rows[epoch or 0].values()
+        may_be_settings = all(uses[text] > 1 for text in scores)
+        if not may_be_settings and not any(_rounds_to(value, text) for text in scores for value in values):
+            foreign.add(epoch)
+    return replace(log, rows={epoch: row for epoch, row in log.rows.items() if epoch not in foreign})
+
+
+def _scores_in(name: str) -> set[str]:
+    """The decimals in a name, but for those right after a word such as `lr`."""
+    labelled = ((re.split(r"\d", name[: n.start()])[-1], n[0]) for n in _NUMBER.finditer(name) if n["score"])
+    return {text for label, text in labelled if not is_setting_name(label)}
+
+
+def _rounds_to(value: float, text: str) -> bool:
+    named = float(text)
+    if not (math.isfinite(named) and math.isfinite(value)):
+        return str(abs(named)) == str(abs(value))
+    digits, _, exponent = text.partition("e")
+    last_place = 10.0 ** min(int(exponent or 0) - len(digits.partition(".")[2]), 300)
+    return math.isclose(abs(value), abs(named), rel_tol=1e-6, abs_tol=last_place * 0.51)
 
 
 def _log_places(folder: Probe) -> Iterator[Probe]:

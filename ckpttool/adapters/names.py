@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from ckpttool.adapters.words import is_score_name, is_setting_name, words
+from ckpttool.adapters.words import direction_of, is_score_name, is_setting_name, words
 from ckpttool.model.regex import regex
 
 # Only known endings are cut, since a name such as checkpoint_0.5.pth has dots of its own.
@@ -37,8 +37,9 @@ _EPOCH = (
 _SAVE = (regex(f"{_START}{_SAVE_WORD}{_JOIN}{_DECIMAL}(?![-_]of[-_])(?![A-Za-z])"),)
 _SCORE = regex(
     r"(?P<name>[A-Za-z][\w/@]*?)(?P<join>[-_=]?)"
-    r"(?P<value>(?<![\d.])(?:(?<=[-=_])-)?\d+\.\d+(?:e-?\d+)?|(?<==)(?:nan|-?\d+e-?\d+))"
+    r"(?P<value>(?<![\d.])(?:(?<=[-=_])-)?\d+\.\d+(?:e-?\d+)?|(?<==)(?:nan|-?inf(?![A-Za-z])|-?\d+(?:e-?\d+|(?![\dA-Za-z]))))"
 )
+_SPLITS = {"train", "val", "valid", "validation", "eval", "dev", "test"}
 _MAY_BE_NEGATIVE = {"reward", "return"}
 
 
@@ -83,12 +84,18 @@ def parse_name(name: str) -> NameFacts:
         rest = rest[:start] + " " * (end - start) + rest[end:]
     metrics = {}
     for match in _SCORE.finditer(rest):
-        if is_score_name(match["name"]) and not is_setting_name(match["name"]):
+        if _is_score(match["name"], match["value"]):
             spans.append(match.span("value"))
             # In `reward-9.1`, nothing tells a minus sign from a separator.
             if match["join"] != "-" or _MAY_BE_NEGATIVE.isdisjoint(words(match["name"])):
                 metrics[_score_name(match["name"])] = float(match["value"])
     return NameFacts(step, epoch, count, metrics, tuple(sorted(spans)))
+
+
+def _is_score(name: str, value: str) -> bool:
+    if value.lstrip("-").isdigit():  # `val_loss=12` is one, but `precision=16` and `val_fold=2` are settings.
+        return not _SPLITS.isdisjoint(words(name)) and direction_of(name) is not None and not is_setting_name(name)
+    return is_score_name(name) and not is_setting_name(name)
 
 
 def _score_name(text: str) -> str:

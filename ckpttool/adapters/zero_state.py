@@ -142,6 +142,9 @@ def _refuse_by_names(folder: Probe) -> None:
         raise _refusal(folder.path, "tensor parallelism")
     if "offloaded_tensors" in folder.listing.folders:
         raise _refusal(folder.path, "NVMe offload")
+    is_sliced = any(_RANK.search(name) for name in names)  # At the other stages, the stored weights are whole.
+    if "zero" in folder.listing.folders and is_sliced and not any(name.endswith(_OPTIM_STATES) for name in names):
+        raise _refusal(folder.path, "the universal layout")
 
 
 def _refuse_by_state(path: Path, state: dict[Any, Any]) -> None:

@@ -19,6 +19,7 @@ class Problem:
     error: CheckpointError
     roles: tuple[Role, ...] = ROLES  # Whose tensors are missing or in doubt.
     unreadable: bool = True  # False when every file opens, but they contradict each other.
+    spare: tuple[Path, ...] = ()  # Files that may hold a whole second copy of the weights that are in doubt.
 
 
 @dataclass(frozen=True)

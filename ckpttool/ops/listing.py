@@ -78,6 +78,9 @@ def listing_of(path: Path, runs: Sequence[Run], notes: Sequence[str] = ()) -> Ru
             latest.add(entry.path)
         with suppress(RefusedError):  # Which metric, or which way, is not plain: nothing is marked.
             if (objective := ranking.choose_objective(run.path, [run], None, None)) is not None:
-                best |= {each.path: objective.metric for each in ranking.ranked(ranking.contenders(run), objective)[:1]}
+                for winner in ranking.ranked(ranking.contenders(run), objective)[:1]:
+                    lost = ranking.lost_best([run], objective, winner)
+                    copy = lost.best_file(objective.metric, or_plain=True) if lost else None
+                    best[(copy or winner).path] = objective.metric
     metrics = {run.path: tuple(ranking.main_metrics([run])) for run in runs}
     return RunListing(path, tuple(runs), frozenset(latest), best, metrics, tuple(notes_of(runs, notes)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,6 @@ from ckpttool.model.run import Entry, Run
 from ckpttool.ops.listing import find_runs, notes_of
 from ckpttool.runs import ranking
 from ckpttool.runs.ordering import written_later
-from ckpttool.runs.ranking import Objective
 from ckpttool.runs.survey import Survey
 from ckpttool.storage.files import PathLike, as_path
 
@@ -140,8 +138,15 @@ def _winners(
         return [], [*notes, f"no checkpoint{since} has a {objective.metric} that is a number"]
     if unscored := sum(objective.metric not in entry.metrics for entry in eligible):
         notes.append(f"{unscored:,} of {len(eligible):,} checkpoints have no {objective.metric}, and were not ranked")
-    notes += _better_in_logs(runs, objective, winners[0], min_step)
-    return [Pick(entry, objective.metric, objective.mode, entry.metrics[objective.metric]) for entry in winners], notes
+    picks = [Pick(entry, objective.metric, objective.mode, entry.metrics[objective.metric]) for entry in winners]
+    if lost := ranking.lost_best(runs, objective, winners[0], min_step):
+        where = f"at {lost.axis} {lost.count:.12g}" + (f" of {lost.run.path}" if len(runs) > 1 else "")
+        lack = "has no checkpoint"
+        if min_step is None and (copy := lost.best_file(objective.metric, or_plain=metric is None)):
+            picks.insert(0, Pick(copy, objective.metric, objective.mode))
+            lack = "has no numbered checkpoint, so this goes by the best file's name"
+        notes.append(f"the best logged {objective.metric}, {lost.value:g} {where}, {lack}")
+    return picks, notes
 
 
 def _by_name(path: Path, runs: Sequence[Run], metric: str | None, mode: Mode | None) -> tuple[list[Pick], list[str]]:
@@ -154,24 +159,6 @@ def _by_name(path: Path, runs: Sequence[Run], metric: str | None, mode: Mode | N
         choice = f"; {len(named):,} files are named best, so choose with --metric" if named else ""
         return [], [f"{lack}{choice or '; --metrics-file gives scores by step or epoch'}"]
     return [Pick(named[0], watched, mode)], [f"{lack}, so this goes by the file's name"]
-
-
-def _better_in_logs(runs: Sequence[Run], objective: Objective, winner: Entry, min_step: float | None) -> list[str]:
-    sign, top = (1 if objective.mode == "min" else -1), winner.metrics[objective.metric]
-    rows = []
-    for run in runs:
-        saved = {(axis, getattr(entry, axis)) for entry in ranking.contenders(run) for axis in ("step", "epoch")}
-        saved |= {("step", entry.log_step) for entry in ranking.contenders(run)}
-        log = next((log for log in run.logs if any(objective.metric in row for row in log.rows.values())), None)
-        for count, row in log.rows.items() if log else ():
-            value = row.get(objective.metric, math.nan)
-            is_better = sign * value < sign * top and not math.isclose(value, top, rel_tol=1e-5)
-            if log and is_better and count >= (min_step or 0) and (log.axis, count) not in saved:
-                rows.append((sign * value, count, log.axis, f" of {run.path}" if len(runs) > 1 else ""))
-    if not rows:
-        return []
-    value, count, axis, where = min(rows)
-    return [f"the best logged {objective.metric}, {sign * value:g} at {axis} {count:.12g}{where}, has no checkpoint"]
 
 
 def _one_series(found: Survey) -> tuple[Run, list[Entry]]:

@@ -14,7 +14,7 @@ from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.retention import Decision, Policy, decide, whole_series
 from ckpttool.runs.ordering import written_later
-from ckpttool.runs.ranking import Objective
+from ckpttool.runs.ranking import Objective, ranked
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,9 @@ class Soundness:
             also: dict[Path, str] = {}
             for line in self._needs(decision):
                 also |= self._secure(line, decision, read)
+            for line in whole_series(self.run, self.policy).values() if read and self.policy.keep_best else ():
+                for objective in self.objectives:
+                    also |= self._secure_best(ranked(line, objective), decision, objective.metric)
             if self.run is known:
                 return decide(self.run, self.policy, self.objectives, self.now, also)
 
@@ -104,6 +107,18 @@ class Soundness:
         if going:
             self.warnings.append(f"no checkpoint like {line[-1].path} passes a full read, so all of them stay")
         return {entry.path: "none of its series passes a full read" for entry in going}
+
+    def _secure_best(self, ranking: Sequence[Entry], decision: Decision, metric: str) -> dict[Path, str]:
+        """A good score does not vouch for the weights, so the best one that passes stays."""
+        if all(entry.path in decision.reasons for entry in ranking):
+            return {}
+        for entry in ranking:
+            if (verdict := self._verdict(entry)).damaged is not None:
+                break
+            if verdict.flaw is None:
+                why = f"best good one by {metric}: {ranking[0].name} has {self._verdicts[ranking[0].path].flaw}"
+                return {} if entry.path in decision.reasons else {entry.path: why}
+        return {}
 
     def _verdict(self, entry: Entry) -> _Verdict:
         if entry.path not in self._verdicts:

@@ -76,7 +76,7 @@ def examine(probe: Probe, run: Path, save: Save | None = None) -> Candidate:
         modified=modified,
         is_folder=is_folder,
         resumable=checkpoint is not None and checkpoint.resume_obstacle is None and not unfinished,
-        has_weights=bool(weights) and sound if checkpoint else _any_whole_weights(files, probe),
+        has_weights=bool(weights) if sound else _any_whole_weights(files, probe, checkpoint),
         why=unfinished or (_brief(error, probe.path) if error else None),
         error=error,
         stamps=tuple(each for each in map(stamp, files) if each is not None),
@@ -88,8 +88,10 @@ def examine(probe: Probe, run: Path, save: Save | None = None) -> Candidate:
     return Candidate(entry, save, summary, structure, bool(checkpoint.tensors))
 
 
-def _any_whole_weights(files: tuple[Path, ...], unread: Probe) -> bool:
+def _any_whole_weights(files: tuple[Path, ...], unread: Probe, in_part: Checkpoint | None) -> bool:
     """A save that cannot be read as one, as when its index was never written, may still have a whole weights file."""
+    if in_part is not None:  # Then it is known which of its files are mere shards.
+        files = tuple(file for problem in in_part.problems for file in problem.spare)
     for file in files:
         with suppress(CheckpointError):
             if file != unread.path and read_checkpoint(Probe(file, unread.max_memory)).parameters:

@@ -52,6 +52,16 @@ def is_temporary(name: str) -> bool:
     return bool(found) and (found[0] == "tmp" or found[-1] in _TEMPORARY or name.endswith((".part", ".tmp")))
 
 
+def is_mid_epoch(name: str) -> bool:
+    """Such as timm's `recovery-9-100.pth.tar`, which records the epoch that it broke into."""
+    return not {"recovery", "interrupt", "interrupted"}.isdisjoint(words(name))
+
+
+def before_clash(name: str) -> str | None:
+    """The `model.ckpt` that was taken when Lightning wrote `model-v1.ckpt`."""
+    return _CLASH_SUFFIX.sub("", name) if _CLASH_SUFFIX.search(name) else None
+
+
 def _subject(name: str) -> list[str]:
     return [word for word in words(stem_of(name)) if word not in _COUNTING]
 

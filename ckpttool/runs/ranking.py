@@ -13,6 +13,7 @@ from ckpttool.adapters.words import direction_of, words
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Mode
 from ckpttool.model.run import Entry, Run
+from ckpttool.runs.naming import names_only_a_checkpoint
 from ckpttool.runs.ordering import REUSE_SECONDS
 
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev"}
@@ -32,9 +33,22 @@ def split_metric(text: str) -> tuple[str, Mode | None]:
 
 
 def contenders(run: Run) -> list[Entry]:
-    """The whole checkpoints with weights. A final or unnumbered model stands only where there is no other."""
+    """The whole checkpoints with weights. A final or unnumbered model stands only where there is no other, or where
+    the run's records show that it is one of its saves under another name."""
     whole = [entry for entry in run.entries if entry.status == "complete" and entry.has_weights]
-    return [entry for entry in whole if entry.is_own] if any(entry.is_own for entry in whole) else whole
+    steps = {entry.step for entry in whole if entry.is_own}
+    return [e for e in whole if e.is_own or (e.step not in steps and _is_on_record(e, run))] if steps else whole
+
+
+def _is_on_record(entry: Entry, run: Run) -> bool:
+    """Whether it is the recorded best, or holds the very score that the run logged at its step."""
+    if entry.step is None or entry.copy_of is not None:
+        return False
+    if run.recorded_best.get(entry.path):
+        return True
+    step = entry.step if entry.log_step is None else entry.log_step
+    rows = (log.rows.get(step, {}) for log in run.logs if log.axis == "step" and entry.kind == "unnumbered")
+    return any(math.isclose(v, row.get(k, math.nan), rel_tol=1e-6) for row in rows for k, v in entry.metrics.items())
 
 
 def ranked(entries: Iterable[Entry], objective: Objective) -> list[Entry]:
@@ -54,6 +68,41 @@ def named_best(entries: Iterable[Entry], metric: str | None) -> list[Entry]:
         return best
     names = {_squashed(f"best{word}{metric}{ending}") for word in ("model", "") for ending in ("", "model")}
     return [entry for entry in best if _squashed(stem_of(entry.name)) in names]
+
+
+@dataclass(frozen=True)
+class LostBest:
+    """A logged score that no checkpoint has."""
+
+    run: Run
+    axis: str
+    count: float
+    value: float
+
+    def best_file(self, metric: str, or_plain: bool) -> Entry | None:
+        """A best file often records no step, and outlives the checkpoint that it was a copy of."""
+        unscored = [entry for entry in self.run.entries if entry.is_own and not entry.metrics]
+        plain = [entry for entry in unscored if or_plain and names_only_a_checkpoint(entry.name)]
+        named = named_best(unscored, metric) or named_best(plain, None)
+        return named[0] if len(named) == 1 else None
+
+
+def lost_best(
+    runs: Sequence[Run], objective: Objective, winner: Entry, min_step: float | None = None
+) -> LostBest | None:
+    """The best of the logged scores that beat the winner's."""
+    sign, top = (1 if objective.mode == "min" else -1), winner.metrics[objective.metric]
+    rows = []
+    for run in runs:
+        saved = {(axis, getattr(entry, axis)) for entry in contenders(run) for axis in ("step", "epoch")}
+        saved |= {("step", entry.log_step) for entry in contenders(run)}
+        log = next((log for log in run.logs if any(objective.metric in row for row in log.rows.values())), None)
+        for count, row in log.rows.items() if log else ():
+            value = row.get(objective.metric, math.nan)
+            is_better = sign * value < sign * top and not math.isclose(value, top, rel_tol=1e-5)
+            if log and is_better and count >= (min_step or 0) and (log.axis, count) not in saved:
+                rows.append(LostBest(run, log.axis, count, value))
+    return min(rows, key=lambda each: (sign * each.value, each.count), default=None)
 
 
 def scored_metrics(runs: Sequence[Run]) -> list[str]:
@@ -138,11 +187,13 @@ def known_metric(path: Path, runs: Sequence[Run], metric: str) -> str:
 def newest(run: Run) -> Entry | None:
     """The newest whole checkpoint that can be resumed from, else the newest whole one."""
     entries = contenders(run)
-    if len(entries) > 1 and not entries[0].is_own:
+    if len(entries) > 1 and not any(entry.is_own for entry in entries):
         finals = [entry for entry in entries if entry.kind == "final"]
         entries = (
             entries if all(entry.position is not None for entry in entries) else finals if len(finals) == 1 else []
         )
+    elif len(entries) > 1:  # A final model is listed last, whatever its step.
+        entries = [entry for entry in entries if entry.kind != "final"]
     # A best file with no step in it was written at some earlier point, whatever its place in the listing.
     entries = [entry for entry in entries if entry.kind != "best" or entry.position is not None] or entries
     entries = [entry for entry in entries if entry.resumable] or entries

@@ -17,6 +17,7 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.run import Entry
+from ckpttool.runs.naming import is_mid_epoch
 
 _STATES_FOR_HISTORY = 3
 
@@ -61,7 +62,7 @@ def _row_finder(entries: Sequence[Entry], logs: Sequence[Log]) -> Callable[..., 
         if log.axis == "step":
             step = entry.step if entry.log_step is None or not is_own_log else entry.log_step
             return {} if step is None else log.rows.get(step, {})
-        if entry.step is not None and log.path in by_step:
+        if (entry.step is not None and log.path in by_step) or is_mid_epoch(entry.path.name):
             return {}
         if entry.epoch is None:
             return log.rows.get(entry.number or 0, {}) if _is_bare_count(entry) and bare <= log.rows.keys() else {}

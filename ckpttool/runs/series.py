@@ -29,8 +29,11 @@ def classify(candidates: Sequence[Candidate], patterns: Sequence[Pattern]) -> tu
         vouched += _follow_pattern([each for each in candidates if id(each) not in taken], pattern)
         taken = set(map(id, vouched))
     rest = [each for each in candidates if id(each) not in taken and _may_be_checkpoint(each)]
+    outlived = {naming.before_clash(each.name) for each in rest}
     for candidate in rest:
-        candidate.update(kind=naming.special_kind(candidate.name) or "unnumbered")
+        kind = naming.special_kind(candidate.name)
+        is_one_of_several = kind == "final" and candidate.name in outlived
+        candidate.update(kind="unnumbered" if kind is None or is_one_of_several else kind)
     notes = _number_by_words(rest)
     notes += _number_by_contents([each for each in rest if each.entry.kind == "unnumbered"])
     readable = {each.entry.series for each in rest if each.summary is not None and each.entry.series}

@@ -53,6 +53,8 @@ class Keeper:
                 detail = f"step {step} cannot be saved, as the run already has step {existing}"
                 remedy = "Call resume() first, go back past it with resume(source=...), or train in another folder"
                 raise RefusedError(path, "step_exists", detail, remedy)
+        if (taken := self._folder.path / f"step_{step}").is_file():
+            raise RefusedError(taken, "step_exists", f"step {step} cannot be saved, as a file has its name", "Move it")
         self._snapshot = Snapshot(copy=self._background, previous=self._snapshot)
         return saving.capture(state, dicts, self._snapshot)
 

@@ -93,3 +93,13 @@ def test_a_best_subfolder_is_part_of_the_run(tmp_path):
         0.25,
         3,
     )
+
+
+@pytest.mark.parametrize("save_last", [True, False])
+@pytest.mark.parametrize(("template", "best"), [("{val_loss:.2f}", "val_loss=0.25.ckpt"), ("model", "model-v1.ckpt")])
+def test_files_whose_names_have_no_count_are_ranked_and_never_pruned(tmp_path, template, best, save_last):
+    saver = {"dirpath": "ck", "monitor": "val_loss", "filename": template, "save_last": save_last}
+    train(tmp_path, logger=None, savers=[saver])
+    assert ckpttool.best(tmp_path).path.name == best
+    assert ckpttool.latest(tmp_path).checkpoints[0].entry.step == 8
+    assert not ckpttool.prune(tmp_path, Policy(keep=1)).delete

@@ -306,3 +306,10 @@ def test_a_prune_from_outside_spares_the_best_of_each_metric(tmp_path, state, st
             checkpoints.save(step, state, metrics={"loss": loss, "acc": acc})
     ckpttool.prune(tmp_path, ckpttool.Policy(keep=1), apply=True)
     assert steps_in(tmp_path) == [2, 4, 5]
+
+
+def test_a_file_in_the_way_of_a_save_is_named(tmp_path):
+    (tmp_path / "step_5").write_text("notes")
+    with Checkpointer(tmp_path) as checkpoints, pytest.raises(CheckpointError, match="a file has its name"):
+        checkpoints.save(5, {"model": torch.nn.Linear(1, 1)})
+    assert (tmp_path / "step_5").read_text() == "notes"

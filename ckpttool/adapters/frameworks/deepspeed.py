@@ -17,6 +17,7 @@ from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 
 LATEST = "latest"
+_WHOLE_MODEL = "mp_rank_00_model_states.pt"
 _TAG = regex(r"global_step(\d{1,18})")
 _RANK_FILE = regex(r"(\w*mp_rank_\d+_(model|optim)|layer_\d+(-model_\d+)?-model)_states\.pt")
 
@@ -44,6 +45,9 @@ class DeepSpeed(Adapter):
             if error.cause != "missing_shard":
                 raise
             draft.problems.append(Problem(error))
+        # Below stage 3, this file has all the weights as stored, whatever became of the ranks' shares.
+        stored = tuple(file.path for file in files if file.name == _WHOLE_MODEL)
+        draft.problems = [replace(problem, spare=stored) for problem in draft.problems]
         lacks_files = any(problem.error.cause == "missing_shard" for problem in draft.problems)
         lacks_shares = bool(draft.state.get("param_shapes")) and not draft.state.get("optimizer")
         if probe.is_folder and (lacks_files or lacks_shares) and _is_past_latest(probe):

@@ -81,7 +81,7 @@ class Keras(Adapter):
                 yield from (Save(file, file.name, (file,)) for file in parts)
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        return read_history(folder)
+        return read_history(folder, checkpoints)
 
     def checks(self, checkpoint: Checkpoint) -> Iterable[Finding]:
         if "index" in checkpoint.state and not checkpoint.problems:

@@ -60,7 +60,7 @@ class Lightning(Adapter):
         for name in filter(_CUT_AT_SLASH.fullmatch, folder.listing.folders):
             path = folder.path / name
             with suppress(CheckpointError):
-                files = [] if path.is_symlink() else files_under(path)
+                files = [] if path.is_symlink() else [file for file in files_under(path) if file.name[0] != "."]
                 if all(_REST_OF_NAME.fullmatch(file.relative_to(path).as_posix()) for file in files):
                     for file in files:
                         whole_name = file.relative_to(folder.path).as_posix()

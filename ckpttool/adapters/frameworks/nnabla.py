@@ -10,6 +10,7 @@ from typing import Any
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.draft import Draft, missing_file
 from ckpttool.adapters.logs import LogReader
+from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import hdf5_file, nnabla_protobuf
@@ -24,6 +25,7 @@ from ckpttool.model.tensor import Role, Tensor
 
 _INDEX_NAME = regex(r"checkpoint_(\d{1,18})\.json")
 _MEMBER_NAME = regex(r"(?:.*_)?(?:params|states)_(\d{1,18})\.h5")
+_NUMBERED = regex(r"[-_]\d+\.")
 _NNP_MARK = "nnp_version.txt"
 _SERIES = ".series.txt"
 _SOLVERS = {
@@ -70,18 +72,22 @@ class Nnabla(Adapter):
         named = {step: _named_files(folder / name) for step, name in indexes.items()}
         # Without an index, only names that this run's own saves use are taken for parts of one.
         shapes = {re.sub(r"\d+\.h5$", "", name) for names in named.values() for name in names or ()}
+        # An index that was copied to `best.json` or the like needs the files that it names.
+        copies = [name for name in folder.listing.files if members and _is_renamed_index(folder / name)]
+        theirs = {name: _named_files(folder / name) or [] for name in copies}
+        yield from (Save(folder.path / name, name, _files(folder, name, theirs[name])) for name in copies)
         for step in sorted({*indexes, *members}):
             index, names = indexes.get(step, f"checkpoint_{step}.json"), named.get(step)
             unfinished = None
             if names is None:
                 names = [n for n in members.get(step, ()) if not shapes or re.sub(r"\d+\.h5$", "", n) in shapes]
+                names = [n for n in names if step in indexes or not any(n in each for each in theirs.values())]
                 if not any("states_" in name for name in names):  # Written first. Parameters alone are an export.
                     continue
                 if not shapes and step not in indexes and not any(self.claims(folder / name) for name in names):
                     continue
                 unfinished = f"{index}, which is written last, is {'not whole' if step in indexes else 'missing'}"
-            files = tuple(folder.path / name for name in dict.fromkeys((index, *names)) if name in folder.files)
-            yield Save(folder.path / index, "checkpoint_N.json", files, step=step, unfinished=unfinished)
+            yield Save(folder.path / index, "checkpoint_N.json", _files(folder, index, names), step, None, unfinished)
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
         reader = LogReader()
@@ -89,6 +95,21 @@ class Nnabla(Adapter):
             if name.endswith(_SERIES):
                 reader.add(folder, name, _monitor_log)
         return reader.finish()
+
+
+def _files(folder: Probe, index: str, names: Iterable[str]) -> tuple[Path, ...]:
+    """An edited index may name a `pretrained.h5`, which is no save's to take with it."""
+    own = dict.fromkeys((index, *(name for name in names if _NUMBERED.search(name) or parse_name(name).spans)))
+    return tuple(folder.path / name for name in own if name in folder.files)
+
+
+def _is_renamed_index(file: Probe) -> bool:
+    if not file.name.endswith(".json") or _INDEX_NAME.fullmatch(file.name):
+        return False
+    try:  # A script's settings may have a `params_path` too.
+        return _is_index(file) and "current_iter" in read_json_object(file.path)
+    except CheckpointError:
+        return False
 
 
 def _monitor_log(path: Path) -> Log:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -72,11 +73,13 @@ def _entries(state: Any) -> list[dict[str, Any]]:
 
 def _rows(state: Any, only_step: float | None = None) -> dict[float, dict[str, float]]:
     rows: dict[float, dict[str, float]] = {}
+    ended = -1.0
     for entry in _entries(state):
-        if "train_runtime" in entry:  # The closing summary. Evaluations after it may be of the reloaded best model.
-            break
         step = number_in(entry.get("step"))
-        if step is not None and only_step in (None, step):
+        # The closing summary. Until training goes on, evaluations may be of the reloaded best model.
+        if "train_runtime" in entry:
+            ended = math.inf if step is None else step
+        if step is not None and step > ended and only_step in (None, step):
             rows.setdefault(step, {}).update(scores_in({k: v for k, v in entry.items() if k != "grad_norm"}))
     return rows
 
