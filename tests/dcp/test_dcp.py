@@ -199,6 +199,14 @@ def test_a_changed_bit_in_a_chunk_fails_its_crc(cli, tmp_path):
     assert cli("convert", folder, tmp_path / "out.safetensors", "--to", "safetensors").code == 2
 
 
+@pytest.mark.parametrize(("quick", "status", "cause"), [(False, "pass", None), (True, "skipped", "quick")])
+def test_the_checksums_of_chunks_are_counted(tmp_path, quick, status, cause):
+    folder = save({"a.weight": Cut(torch.randn(4, 6), [], [2])}, tmp_path)
+    (check,) = (each for each in ckpttool.validate(folder, quick=quick).checks if each.check == "crc")
+    assert (check.status, check.cause) == (status, cause)
+    assert quick or check.message == "no mismatch in 2 checksums"
+
+
 def test_a_chunk_that_is_not_what_the_metadata_says(cli, tiles):
     edit_metadata(tiles, lambda m: setattr(m.state_dict_metadata["columns.weight"].properties, "dtype", torch.int32))
     assert failures(cli, tiles) == {"index_mismatch"}

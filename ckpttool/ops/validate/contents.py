@@ -88,18 +88,19 @@ def _counts(found: NonFinite) -> str:
 
 
 def _sound_crcs(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
-    records = (blob.enclosing()[0] for t in checkpoint.tensors if t.source for blob in t.source.blobs())
+    records = {blob.enclosing()[0] for t in checkpoint.tensors if t.source for blob in t.source.blobs()}
     bare = {record.path.name for record in records if record.crc is None and record.size and isinstance(record, Member)}
     if bare:
         return outcomes.skipped("no_checksums", f"tensors in {some(sorted(bare))} were saved without their checksums")
-    if not checkpoint.checksummed:
+    # A record that is opened on first use, as a distributed checkpoint's chunk is, is known only to its tensor.
+    checked = {*checkpoint.checksummed, *(record for record in records if record.crc is not None)}
+    if not checked:
         if any(problem.unreadable for problem in checkpoint.problems):
             return outcomes.skipped("unreadable", "the files that can be read store no checksums")
         return outcomes.skipped(NOT_APPLICABLE, "the format stores no checksums")
-    covered = {record.path for record in checkpoint.checksummed}
-    others = {blob.path for t in checkpoint.tensors if t.source for blob in t.source.blobs()} - covered
+    others = {record.path for record in records} - {record.path for record in checked}
     rest = f"; there are none in {some(sorted(path.name for path in others))}" if others else ""
-    return outcomes.passed(f"no mismatch in {plural(len(checkpoint.checksummed), 'checksum')}{rest}")
+    return outcomes.passed(f"no mismatch in {plural(len(checked), 'checksum')}{rest}")
 
 
 def _sound_values(outcomes: Outcomes, checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> Check:
