@@ -11,7 +11,7 @@ from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.compute.checksums import Ledger
 from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.resources import Resources
-from ckpttool.model.run import Entry, Run
+from ckpttool.model.run import Entry, Run, Stamp
 from ckpttool.ops.retention import Decision, Policy, decide, whole_series
 from ckpttool.runs.ordering import written_later
 from ckpttool.runs.ranking import Objective, ranked
@@ -21,6 +21,9 @@ from ckpttool.runs.ranking import Objective, ranked
 class _Verdict:
     flaw: str | None = None  # Why it does not pass.
     damaged: Entry | None = None  # The entry as it should now be listed.
+
+
+Readings = dict[tuple[Stamp, ...], _Verdict]  # By the stamps of a checkpoint's files, so any change means a new read.
 
 
 def _read_in_full(entry: Entry, resources: Resources) -> _Verdict:
@@ -59,6 +62,7 @@ class Soundness:
     objectives: Sequence[Objective]
     now: float
     resources: Resources
+    readings: Readings = field(default_factory=dict)  # Added to, for one who decides the same run again and again.
     relied_on: list[Entry] = field(default_factory=list)  # They must be unchanged when the plan is applied.
     warnings: list[str] = field(default_factory=list)
     _verdicts: dict[Path, _Verdict] = field(default_factory=dict)
@@ -122,7 +126,10 @@ class Soundness:
 
     def _verdict(self, entry: Entry) -> _Verdict:
         if entry.path not in self._verdicts:
-            verdict = self._verdicts[entry.path] = _read_in_full(entry, self.resources)
+            verdict = self.readings.get(entry.stamps) or _read_in_full(entry, self.resources)
+            self._verdicts[entry.path] = verdict
+            if entry.stamps and verdict.damaged is None:  # A read that failed may succeed the next time.
+                self.readings[entry.stamps] = verdict
             if verdict.flaw is not None:
                 self.warnings.append(f"{entry.path} does not pass a full read: {verdict.flaw}")
             if verdict.damaged is not None:

@@ -18,7 +18,7 @@ from ckpttool.model.run import Run
 from ckpttool.ops.listing import find_runs
 from ckpttool.ops.prune import Deletion, Kept, PrunePlan
 from ckpttool.ops.retention import Policy
-from ckpttool.ops.soundness import Soundness
+from ckpttool.ops.soundness import Readings, Soundness
 from ckpttool.runs.ranking import Objective
 from ckpttool.storage import removal, staging
 from ckpttool.storage.files import list_folder, os_errors
@@ -28,6 +28,7 @@ from ckpttool.storage.locking import locked
 class RunFolder:
     def __init__(self, path: Path, resources: Resources) -> None:
         self.path, self._resources = path, resources
+        self._readings: Readings = {}
         with os_errors(path):
             path.mkdir(parents=True, exist_ok=True)
             self._real = path.resolve()
@@ -95,9 +96,15 @@ class RunFolder:
                 for path in paths:
                     removal.remove(self.path, [path], self.path / layout.SUPERSEDED)
 
-    def rotate(self, policy: Policy, objectives: Sequence[Objective]) -> list[str]:
-        """Delete as `prune` does, reading what stays until one is found good. Returns its warnings."""
-        soundness = Soundness(self.run(), policy, objectives, time.time(), self._resources)
+    def rotate(self, policy: Policy, objectives: Sequence[Objective], *, afresh: bool = False) -> list[str]:
+        """Delete as `prune` does, reading what stays until one is found good. Returns its warnings.
+
+        Unless `afresh`, a checkpoint that an earlier rotation read is not read again while its files are unchanged.
+        """
+        run = self.run()
+        unchanged = set() if afresh else {entry.stamps for entry in run.entries}
+        self._readings = {stamps: each for stamps, each in self._readings.items() if stamps in unchanged}
+        soundness = Soundness(run, policy, objectives, time.time(), self._resources, self._readings)
         decision = soundness.decide(read=True)
         steps = tuple(
             Kept(each, tuple(decision.reasons[each.path]))

@@ -91,7 +91,7 @@ class Keeper:
                 warn([f"no checkpoint in {self._folder.path} has a score for {unranked[0]}, so all of them stay"])
                 return
         if rules.on_finish != "keep":
-            warn(self._folder.rotate(rules.final_policy, rules.objectives))
+            warn(self._folder.rotate(rules.final_policy, rules.objectives, afresh=True))
 
     def free_snapshot(self) -> None:
         self._snapshot = None

@@ -17,6 +17,7 @@ from support import FIXTURES, copy_of, flip_bit_in, raw_bytes
 
 import ckpttool
 from ckpttool import Checkpointer, CheckpointError
+from ckpttool.ops import soundness
 from ckpttool.training import saving
 
 BEST = {"loss": "min"}
@@ -313,3 +314,26 @@ def test_a_file_in_the_way_of_a_save_is_named(tmp_path):
     with Checkpointer(tmp_path) as checkpoints, pytest.raises(CheckpointError, match="a file has its name"):
         checkpoints.save(5, {"model": torch.nn.Linear(1, 1)})
     assert (tmp_path / "step_5").read_text() == "notes"
+
+
+@pytest.mark.parametrize("keep", [0, 1])
+def test_an_unchanged_best_is_read_back_once(tmp_path, state, monkeypatch, keep):
+    read, read_in_full = [], soundness._read_in_full
+    monkeypatch.setattr(soundness, "_read_in_full", lambda e, r: read.append(e.step) or read_in_full(e, r))
+    save_scores(tmp_path, state, [1, 2, 3, 4, 5, 6], keep=keep, best=BEST)
+    assert read.count(1) == 1
+
+
+@pytest.mark.parametrize("unseen", [False, True])
+def test_a_best_that_is_damaged_after_its_reading_does_not_cost_the_next_best(tmp_path, state, steps_in, unseen):
+    weights = tmp_path / "step_1/model.safetensors"
+    options = {"keep": 1, "best": BEST, "on_finish": "best", "background": False}
+    with pytest.warns(UserWarning, match="step_1 does not pass"), Checkpointer(tmp_path, **options) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step, state, metrics={"loss": step})
+        then = weights.stat().st_mtime_ns
+        flip_bit_in(weights, raw_bytes(state["model"][0].weight))
+        os.utime(weights, ns=(then, then if unseen else then + 10**9))
+        if not unseen:
+            checkpoints.save(4, state, metrics={"loss": 4})
+    assert steps_in(tmp_path) == [1, 3]
