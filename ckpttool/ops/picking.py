@@ -111,16 +111,17 @@ def best(
     notes, all_found = notes_of(runs, found.notes), True
     metrics: Sequence[str | None] = [metric] if metric is None or isinstance(metric, str) else metric
     for each in metrics or [None]:
-        winners, remarks = _winners(found.path, runs, each, mode, min_step)
+        winners, remarks = best_picks(found.path, runs, each, mode, min_step)
         picks += winners[:top]
         notes += remarks
         all_found = all_found and bool(winners)
     return Picks(tuple(picks), tuple(notes), all_found, len(metrics) or 1)
 
 
-def _winners(
+def best_picks(
     path: Path, runs: Sequence[Run], metric: str | None, mode: Mode | None, min_step: float | None
 ) -> tuple[list[Pick], list[str]]:
+    """The best first by one metric, with notes on how they were chosen."""
     entries = [entry for run in runs for entry in ranking.contenders(run)]
     if not entries:
         return [], [f"{path} has no complete checkpoint"]

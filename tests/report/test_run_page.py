@@ -7,6 +7,7 @@ from report_pages import AWKWARD_NAMES, layers, text
 from run_folders import loop, save
 from support import FIXTURES, cut_in_half, flip_bit_in, raw_bytes
 
+import ckpttool
 from ckpttool.writers.page.plots import _thinned
 
 DRIFT = "How the weights moved"
@@ -125,3 +126,16 @@ def test_real_runs_agree_with_ls(cli, page, run):
     assert [row["bytes"][1] for row in rows] == [each["bytes"] for each in listed]
     assert [row["remarks"].startswith("best") for row in rows] == [each["best"] for each in listed]
     assert disk(made)["model"] > 0
+
+
+@pytest.mark.parametrize("log", ["step,val_loss\n50,0.1\n100,0.5\n200,0.4\n", None])
+def test_a_best_file_that_wins_by_its_name_is_marked(page, tmp_path, log):
+    run = loop(tmp_path / "run", [None, None])
+    save(run / "best.pt", 9)
+    if log:
+        (run / "metrics.csv").write_text(log)
+    made = page(run)
+    assert ckpttool.best(run).path == run / "best.pt"
+    assert made.result["summary"].endswith("the best is best.pt, going by its name")
+    marked = [row["checkpoint"] for row in made.table("Checkpoints") if "best" in row["remarks"].split("; ")]
+    assert marked == ["best.pt"]

@@ -15,6 +15,7 @@ from ckpttool.model.history import Mode
 from ckpttool.model.phrases import plural
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
+from ckpttool.ops.picking import best_picks
 from ckpttool.ops.report.curves import curve_of, metric_names
 from ckpttool.ops.report.disk import disk_use
 from ckpttool.ops.report.drift import Drift, drift_section, measure_drift
@@ -40,11 +41,8 @@ class _Standing:
     latest: Entry | None
     objective: Objective | None = None
     best: Entry | None = None
+    score: float | None = None  # A best file that wins by its name has none.
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def score(self) -> float | None:
-        return self.best.metrics[self.objective.metric] if self.best and self.objective else None
 
 
 def run_chapters(
@@ -58,7 +56,9 @@ def run_chapters(
     """What the page leaves out is added to `omitted`."""
     runs = found.main_runs
     asked = ranking.choose_objective(found.path, runs, metric, mode) if metric or mode else None
-    standings = [_standing(run, asked, measure_drift(run, *drift, resources) if drift else None) for run in runs]
+    standings = [
+        _standing(run, asked, bool(metric), measure_drift(run, *drift, resources) if drift else None) for run in runs
+    ]
     most_curves = max(_MOST_CURVES // max(len(runs), 1), 2)
     notes = found.notes if len(runs) == 1 else ()
     chapters = [_chapter(each, notes, most_curves, resources, omitted) for each in standings]
@@ -79,19 +79,21 @@ def _strays(folder: Path, entries: Sequence[Entry]) -> Section:
     return Section("Other models", caption, Table(("model", "status", "bytes", "remarks"), rows))
 
 
-def _standing(run: Run, asked: Objective | None, drift: Drift | None) -> _Standing:
+def _standing(run: Run, asked: Objective | None, is_named: bool, drift: Drift | None) -> _Standing:
     faults = {entry.path: f"{entry.status}: {entry.why}" for entry in run.entries if entry.status != "complete"}
     faults |= drift.faults if drift else {}
     standing = _Standing(run, drift, faults, ranking.newest(run), notes=list(run.notes))
     try:
         standing.objective = objective = asked or ranking.choose_objective(run.path, [run], None, None)
+        metric = asked.metric if asked and is_named else None
+        picks, notes = best_picks(run.path, [run], metric, asked.mode if asked else None, None)
     except RefusedError as error:
         standing.notes.append(f"none is marked best: {error.detail}. {error.remedy}")
         return standing
-    if objective is not None:
-        standing.best = next(iter(ranking.ranked(ranking.contenders(run), objective)), None)
-        standing.notes += [objective.note] if objective.note else []
-        standing.notes += [] if standing.best else [f"no checkpoint has a {objective.metric} that is a number"]
+    if picks:
+        standing.best, standing.score = picks[0].entry, picks[0].value
+    if picks or objective:
+        standing.notes += dict.fromkeys([*([asked.note] if asked and asked.note else []), *notes])
     return standing
 
 
@@ -120,12 +122,10 @@ def _chapter(
     caption = "Complete means that the files and headers are whole; the validate command checks every value."
     sections.append(Section("Checkpoints", caption, _checkpoints(standing, metrics)))
 
-    summary = ""
-    if best and objective:
-        extreme = "lowest" if objective.mode == "min" else "highest"
-        summary = (
-            f"the best is {_described(standing, best)}, with the {extreme} {objective.metric}: {standing.score:.6g}"
-        )
+    why = "going by its name"
+    if objective and standing.score is not None:
+        why = f"with the {'lowest' if objective.mode == 'min' else 'highest'} {objective.metric}: {standing.score:.6g}"
+    summary = f"the best is {_described(standing, best)}, {why}" if best else ""
     facts = [*_facts(standing), *(("note", note) for note in (*notes, *standing.notes))]
     verdict = _counted(len(run.entries), "checkpoint", len(standing.faults))
     return Chapter(_subject(run.path), verdict, "bad" if standing.faults else "plain", summary, facts, sections)
