@@ -85,6 +85,9 @@ def _read_merged(draft: Draft, first: Any, models: list[Probe], optimizers: list
         raise mismatch(folder, "the optim_states files were saved by different numbers of ranks")
     ranks = int(counts.pop())
     _require_ranks(folder, optimizers, ranks, _OPTIM_STATES)
+    if len(steps := {step for step in map(_steps_taken, shares) if step is not None}) > 1:
+        detail = f"the optim_states files are from different steps, {min(steps):.0f} and {max(steps):.0f}"
+        raise mismatch(folder, detail)
     draft.state["optimizer"] = {f"rank_{rank}": share for rank, share in enumerate(shares)}
     is_sliced = lookup(shares[0], "fp32_flat_groups") is not None
     _require_ranks(folder, models, ranks if is_sliced else 1, _MODEL_STATES)
@@ -98,6 +101,17 @@ def _read_merged(draft: Draft, first: Any, models: list[Probe], optimizers: list
     draft.state["module"] = OrderedState(weights)
     draft.notes.append(f"the trained weights are merged in float32 from {plural(ranks, 'rank')}")
     _keep_the_rest(draft, first, set(placeholders(folder, states[0], is_sliced)))
+
+
+def _steps_taken(share: Any) -> int | float | None:
+    """The inner optimizer's count, which the ranks keep in step. Nothing else in their files tells two saves apart."""
+    inner = lookup(share, "base_optimizer_state") or lookup(share, "optimizer_state_dict")
+    counts = (
+        lookup(inner, "state", 0, "step"),
+        lookup(dict(children(lookup(inner, "param_groups"))), 0, "step"),
+        lookup(share, "base_optimizer_state_step"),
+    )
+    return next((step for step in map(number_in, counts) if step is not None), None)
 
 
 def _keep_the_rest(draft: Draft, first: Any, empty: set[str]) -> None:

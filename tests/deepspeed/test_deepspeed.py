@@ -171,6 +171,30 @@ def test_a_save_past_latest_with_no_optimizer_files_yet_is_unfinished(cli, tmp_p
     assert statuses == ["complete", "incomplete", "incomplete"]
 
 
+@pytest.mark.parametrize(
+    "counter",
+    [
+        lambda step: {"optimizer_state_dict": {"state": {0: {"step": torch.tensor(step)}}}},
+        lambda step: {"base_optimizer_state": {"state": {}, "param_groups": [{"step": step}]}},
+        lambda step: {"base_optimizer_state": [[]], "base_optimizer_state_step": step},
+    ],
+)
+def test_the_ranks_must_agree_wherever_their_optimizer_counts(cli, tmp_path, counter):
+    for name, steps in {"same": (2, 2), "mixed": (2, 4)}.items():
+        shares = [{"single_partition_of_fp32_groups": [torch.ones(2)], **counter(step)} for step in steps]
+        write_tag(tmp_path / name, [{"weight": (4,)}], shares)
+    assert values(tmp_path / "same") == {"weight": raw_bytes(torch.ones(4))}
+    assert "different steps, 2 and 4" in error_of(cli, tmp_path / "mixed")["message"]
+
+
+def test_the_pieces_of_two_saves_are_not_merged(cli, tmp_path):
+    folder = tag(2, tmp_path)
+    shutil.copy(optim_file(ZERO / "zero2/global_step4", 1), folder)
+    assert error_of(cli, folder)["cause"] == "index_mismatch"
+    assert cli("validate", folder).code == 1
+    assert cli("convert", folder, tmp_path / "out.safetensors").code == 2
+
+
 def test_trainer_folders_are_the_checkpoints_of_their_run(cli):
     rows = cli("ls", ZERO / "trainer", "--json").json["checkpoints"]
     assert [(Path(row["path"]).name, row["status"]) for row in rows] == [
