@@ -139,3 +139,11 @@ def test_a_best_file_that_wins_by_its_name_is_marked(page, tmp_path, log):
     assert made.result["summary"].endswith("the best is best.pt, going by its name")
     marked = [row["checkpoint"] for row in made.table("Checkpoints") if "best" in row["remarks"].split("; ")]
     assert marked == ["best.pt"]
+
+
+def test_a_mode_alone_ranks_a_sweep_by_one_metric(page, tmp_path):
+    loop(tmp_path / "sweep/a", [0.5, 0.4])
+    for step in (100, 200):
+        save(tmp_path / f"sweep/b/step_{step}.pt", step, step=step, train_loss=1 / step)
+    rows = page(tmp_path / "sweep", "--mode", "min").table("Runs")
+    assert [row["run"] for row in rows if row["best"].startswith("step_")] == ["a"]

@@ -56,8 +56,9 @@ def run_chapters(
     """What the page leaves out is added to `omitted`."""
     runs = found.main_runs
     asked = ranking.choose_objective(found.path, runs, metric, mode) if metric or mode else None
+    is_named = bool(metric) or len(runs) > 1  # A sweep's runs share the metric, whichever each would choose.
     standings = [
-        _standing(run, asked, bool(metric), measure_drift(run, *drift, resources) if drift else None) for run in runs
+        _standing(run, asked, is_named, measure_drift(run, *drift, resources) if drift else None) for run in runs
     ]
     most_curves = max(_MOST_CURVES // max(len(runs), 1), 2)
     notes = found.notes if len(runs) == 1 else ()
