@@ -123,15 +123,7 @@ def inspect(
     digests: dict[Tensor, str | None] = {}
     fingerprint = None
     if hash:
-        from ckpttool.compute import hashing
-
-        digests = dict(zip(tensors, hashing.hash_tensors(tensors, resources), strict=True))
-        if not any("model" in problem.roles for problem in checkpoint.problems):
-            hashed, hashes = tensors, list(digests.values())
-            if (whole := with_packed_weights(checkpoint)) is not checkpoint:
-                hashed = select_tensors(whole, selection).tensors
-                hashes = hashing.hash_tensors(hashed, resources)
-            fingerprint = hashing.fingerprint(hashed, hashes, resources)
+        digests, fingerprint = _hashes(checkpoint, tensors, selection, resources)
     if stats:  # Last, as the allocator keeps its threads' temporaries, and a hash may need the room.
         from ckpttool.compute.statistics import describe
 
@@ -155,6 +147,21 @@ def inspect(
         stats,
         hash,
     )
+
+
+def _hashes(
+    checkpoint: Checkpoint, tensors: tuple[Tensor, ...], selection: Selection, resources: Resources
+) -> tuple[dict[Tensor, str | None], str | None]:
+    """Each tensor's SHA-256 and the fingerprint, from one read."""
+    from ckpttool.compute import hashing
+
+    weights: tuple[Tensor, ...] = ()
+    if not any("model" in problem.roles for problem in checkpoint.problems):
+        whole = with_packed_weights(checkpoint)
+        weights = tensors if whole is checkpoint else select_tensors(whole, selection).tensors
+    hashed = list(dict.fromkeys((*tensors, *weights)))
+    digests = dict(zip(hashed, hashing.hash_tensors(hashed, resources), strict=True))
+    return digests, hashing.fingerprint(weights, [digests[tensor] for tensor in weights], resources)
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Lines and tables for a terminal or a pipe. Every string is made printable, so text from a file stays text.
 
-`inspect` starts here, so what only too wide or unprintable text needs is imported when that turns up.
+`inspect` starts here, so what only too wide text needs is imported when that turns up.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TextIO
 
 import click
+
+from ckpttool.model.phrases import printable
 
 Style = Literal["plain", "bold", "dim", "good", "warn", "bad", "accent"]
 GAP = 2  # Between columns.
@@ -75,8 +77,6 @@ class Screen:
         whole = "".join(pieces)
         if whole.isprintable() and (self.unicode or whole.isascii()):
             return pieces
-        from ckpttool.model.phrases import printable
-
         return [
             like(piece, printable(piece).encode(self.encoding, "backslashreplace").decode(self.encoding))
             for piece in pieces

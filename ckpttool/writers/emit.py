@@ -57,7 +57,8 @@ def _build(plan: Plan, paths: Sequence[Path], resources: Resources, verify: bool
 
 
 def _write(files: Sequence[FilePlan], paths: Sequence[Path], resources: Resources) -> None:
-    rows, owners, count = [], [], 0
+    rows, owners = [], []
+    crcs: list[int] = []
     for file, path in zip(files, paths, strict=True):
         with opened_to_write(path) as descriptor:
             os.ftruncate(descriptor, file.size)
@@ -69,9 +70,8 @@ def _write(files: Sequence[FilePlan], paths: Sequence[Path], resources: Resource
             for column, (band,) in in_bands(tensor):
                 gap = 0 if band is tensor else (tensor.shape[1] - band.shape[1]) * size
                 rows.append(Row((band,), _Place(location, offset + column * size, gap, end)))
-                owners.append(count)
-            count += 1
-    crcs = [0] * count
+                owners.append(len(crcs))
+            crcs.append(0)
     for index, share in map_spans(_write_span, rows, resources, "writing"):
         crcs[owners[index]] ^= share
     first = 0
