@@ -31,7 +31,7 @@ pattern_option = click.option(
     help="A series whose names do not say what they count, such as 'model_{step}.pt' (repeatable).",
 )
 metrics_file_option = click.option(
-    "--metrics-file", metavar="FILE", help="Scores by step or epoch, as CSV, JSON or JSON Lines."
+    "--metrics-file", metavar="FILE", help="Scores by step or epoch, as CSV, JSON, JSON Lines or an event file."
 )
 metric_option = click.option(
     "--metric", "metrics", multiple=True, metavar="NAME[:min|max]", help="The metric to rank by (repeatable)."
