@@ -77,6 +77,7 @@ def test_a_large_model_fits_one_screen(cli, save, monkeypatch, tmp_path, columns
     first, second = [line for line in lines if "█" in line][:2]
     assert first.endswith("1 new NaN")
     assert re.search(r"\{0..79\}.mlp.c_proj.weight +17 +200%  █{10}", second)
+    assert "layers.{0..79}" in second or any(line.endswith("layers.") for line in lines[: lines.index(second)])
     assert sum("█" in line for line in cli("diff", *paths, "--top", "3").out.splitlines()) == 3
     assert set(names) <= set(cli("diff", *paths, "--all").out.split())
 
