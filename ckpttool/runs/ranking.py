@@ -94,8 +94,9 @@ def lost_best(
     sign, top = (1 if objective.mode == "min" else -1), winner.metrics[objective.metric]
     rows = []
     for run in runs:
-        saved = {(axis, getattr(entry, axis)) for entry in contenders(run) for axis in ("step", "epoch")}
-        saved |= {("step", entry.log_step) for entry in contenders(run)}
+        entries = contenders(run)
+        saved = {(axis, getattr(entry, axis)) for entry in entries for axis in ("step", "epoch")}
+        saved |= {("step", entry.log_step) for entry in entries}
         log = next((log for log in run.logs if any(objective.metric in row for row in log.rows.values())), None)
         for count, row in log.rows.items() if log else ():
             value = row.get(objective.metric, math.nan)
