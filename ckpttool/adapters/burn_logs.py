@@ -9,7 +9,7 @@ from pathlib import Path
 from ckpttool.adapters.logs import LogReader
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.words import is_score_name, is_setting_name
-from ckpttool.containers.text import malformed, read_text
+from ckpttool.containers.text.files import malformed, read_text
 from ckpttool.model.history import Log
 from ckpttool.model.regex import regex
 from ckpttool.storage.files import file_size

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.draft import Draft
-from ckpttool.containers.assembled import Tile, Tiled, coverage_fault
-from ckpttool.containers.dcp_files import Chunk, Item, Place, read_archive, read_items
 from ckpttool.containers.detect import HEAD_BYTES, stand_in
 from ckpttool.containers.document import Document
+from ckpttool.containers.torch.distributed import Chunk, Item, Place, read_archive, read_items
 from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import PickleUse, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt, truncated, unsupported
 from ckpttool.model.tensor import ROLES, Role, Tensor
+from ckpttool.sources.sharded import Tile, Tiled, coverage_fault
 from ckpttool.storage.blobs import slice_of
 from ckpttool.storage.files import open_file
 

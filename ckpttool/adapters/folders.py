@@ -12,7 +12,7 @@ from ckpttool.adapters.names import parse_name, stem_of
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.role_hints import hint_of
 from ckpttool.adapters.weight_files import read_weights, weight_sets
-from ckpttool.containers.text import read_json_object
+from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.regex import regex

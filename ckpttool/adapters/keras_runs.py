@@ -13,7 +13,7 @@ from ckpttool.adapters.logs import CHECKPOINT_FOLDERS, LogReader, disagree, tabl
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.words import is_score_name, is_setting_name, words
-from ckpttool.containers.text import decode_text
+from ckpttool.containers.text.files import decode_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History, Log
 from ckpttool.model.regex import regex

@@ -15,7 +15,7 @@ from pathlib import Path
 from ckpttool.adapters.logs import CHECKPOINT_FOLDERS, disagree, read_logs
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.words import words
-from ckpttool.containers.settings import read_mapping
+from ckpttool.containers.text.settings import read_mapping
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import History, Log

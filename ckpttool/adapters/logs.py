@@ -12,7 +12,7 @@ from ckpttool.adapters.facts import EPOCH_KEYS, STEP_KEYS
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.words import is_setting_name, words
-from ckpttool.containers.text import read_text
+from ckpttool.containers.text.files import read_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.history import Axis, Goal, History, Log
@@ -45,7 +45,7 @@ def table_logs(path: Path, axis: Axis | None = None, offset: int = 0) -> list[Lo
 
     `offset` is added to the table's counts to number them as the checkpoints are.
     """
-    from ckpttool.containers.tables import read_records
+    from ckpttool.containers.text.tables import read_records
 
     records = read_records(path)
     columns: dict[Axis, str | None] = {"step": _column(records, STEP_KEYS), "epoch": _column(records, EPOCH_KEYS)}

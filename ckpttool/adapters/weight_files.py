@@ -10,7 +10,7 @@ from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import manifest
-from ckpttool.containers.text import read_json_object
+from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError, UnreadableError, corrupt
 from ckpttool.model.phrases import some

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ckpttool.containers.assembled import Joined, Stretch, as_float32
-from ckpttool.containers.sources import checked_sizes
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.tensor import Tensor, tied_groups
 from ckpttool.model.tree import children, lookup, resolve
+from ckpttool.sources.dense import checked_sizes
+from ckpttool.sources.sharded import Joined, Stretch, as_float32
 
 Shapes = dict[str, tuple[int, ...]]
 _WHOLE_GROUPS = "single_partition_of_fp32_groups"  # Stages 1 and 2 cut each group of parameters as one vector.

@@ -12,12 +12,12 @@ from ckpttool.compute.bands import in_bands
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.compare_records import Comparison, Distance, Tolerance
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.containers.quantized import dequantized
-from ckpttool.containers.sources import in_stored_order
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Source, Tensor
+from ckpttool.sources.dense import in_stored_order
+from ckpttool.sources.quantized import dequantized
 
 _ELEMENTS_AT_ONCE = 1 << 19
 _GLANCE_BYTES = 1 << 14

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.containers.quantized import dequantized
-from ckpttool.containers.strided import Strided
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor, untied
+from ckpttool.sources.quantized import dequantized
+from ckpttool.sources.strided import Strided
 
 _LARGEST_CHUNK_BYTES = 100 * MIB
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.containers.quantized import dequantized
-from ckpttool.containers.sources import in_stored_order
-from ckpttool.containers.sparse import Sparse
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor, untied
+from ckpttool.sources.dense import in_stored_order
+from ckpttool.sources.quantized import dequantized
+from ckpttool.sources.sparse import Sparse
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.containers.quantized import dequantized
-from ckpttool.containers.sources import in_stored_order
 from ckpttool.model.numbers import decode
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
+from ckpttool.sources.dense import in_stored_order
+from ckpttool.sources.quantized import dequantized
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -11,15 +11,15 @@ from ckpttool.compute.averaging import unrounded
 from ckpttool.compute.cast import Cast, Overflow, Overflowed, cast_tensor
 from ckpttool.compute.selection import matches
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.containers.quantized import dequantized
-from ckpttool.containers.sources import view
-from ckpttool.containers.strided import Strided
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, DType
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.phrases import some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Source, Tensor
+from ckpttool.sources.dense import view
+from ckpttool.sources.quantized import dequantized
+from ckpttool.sources.strided import Strided
 
 _SHORT_NAMES = {
     "fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "f32": "float32",

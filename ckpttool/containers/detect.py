@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ckpttool.containers import hdf5_file, nnabla_protobuf, safetensors_file
+from ckpttool.containers import hdf5, nnabla_protobuf
+from ckpttool.containers import safetensors as safetensors_file
 from ckpttool.containers.document import Document
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError, DamagedError, not_a_checkpoint, truncated, unsupported
@@ -26,12 +27,13 @@ def read_document(file: Blob, max_memory: int) -> Document:
     head = file.read(0, HEAD_BYTES)
     if safetensors_file.is_safetensors(head):  # First, as its length can begin like any magic number.
         return safetensors_file.read(file)
-    if head.startswith(hdf5_file.MAGIC):
-        return hdf5_file.read(file, max_memory)
+    if head.startswith(hdf5.MAGIC):
+        return hdf5.read(file, max_memory)
     if head.startswith(nnabla_protobuf.MAGIC):
         return nnabla_protobuf.read(file)
 
-    from ckpttool.containers import torch_file, zip_archive
+    from ckpttool.containers import zip as zip_archive
+    from ckpttool.containers.torch import file as torch_file
 
     if head.startswith(ZIP_MAGIC):
         members = zip_archive.read_directory(file)
@@ -67,7 +69,7 @@ def diagnose(file: Blob) -> CheckpointError:
     path, head = file.path, file.read(0, HEAD_BYTES)
     if (error := stand_in(file, head)) is not None:
         return error
-    cut_magic = any(magic.startswith(head) for magic in (ZIP_MAGIC, hdf5_file.MAGIC, b"\x80"))
+    cut_magic = any(magic.startswith(head) for magic in (ZIP_MAGIC, hdf5.MAGIC, b"\x80"))
     if cut_magic or (len(head) <= 8 and head[4:] == bytes(len(head[4:])) and b"\0" in head):
         return truncated(path, f"it has only {len(head)} bytes")
     if head[257:262] == b"ustar":

@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator
 
 from ckpttool.containers.document import Document, parsing
-from ckpttool.containers.sources import Contiguous, checked_sizes
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import corrupt, require_within, truncated
 from ckpttool.model.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_TENSORS, over_limit
 from ckpttool.model.tensor import Tensor
+from ckpttool.sources.dense import Contiguous, checked_sizes
 from ckpttool.storage.blobs import slice_of, stream
 
 MAGIC = b"\xc2\x0c"  # The tag of the first parameter. The format has no other mark.

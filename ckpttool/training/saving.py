@@ -12,7 +12,7 @@ from typing import Any
 
 from ckpttool.adapters import checkpointer_layout as layout
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.containers.safetensors_file import DTYPES
+from ckpttool.containers.safetensors import DTYPES
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor, tied_groups
 from ckpttool.storage import crc

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.compute.cores import usable_cores
-from ckpttool.containers.sources import Contiguous
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.limits import MIB
 from ckpttool.model.tensor import Source, Tensor
+from ckpttool.sources.dense import Contiguous
 from ckpttool.storage.blobs import MemoryBlob
 
 Buffers = dict[int, list[Any]]  # numpy arrays of bytes, by their size.

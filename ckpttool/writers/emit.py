@@ -11,9 +11,9 @@ from typing import NamedTuple
 from ckpttool.compute.bands import in_bands
 from ckpttool.compute.cluster_wire import on_worker
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.containers.quantized import dequantized
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.resources import Resources
+from ckpttool.sources.quantized import dequantized
 from ckpttool.storage import crc
 from ckpttool.storage.files import is_remote, os_errors
 from ckpttool.storage.staging import staging

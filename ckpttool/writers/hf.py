@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.compute.renaming import wrappers_in
-from ckpttool.containers.text import read_json_object
+from ckpttool.containers.text.files import read_json_object
 from ckpttool.containers.tree_json import tensor_leaves
 from ckpttool.model.errors import CheckpointError, RefusedError, usage
 from ckpttool.model.tensor import Tensor, tied_groups, untied

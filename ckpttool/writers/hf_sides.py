@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckpttool.containers.text import read_json_object
+from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError
 from ckpttool.storage.files import as_path, files_under, is_dir, is_folder, is_remote, lexists, list_folder, open_file

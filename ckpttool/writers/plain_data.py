@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from ckpttool.containers.torch.weights_only import ALLOWED_NAMES
 from ckpttool.containers.tree_json import Where, in_stable_order, tensor_leaves
-from ckpttool.containers.weights_only import ALLOWED_NAMES
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import CONTAINERS, Global, OrderedState, PickledObject, children, key_text
 from ckpttool.writers.bundle import ForeignObject

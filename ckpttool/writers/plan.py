@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from ckpttool.containers.detect import read_document
-from ckpttool.containers.sources import Contiguous
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import corrupt
 from ckpttool.model.limits import DEFAULT_MAX_MEMORY
 from ckpttool.model.tensor import Tensor
+from ckpttool.sources.dense import Contiguous
 from ckpttool.storage.blobs import MemoryBlob
 from ckpttool.storage.files import open_file
 from ckpttool.writers.bundle import ForeignObject, Omission

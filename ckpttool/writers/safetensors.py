@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.containers import manifest
-from ckpttool.containers.safetensors_file import DTYPES, METADATA_KEY, VALUES_PER_ELEMENT
+from ckpttool.containers.safetensors import DTYPES, METADATA_KEY, VALUES_PER_ELEMENT
 from ckpttool.containers.tree_json import Encoder
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.limits import MAX_HEADER_BYTES

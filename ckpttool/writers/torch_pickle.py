@@ -11,16 +11,16 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool.containers.quantized import Quantized, Unpacked
-from ckpttool.containers.sparse import Sparse
-from ckpttool.containers.strided import c_strides
-from ckpttool.containers.torch_tensors import STORAGE_DTYPES
+from ckpttool.containers.torch.tensors import STORAGE_DTYPES
 from ckpttool.containers.tree_json import in_stable_order, unwritable
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.limits import MIB
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import CONTAINERS, Global, OrderedState, PickledObject
+from ckpttool.sources.quantized import Quantized, Unpacked
+from ckpttool.sources.sparse import Sparse
+from ckpttool.sources.strided import c_strides
 from ckpttool.writers.plain_data import has_own_class
 from ckpttool.writers.plan import as_tensor
 

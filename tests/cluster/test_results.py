@@ -13,7 +13,7 @@ from ckpttool.compute import cluster, cluster_wire
 from ckpttool.compute.hashing import hash_tensors
 from ckpttool.compute.pool import run_units
 from ckpttool.compute.scan import scan
-from ckpttool.containers.sources import Contiguous
+from ckpttool.sources.dense import Contiguous
 from ckpttool.storage.blobs import MemoryBlob
 
 

@@ -7,9 +7,9 @@ import torch
 from support import raw_bytes
 
 from ckpttool.compute.cast import LARGEST, Overflowed, cast_into, cast_tensor
-from ckpttool.containers.sources import Contiguous
 from ckpttool.model.dtypes import BY_NAME
 from ckpttool.model.tensor import Tensor
+from ckpttool.sources.dense import Contiguous
 from ckpttool.storage.blobs import MemoryBlob
 
 FLOATS = [str(dtype) for dtype in LARGEST]

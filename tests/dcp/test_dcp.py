@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 import ckpttool
-from ckpttool.containers.assembled import Tile, coverage_fault
+from ckpttool.sources.sharded import Tile, coverage_fault
 
 DCP = FIXTURES / "dcp"
 LIGHTNING = DCP / "lightning/version_0"

@@ -14,8 +14,8 @@ from ckpttool.compute import simd_casts
 from ckpttool.compute.bands import BAND_COLUMNS, in_bands
 from ckpttool.compute.cast import cast_into
 from ckpttool.compute.cores import quota_cores
-from ckpttool.containers.sources import in_stored_order
 from ckpttool.model.dtypes import DType
+from ckpttool.sources.dense import in_stored_order
 
 
 @pytest.mark.parametrize("installed", [True, False])

@@ -11,10 +11,10 @@ import pytest
 from support import FIXTURES
 
 import ckpttool
-from ckpttool.containers import r_stream
 from ckpttool.containers.compressed import unpacked
 from ckpttool.containers.cursor import Budget
-from ckpttool.containers.r_values import Values
+from ckpttool.containers.r import stream as r_stream
+from ckpttool.containers.r.values import Values
 from ckpttool.storage.files import open_file
 
 LUZ = FIXTURES / "luz"

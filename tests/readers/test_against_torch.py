@@ -16,12 +16,13 @@ from hypothesis import strategies as st
 from support import FIXTURES, raw_bytes
 
 import ckpttool
-from ckpttool.containers import sparse, strided, weights_only
-from ckpttool.containers.quantized import dequantized
+from ckpttool.containers.torch import weights_only
 from ckpttool.model.dtypes import BY_NAME
 from ckpttool.model.numbers import decode
 from ckpttool.model.tensor import tied_groups
 from ckpttool.model.tree import resolve
+from ckpttool.sources import sparse, strided
+from ckpttool.sources.quantized import dequantized
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 

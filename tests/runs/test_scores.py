@@ -11,7 +11,7 @@ from support import FIXTURES
 
 import ckpttool
 from ckpttool.adapters.words import direction_of
-from ckpttool.containers.settings import read_mapping
+from ckpttool.containers.text.settings import read_mapping
 
 
 def scores(folder, metric="val_loss", **options):

@@ -11,10 +11,10 @@ from ckpttool.adapters.burn_records import Contents, parameter_names, state_ids
 from ckpttool.adapters.draft import Draft, missing_file
 from ckpttool.adapters.logs import LogReader
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers import burn_file
+from ckpttool.containers.burn import file as burn_file
 from ckpttool.containers.compressed import unpacked_head
 from ckpttool.containers.document import Document
-from ckpttool.containers.text import read_json_object
+from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History

@@ -17,14 +17,14 @@ from ckpttool.adapters.logs import general_history
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import manifest
 from ckpttool.containers.document import Document, parsing
-from ckpttool.containers.sources import Contiguous
-from ckpttool.containers.text import read_json_object
+from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, UnreadableError, corrupt
 from ckpttool.model.history import Goal, History, Log, Mode
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import lookup
+from ckpttool.sources.dense import Contiguous
 
 _MARK_WITHIN = 512  # Both files have the mark at their start, so nothing need be parsed to claim a folder.
 

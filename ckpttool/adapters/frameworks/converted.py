@@ -13,7 +13,7 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.containers import manifest
 from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.containers.document import parsing
-from ckpttool.containers.safetensors_file import is_safetensors
+from ckpttool.containers.safetensors import is_safetensors
 from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo
 from ckpttool.model.history import History
 

@@ -50,8 +50,8 @@ class Dcp(Adapter):
         return host_history(folder, checkpoints)
 
     def checks(self, checkpoint: Checkpoint) -> Iterable[Finding]:
-        from ckpttool.containers.assembled import Tiled
-        from ckpttool.containers.dcp_files import Chunk
+        from ckpttool.containers.torch.distributed import Chunk
+        from ckpttool.sources.sharded import Tiled
 
         sources = [tensor.source for tensor in checkpoint.tensors]
         parts = (part for s in sources for part in ([t.source for t in s.tiles] if isinstance(s, Tiled) else [s]))

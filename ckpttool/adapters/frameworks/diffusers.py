@@ -8,7 +8,7 @@ from ckpttool.adapters.folders import side_files
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.roles import Where
 from ckpttool.adapters.weight_files import read_weights, weight_sets
-from ckpttool.containers.text import read_json_object
+from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint
 
 _INDEX = "model_index.json"

@@ -14,7 +14,7 @@ from ckpttool.adapters.logs import LogReader
 from ckpttool.adapters.names import number_of
 from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers.text import read_json_object, read_text
+from ckpttool.containers.text.files import read_json_object, read_text
 from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.regex import regex
@@ -74,7 +74,7 @@ class Emmental(Adapter):
             )
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        from ckpttool.containers.settings import read_mapping
+        from ckpttool.containers.text.settings import read_mapping
 
         reader, steps = LogReader(), [each.step for each in checkpoints if each.step is not None]
         reader.add(folder, "log.json", _json_log)

@@ -14,10 +14,10 @@ from ckpttool.adapters.keras_runs import ENDING, SHARD, epoch_of, index_name, is
 from ckpttool.adapters.keras_weights import is_keras, place_weights
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers import hdf5_file
+from ckpttool.containers import hdf5
 from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.containers.document import Document
-from ckpttool.containers.text import decode_text, parse_json, read_json_object
+from ckpttool.containers.text.files import decode_text, parse_json, read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError, corrupt, unsupported
 from ckpttool.model.history import History
@@ -36,7 +36,7 @@ class Keras(Adapter):
         if probe.head.startswith(ZIP_MAGIC):
             is_marked = probe.name.endswith(".keras") or b'"keras_version"' in probe.head
             return is_marked and probe.document_or_none() is None
-        if probe.head.startswith(hdf5_file.MAGIC):
+        if probe.head.startswith(hdf5.MAGIC):
             document = probe.document_or_none()
             return is_keras(document.tree) if document else probe.name.endswith((".keras", ".weights.h5"))
         return probe.name.endswith(".weights.json") or (b'"weight_map"' in probe.head and b'/vars"' in probe.head)
@@ -47,7 +47,7 @@ class Keras(Adapter):
             _read_folder(draft)
         elif probe.head.startswith(ZIP_MAGIC):
             _read_archive(draft)
-        elif probe.head.startswith(hdf5_file.MAGIC):
+        elif probe.head.startswith(hdf5.MAGIC):
             _read_hdf5(draft)
         else:
             place_weights(draft, _read_shards(draft, probe))
@@ -117,7 +117,7 @@ def _keep(draft: Draft, key: str, value: Any) -> None:
 
 
 def _read_archive(draft: Draft) -> None:
-    from ckpttool.containers.zip_archive import read_directory, read_small
+    from ckpttool.containers.zip import read_directory, read_small
 
     path = draft.probe.path
     draft.files.append(path)
@@ -129,7 +129,7 @@ def _read_archive(draft: Draft) -> None:
         raise DamagedError(path, "missing_file", detail, "Use an earlier checkpoint, or save the model again")
     if members[_WEIGHTS].sequential:  # It is about to be held in memory, out of its checksum's reach.
         members[_WEIGHTS].verify()
-    weights = hdf5_file.read(members[_WEIGHTS], draft.probe.max_memory)
+    weights = hdf5.read(members[_WEIGHTS], draft.probe.max_memory)
     checksummed = tuple(member for member in members.values() if member.crc is not None)
     draft.documents += [weights, Document(path, "keras", None, checksummed=checksummed)]
     place_weights(draft, weights.tree)

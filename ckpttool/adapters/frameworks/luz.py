@@ -16,8 +16,8 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.role_hints import is_optimizer, is_scheduler
 from ckpttool.containers.compressed import unpacked_head
 from ckpttool.containers.document import Document
-from ckpttool.containers.safetensors_file import is_safetensors
-from ckpttool.containers.text import decode_text, malformed
+from ckpttool.containers.safetensors import is_safetensors
+from ckpttool.containers.text.files import decode_text, malformed
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log
@@ -41,7 +41,7 @@ class Luz(Adapter):
         return bool(_saved_files(probe)) if probe.is_folder else _is_from_r(probe)
 
     def read(self, probe: Probe) -> Checkpoint:
-        from ckpttool.containers import r_torch
+        from ckpttool.containers.r import torch as r_torch
 
         files = _saved_files(probe) if probe.is_folder else [probe]
         documents = [r_torch.read(file.blob, probe.max_memory) for file in files]
@@ -180,7 +180,7 @@ def _is_csv_log(file: Probe) -> bool:
 
 
 def _csv_log(path: Path) -> Log:
-    from ckpttool.containers.tables import read_records
+    from ckpttool.containers.text.tables import read_records
 
     rows: dict[float, dict[str, float]] = {}
     for record in read_records(path):

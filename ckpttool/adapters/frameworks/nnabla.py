@@ -13,10 +13,10 @@ from ckpttool.adapters.logs import LogReader
 from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers import hdf5_file, nnabla_protobuf
+from ckpttool.containers import hdf5, nnabla_protobuf
 from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.containers.document import Document
-from ckpttool.containers.text import decode_text, read_json_object
+from ckpttool.containers.text.files import decode_text, read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, OptimizerInfo, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
 from ckpttool.model.history import History, Log
@@ -113,14 +113,14 @@ def _is_renamed_index(file: Probe) -> bool:
 
 
 def _monitor_log(path: Path) -> Log:
-    from ckpttool.containers.tables import read_series
+    from ckpttool.containers.text.tables import read_series
 
     metric = path.name.removesuffix(_SERIES)
     return Log(path, "step", {step: {metric: value} for step, value in read_series(path)})
 
 
 def _members(probe: Probe) -> Mapping[str, Any]:
-    from ckpttool.containers.zip_archive import read_directory
+    from ckpttool.containers.zip import read_directory
 
     try:
         return read_directory(probe.blob)
@@ -200,9 +200,9 @@ def _read_nnp(draft: Draft) -> None:
     probe = draft.probe
     members = _members(probe)
     for name, member in members.items():
-        head = member.read(0, len(hdf5_file.MAGIC))
-        if head.startswith(hdf5_file.MAGIC):
-            document = hdf5_file.read(member, probe.max_memory)
+        head = member.read(0, len(hdf5.MAGIC))
+        if head.startswith(hdf5.MAGIC):
+            document = hdf5.read(member, probe.max_memory)
         elif name.endswith(".protobuf"):
             document = nnabla_protobuf.read(member)
         else:

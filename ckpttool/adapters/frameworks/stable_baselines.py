@@ -12,8 +12,8 @@ from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.detect import HEAD_BYTES, ZIP_MAGIC, read_document
 from ckpttool.containers.document import Document
-from ckpttool.containers.text import decode_text, parse_json
-from ckpttool.containers.zip_archive import Member, read_directory, read_small
+from ckpttool.containers.text.files import decode_text, parse_json
+from ckpttool.containers.zip import Member, read_directory, read_small
 from ckpttool.model.checkpoint import Checkpoint, PickleUse
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
 from ckpttool.model.history import History

@@ -15,7 +15,7 @@ from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.weight_files import weight_sets
-from ckpttool.containers.text import read_json_object
+from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log, Mode

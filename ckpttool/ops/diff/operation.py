@@ -11,7 +11,6 @@ from ckpttool.compute.compare import comparable, compare, takes_tolerance
 from ckpttool.compute.compare_records import Comparison, Distance, Tolerance
 from ckpttool.compute.renaming import NO_RENAMING, Renaming
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
-from ckpttool.containers.quantized import Quantized
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
@@ -22,6 +21,7 @@ from ckpttool.ops.diff.pairing import Pair, pair_tensors
 from ckpttool.ops.diff.records import Allowance, Diff, Status, TensorDiff, Verdict
 from ckpttool.ops.diff.sides import choose_sides
 from ckpttool.ops.opening import load_checkpoint
+from ckpttool.sources.quantized import Quantized
 from ckpttool.storage.files import PathLike
 
 _DIFFERENT: tuple[Status, ...] = ("changed", "added", "removed", "reshaped")

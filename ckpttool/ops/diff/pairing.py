@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from ckpttool.compute.hashing import hash_tensors
 from ckpttool.compute.renaming import unwrapped
-from ckpttool.containers.quantized import dequantized
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import ROLES, Tensor
 from ckpttool.ops.diff.records import MatchedBy
 from ckpttool.ops.diff.sides import Side
 from ckpttool.ops.diff.ties import left_out_ties
+from ckpttool.sources.quantized import dequantized
 
 _Key = Callable[[Tensor], Hashable]
 _SEPARATOR = re.compile(r"[./]")

@@ -9,12 +9,12 @@ from typing import Any
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.compute.statistics import Statistics, describe, merge
-from ckpttool.containers.quantized import dequantized
 from ckpttool.model.numbers import decode
 from ckpttool.model.resources import Resources
 from ckpttool.ops.diff import TensorDiff
 from ckpttool.ops.diff.wording import percent
 from ckpttool.ops.report.layers import qualified
+from ckpttool.sources.quantized import dequantized
 from ckpttool.writers.page.content import Histogram
 
 _FEWEST_BINS, _MOST_BINS = 9, 51

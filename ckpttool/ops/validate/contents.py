@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckpttool.adapters.registry import adapter_of
 from ckpttool.compute.scan import NonFinite, can_be_nonfinite, scan
 from ckpttool.compute.selection import matches
-from ckpttool.containers.zip_archive import Member
+from ckpttool.containers.zip import Member
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.phrases import plural, some

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckpttool.adapters.plain import to_plain
-from ckpttool.containers.settings import read_mapping
+from ckpttool.containers.text.settings import read_mapping
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import UnreadableError
 from ckpttool.model.phrases import plural, some

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckpttool.adapters.draft import missing_file
 from ckpttool.containers.detect import HEAD_BYTES, stand_in
-from ckpttool.containers.text import parse_json, read_text
+from ckpttool.containers.text.files import parse_json, read_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError, truncated
 from ckpttool.model.limits import MIB

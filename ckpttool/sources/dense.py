@@ -7,12 +7,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ckpttool.containers.strided import Strided, c_strides
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.errors import corrupt
 from ckpttool.model.limits import MAX_DIMENSIONS
 from ckpttool.model.tensor import Source, Tensor
+from ckpttool.sources.strided import Strided, c_strides
 from ckpttool.storage import crc
 from ckpttool.storage.files import is_remote
 

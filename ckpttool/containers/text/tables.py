@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ckpttool.containers.text import malformed, parse_json, read_text, strict_json
+from ckpttool.containers.text.files import malformed, parse_json, read_text, strict_json
 from ckpttool.model.regex import regex
 
 Record = dict[str, Any]

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from ckpttool.containers.detect import read_document
 from ckpttool.containers.document import Document, parsing
-from ckpttool.containers.sources import checked_sizes
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, DType
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError, corrupt, unsupported
 from ckpttool.model.limits import MAX_NESTING, over_limit
 from ckpttool.model.tensor import Source, Tensor
 from ckpttool.model.tree import PickledObject, lookup, resolve
+from ckpttool.sources.dense import checked_sizes
 
 
 class Place(NamedTuple):

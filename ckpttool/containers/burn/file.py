@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from ckpttool.containers.compressed import GZIP, unpacked
 from ckpttool.containers.detect import HEAD_BYTES, diagnose
 from ckpttool.containers.document import Document, parsing
-from ckpttool.containers.text import decode_text, parse_json
+from ckpttool.containers.text.files import decode_text, parse_json
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError, corrupt, not_a_checkpoint, truncated
 from ckpttool.model.limits import MAX_NESTING, over_limit, require_memory
 
 if TYPE_CHECKING:
-    from ckpttool.containers.burn_tensors import Assembler
+    from ckpttool.containers.burn.tensors import Assembler
     from ckpttool.containers.cursor import Budget
 
 _MAGICS = {
@@ -44,16 +44,16 @@ def read(file: Blob, max_memory: int) -> Document:
 
 
 def _decoded(blob: Blob, encoding: str, max_memory: int) -> Document:
-    from ckpttool.containers.burn_tensors import Assembler
+    from ckpttool.containers.burn.tensors import Assembler
     from ckpttool.containers.cursor import Budget
 
     path, budget = blob.path, Budget(blob.path, max_memory)
     if encoding == "burnpack":
-        from ckpttool.containers import burn_pack
+        from ckpttool.containers.burn import burnpack as burn_pack
 
         return burn_pack.read(blob, budget)
     if encoding == "bincode":
-        from ckpttool.containers import burn_bincode
+        from ckpttool.containers.burn import bincode as burn_bincode
 
         return burn_bincode.read(blob, budget)
     assembler = Assembler(budget)

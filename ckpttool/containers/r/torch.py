@@ -10,19 +10,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ckpttool.containers import r_stream, safetensors_file, torch_file, zip_archive
+from ckpttool.containers import safetensors as safetensors_file
+from ckpttool.containers import zip as zip_archive
 from ckpttool.containers.compressed import unpacked
 from ckpttool.containers.cursor import Budget
 from ckpttool.containers.detect import HEAD_BYTES
 from ckpttool.containers.document import Document, parsing
-from ckpttool.containers.r_stream import Node
-from ckpttool.containers.r_values import Values
-from ckpttool.containers.sources import Contiguous, checked_sizes
+from ckpttool.containers.r import stream as r_stream
+from ckpttool.containers.r.stream import Node
+from ckpttool.containers.r.values import Values
+from ckpttool.containers.torch import file as torch_file
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import UnreadableError, corrupt, not_a_checkpoint, unsupported
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import lookup
+from ckpttool.sources.dense import Contiguous, checked_sizes
 from ckpttool.storage.blobs import MemoryBlob
 
 _OBJECT_KEY = "__robj__"

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.containers.document import Document
-from ckpttool.containers.sources import Contiguous, little_endian
-from ckpttool.containers.strided import boxes
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, BY_NUMPY_CODE, DType
 from ckpttool.model.errors import UnreadableError, corrupt, truncated, unsupported
 from ckpttool.model.limits import MAX_NESTING, MAX_TENSORS, MIB, over_limit, require_memory
 from ckpttool.model.tensor import Source, Tensor
 from ckpttool.model.tree import OrderedState
+from ckpttool.sources.dense import Contiguous, little_endian
+from ckpttool.sources.strided import boxes
 from ckpttool.storage.blobs import MemoryBlob, slice_of, stream
 
 MAGIC = b"\x89HDF\r\n\x1a\n"

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.containers.cursor import Budget
-from ckpttool.containers.sources import Contiguous, checked_sizes, little_endian
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import corrupt, unsupported
 from ckpttool.model.tensor import Tensor
+from ckpttool.sources.dense import Contiguous, checked_sizes, little_endian
 from ckpttool.storage.blobs import MemoryBlob
 
 METADATA_FIELDS = ("float", "int", "format", "version", "settings")

@@ -6,9 +6,9 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ckpttool.containers import r_stream as r
 from ckpttool.containers.cursor import Budget
-from ckpttool.containers.r_stream import Node
+from ckpttool.containers.r import stream as r
+from ckpttool.containers.r.stream import Node
 from ckpttool.model.blob import Blob
 from ckpttool.model.limits import MAX_NESTING, over_limit
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckpttool.containers.strided import c_strides
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import corrupt, unsupported
 from ckpttool.model.numbers import decode, read_numbers
 from ckpttool.model.tensor import Source, Tensor
+from ckpttool.sources.strided import c_strides
 
 if TYPE_CHECKING:
     import numpy as np

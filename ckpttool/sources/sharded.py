@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpttool.containers.strided import boxes, c_strides, opaque_type
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.limits import MIB, over_limit
 from ckpttool.model.numbers import decode
 from ckpttool.model.tensor import CHUNK_BYTES, Source, Tensor
+from ckpttool.sources.strided import boxes, c_strides, opaque_type
 from ckpttool.storage.scratch import scratch
 
 _MAX_SPLIT_DIMENSIONS = 8

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.containers.document import Document, parsing
-from ckpttool.containers.sources import Contiguous, checked_sizes
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import corrupt, require_within, unsupported
 from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_TENSORS, over_limit
 from ckpttool.model.tensor import Tensor
+from ckpttool.sources.dense import Contiguous, checked_sizes
 from ckpttool.storage.blobs import Slice
 
 METADATA_KEY = "__metadata__"

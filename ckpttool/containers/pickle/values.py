@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.containers.pickle_machine import Builder, OldString, PickleMachine
-from ckpttool.containers.sources import checked_sizes, little_endian, view
-from ckpttool.containers.strided import c_strides
+from ckpttool.containers.pickle.machine import Builder, OldString, PickleMachine
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, BY_NUMPY_CODE, DType, word_size
 from ckpttool.model.errors import corrupt
 from ckpttool.model.numbers import decode_one
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import Global, OrderedState, PickledObject, resolve
+from ckpttool.sources.dense import checked_sizes, little_endian, view
+from ckpttool.sources.strided import c_strides
 from ckpttool.storage.blobs import MemoryBlob
 
 _NUMPY = {"numpy": True}

@@ -8,13 +8,13 @@ from typing import Any
 
 import cbor2
 
-from ckpttool.containers.burn_tensors import stored_tensor, with_id
+from ckpttool.containers.burn.tensors import stored_tensor, with_id
 from ckpttool.containers.cursor import Budget, Cursor
 from ckpttool.containers.document import Document, parsing
-from ckpttool.containers.sources import checked_sizes
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import corrupt, require_within, unsupported
 from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_NESTING, over_limit
+from ckpttool.sources.dense import checked_sizes
 from ckpttool.storage.blobs import Slice
 
 _HEADER = struct.Struct("<4sHI")

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckpttool.containers.torch_tensors import STORAGE_DTYPES
+from ckpttool.containers.torch.tensors import STORAGE_DTYPES
 from ckpttool.model.checkpoint import PickleUse
 from ckpttool.model.dtypes import DType
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.containers.pickle_machine import Builder
-from ckpttool.containers.zip_archive import Member, read_small
+from ckpttool.containers.pickle.machine import Builder
+from ckpttool.containers.zip import Member, read_small
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import Global, PickledObject
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from ckpttool.containers import torchscript
 from ckpttool.containers.document import Document, parsing
-from ckpttool.containers.pickle_machine import PickleMachine
-from ckpttool.containers.pickle_values import as_blob, fill_value, python_builders
-from ckpttool.containers.torch_tensors import Storage, TensorBuilders, as_record, storage_dtype
-from ckpttool.containers.weights_only import pickle_use
-from ckpttool.containers.zip_archive import Member, read_small
+from ckpttool.containers.pickle.machine import PickleMachine
+from ckpttool.containers.pickle.values import as_blob, fill_value, python_builders
+from ckpttool.containers.torch import torchscript
+from ckpttool.containers.torch.tensors import Storage, TensorBuilders, as_record, storage_dtype
+from ckpttool.containers.torch.weights_only import pickle_use
+from ckpttool.containers.zip import Member, read_small
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import corrupt, require_within, unsupported
 from ckpttool.model.tree import PickledObject

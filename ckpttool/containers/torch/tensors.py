@@ -6,11 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from ckpttool.containers.pickle_machine import Builder, PickleMachine
-from ckpttool.containers.quantized import Quantized, Unpacked
-from ckpttool.containers.sources import Adjusted, Contiguous, checked_sizes, little_endian, view
-from ckpttool.containers.sparse import Compressed, Coordinates, Sparse
-from ckpttool.containers.strided import c_strides
+from ckpttool.containers.pickle.machine import Builder, PickleMachine
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, DType
 from ckpttool.model.errors import corrupt, unsupported
@@ -18,6 +14,10 @@ from ckpttool.model.limits import MAX_TENSORS, over_limit
 from ckpttool.model.numbers import decode_one
 from ckpttool.model.tensor import Layout, Source, Tensor
 from ckpttool.model.tree import Global, PickledObject, resolve
+from ckpttool.sources.dense import Adjusted, Contiguous, checked_sizes, little_endian, view
+from ckpttool.sources.quantized import Quantized, Unpacked
+from ckpttool.sources.sparse import Compressed, Coordinates, Sparse
+from ckpttool.sources.strided import c_strides
 
 STORAGE_DTYPES = {
     "DoubleStorage": DType.FLOAT64, "FloatStorage": DType.FLOAT32, "HalfStorage": DType.FLOAT16,

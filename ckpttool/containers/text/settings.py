@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ckpttool.containers.text import malformed, read_text, strict_json
+from ckpttool.containers.text.files import malformed, read_text, strict_json
 
 _FENCE = re.compile(r"^```.*$", re.MULTILINE)
 _INDENT_OF_TABS = re.compile(r"^\t+", re.MULTILINE)

@@ -9,14 +9,14 @@ import math
 import re
 from typing import Any
 
-from ckpttool.containers.burn_tensors import DTYPES, METADATA_FIELDS, minor_version, rust_dtype, stored_tensor, with_id
+from ckpttool.containers.burn.tensors import DTYPES, METADATA_FIELDS, minor_version, rust_dtype, stored_tensor, with_id
 from ckpttool.containers.cursor import Budget, Cursor
 from ckpttool.containers.document import Document, parsing
-from ckpttool.containers.sources import Contiguous
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import DamagedError, UnreadableError, corrupt, truncated, unsupported
 from ckpttool.model.limits import MIB, over_limit
 from ckpttool.model.tensor import Tensor
+from ckpttool.sources.dense import Contiguous
 from ckpttool.storage.blobs import MemoryBlob
 
 _ID = re.compile(rb"\x0d[0-9a-v]{13}|\x0a[0-9a-v]{10}|\x24[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
