@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckpttool.adapters.facts import EPOCH_KEYS, STEP_KEYS, Facts, describe_optimizer
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.progress import EPOCH_KEYS, STEP_KEYS, Facts, describe_optimizer
+from ckpttool.adapters.common.roles import Where, place_tensors
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.roles import Where, place_tensors
 from ckpttool.containers.document import Document
 from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError

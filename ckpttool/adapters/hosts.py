@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.adapters.frameworks import lightning, trainer
-from ckpttool.adapters.logs import general_history
+from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.frameworks import trainer
+from ckpttool.adapters.frameworks.lightning import adapter as lightning
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.document import Document
 from ckpttool.model.checkpoint import Checkpoint

@@ -23,7 +23,8 @@ ENTRY_POINT_GROUP = "ckpttool.adapters"
 @cache
 def all_adapters() -> tuple[Adapter, ...]:
     """Ours and those of other packages, highest priority first."""
-    names = (module.name for module in pkgutil.iter_modules(frameworks.__path__))
+    modules = pkgutil.iter_modules(frameworks.__path__)
+    names = (f"{module.name}.adapter" if module.ispkg else module.name for module in modules)
     ours = [importlib.import_module(f"{frameworks.__name__}.{name}").ADAPTER for name in names]
     return tuple(sorted([*_plugins(), *ours], key=lambda adapter: -adapter.priority))
 

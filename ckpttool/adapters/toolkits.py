@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.plain import number_in
 from ckpttool.model.history import Goal
+from ckpttool.model.plain_values import number_in
 from ckpttool.model.tree import children, lookup
 
 

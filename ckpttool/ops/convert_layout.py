@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpttool.adapters.role_hints import is_stored_state_dict
+from ckpttool.adapters.common.role_hints import is_stored_state_dict
 from ckpttool.containers.tree_json import Where
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.tensor import Role, Tensor

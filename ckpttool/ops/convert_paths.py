@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import get_args
 
-from ckpttool.adapters.names import stem_of
+from ckpttool.adapters.common.filenames import stem_of
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.storage.files import PathLike, as_path, exists, is_dir, is_remote
 from ckpttool.storage.staging import recover

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ckpttool.adapters.role_hints import hint_of, is_module, is_optimizer, is_scheduler
+from ckpttool.adapters.common.role_hints import hint_of, is_module, is_optimizer, is_scheduler
 from ckpttool.compute.renaming import Renaming
 from ckpttool.compute.selection import Selection, matches
 from ckpttool.containers.tree_json import Where

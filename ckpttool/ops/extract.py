@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ckpttool.adapters.names import stem_of
+from ckpttool.adapters.common.filenames import stem_of
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ckpttool.adapters.plain import to_plain
 from ckpttool.compute.renaming import wrappers_in
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
+from ckpttool.model.plain_values import to_plain
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import ROLES, Role, Tensor, tied_groups, untied
 from ckpttool.ops.opening import load_checkpoint

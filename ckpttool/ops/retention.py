@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ckpttool.adapters.names import has_checkpoint_ending
+from ckpttool.adapters.common.filenames import has_checkpoint_ending
 from ckpttool.compute.selection import matches
 from ckpttool.model.errors import DamagedError, MalformedError, usage
 from ckpttool.model.history import Mode

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.model.errors import CheckpointError
 from ckpttool.runs.candidates import Candidate
 from ckpttool.storage.files import open_file

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckpttool.adapters.names import NameFacts, number_of, parse_name, stem_of
-from ckpttool.adapters.words import LOWER_IS_BETTER, is_score_name, words
+from ckpttool.adapters.common.filenames import NameFacts, number_of, parse_name, stem_of
+from ckpttool.adapters.common.vocabulary import LOWER_IS_BETTER, is_score_name, words
 from ckpttool.model.errors import usage
 from ckpttool.model.run import Kind
 

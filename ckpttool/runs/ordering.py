@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.model.run import Entry
 
 _Axis = tuple[str, ...]

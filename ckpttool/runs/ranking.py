@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpttool.adapters.names import stem_of
-from ckpttool.adapters.words import direction_of, words
+from ckpttool.adapters.common.filenames import stem_of
+from ckpttool.adapters.common.vocabulary import direction_of, words
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Mode
 from ckpttool.model.run import Entry, Run

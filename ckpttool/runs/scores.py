@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_of, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint

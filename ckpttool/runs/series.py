@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckpttool.adapters.names import NameFacts, has_checkpoint_ending, parse_name
+from ckpttool.adapters.common.filenames import NameFacts, has_checkpoint_ending, parse_name
 from ckpttool.model.errors import DamagedError
 from ckpttool.runs import naming
 from ckpttool.runs.candidates import Candidate

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpttool.adapters.base import Save
-from ckpttool.adapters.logs import given_logs
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.logs import given_logs
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_for, all_adapters
 from ckpttool.model.errors import CheckpointError, RefusedError

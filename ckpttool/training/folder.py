@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ckpttool.adapters import checkpointer_layout as layout
 from ckpttool.adapters.draft import missing_file
+from ckpttool.adapters.frameworks.checkpointer import layout
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.compute.checksums import Ledger

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from ckpttool.adapters.role_hints import hint_of
+from ckpttool.adapters.common.role_hints import hint_of
 from ckpttool.compute.renaming import WRAPPERS
 from ckpttool.model.errors import usage
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckpttool.adapters import checkpointer_layout as layout
+from ckpttool.adapters.frameworks.checkpointer import layout
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.safetensors import DTYPES
 from ckpttool.model.resources import Resources

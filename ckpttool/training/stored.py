@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.adapters import checkpointer_layout as layout
-from ckpttool.adapters.role_hints import hint_of, is_optimizer, is_scheduler
+from ckpttool.adapters.common.role_hints import hint_of, is_optimizer, is_scheduler
+from ckpttool.adapters.frameworks.checkpointer import layout
 from ckpttool.compute.selection import Selection, select_tensors
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ckpttool
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.common.filenames import parse_name
 
 NET = torch.nn.Sequential(torch.nn.Linear(2, 2))
 NAMES = ["0.weight", "0.bias"]

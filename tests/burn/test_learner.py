@@ -7,7 +7,7 @@ from burn.records import adam, param, write
 from support import FIXTURES, copy_of, cut_in_half
 
 import ckpttool
-from ckpttool.adapters.burn_logs import epoch_value
+from ckpttool.adapters.frameworks.burn.logs import epoch_value
 
 
 @pytest.fixture

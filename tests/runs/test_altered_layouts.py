@@ -11,7 +11,7 @@ from support import FIXTURES, copy_of, cut_in_half
 
 import ckpttool
 from ckpttool import Policy
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.common.filenames import parse_name
 
 
 def run_of(fixture, tmp_path):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from support import FIXTURES
 
 import ckpttool
-from ckpttool.adapters.words import direction_of
+from ckpttool.adapters.common.vocabulary import direction_of
 from ckpttool.containers.text.settings import read_mapping
 
 

@@ -1,1 +1,1 @@
-"""One module a framework, each with an `ADAPTER`. They are found by listing this package."""
+"""One framework each: a module with an `ADAPTER`, or a package whose `adapter` module has one."""

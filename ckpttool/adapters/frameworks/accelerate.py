@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import ACCELERATE_MARK, numbered_folders, read_pretrained
-from ckpttool.adapters.logs import general_history
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.frameworks.hf.folder import ACCELERATE_MARK, numbered_folders, read_pretrained
+from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.weight_files import weight_sets
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History
 from ckpttool.model.regex import regex

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.common.progress import scores_in
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.facts import scores_in
-from ckpttool.adapters.logs import general_history
-from ckpttool.adapters.plain import number_in, to_plain
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import manifest
 from ckpttool.containers.detect import ZIP_MAGIC
@@ -16,6 +15,7 @@ from ckpttool.containers.document import parsing
 from ckpttool.containers.safetensors import is_safetensors
 from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo
 from ckpttool.model.history import History
+from ckpttool.model.plain_values import number_in, to_plain
 
 
 class Converted(Adapter):

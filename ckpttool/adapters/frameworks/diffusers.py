@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.common.roles import Where
 from ckpttool.adapters.draft import Draft, missing_file
-from ckpttool.adapters.folders import side_files
+from ckpttool.adapters.frameworks.hf.folder import side_files
+from ckpttool.adapters.frameworks.hf.shards import read_weights, weight_sets
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.roles import Where
-from ckpttool.adapters.weight_files import read_weights, weight_sets
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint
 

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.filenames import number_of
+from ckpttool.adapters.common.logs import LogReader
+from ckpttool.adapters.common.progress import scores_in
 from ckpttool.adapters.draft import Draft, missing_file
-from ckpttool.adapters.facts import scores_in
-from ckpttool.adapters.logs import LogReader
-from ckpttool.adapters.names import number_of
-from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text.files import read_json_object, read_text
 from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.history import Goal, History, Log
+from ckpttool.model.plain_values import number_in
 from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role
 from ckpttool.model.tree import children, key_text, lookup

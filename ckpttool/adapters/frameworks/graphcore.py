@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.common.progress import Facts
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.facts import Facts
-from ckpttool.adapters.folders import numbered_folders, read_pretrained
-from ckpttool.adapters.logs import general_history
+from ckpttool.adapters.frameworks.hf.folder import numbered_folders, read_pretrained
+from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.weight_files import weight_sets
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History
 from ckpttool.model.regex import regex

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.logs import CHECKPOINT_FOLDERS, LogReader
+from ckpttool.adapters.common.role_hints import is_optimizer, is_scheduler
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.logs import CHECKPOINT_FOLDERS, LogReader
-from ckpttool.adapters.names import parse_name
-from ckpttool.adapters.plain import number_in, to_plain
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.role_hints import is_optimizer, is_scheduler
 from ckpttool.containers.compressed import unpacked_head
 from ckpttool.containers.document import Document
 from ckpttool.containers.safetensors import is_safetensors
@@ -21,6 +20,7 @@ from ckpttool.containers.text.files import decode_text, malformed
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log
+from ckpttool.model.plain_values import number_in, to_plain
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 

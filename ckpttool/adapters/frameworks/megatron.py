@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.logs import MEGATRON_TRACKER, general_history, tracked_save
 from ckpttool.adapters.draft import Draft, missing_file
-from ckpttool.adapters.logs import MEGATRON_TRACKER, general_history, tracked_save
-from ckpttool.adapters.names import parse_name
-from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.history import History
+from ckpttool.model.plain_values import number_in
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 

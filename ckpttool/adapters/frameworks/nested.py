@@ -7,8 +7,10 @@ from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import ACCELERATE_MARK, PLACEHOLDERS, read_pretrained, role_named
-from ckpttool.adapters.frameworks import accelerate, dcp, deepspeed, trainer
+from ckpttool.adapters.frameworks import accelerate, trainer
+from ckpttool.adapters.frameworks.dcp import adapter as dcp
+from ckpttool.adapters.frameworks.deepspeed import adapter as deepspeed
+from ckpttool.adapters.frameworks.hf.folder import ACCELERATE_MARK, PLACEHOLDERS, read_pretrained, role_named
 from ckpttool.adapters.hosts import host_history, with_lightning_facts
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.logs import LogReader
 from ckpttool.adapters.draft import Draft, missing_file
-from ckpttool.adapters.logs import LogReader
-from ckpttool.adapters.names import parse_name
-from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import hdf5, nnabla_protobuf
 from ckpttool.containers.detect import ZIP_MAGIC
@@ -20,6 +19,7 @@ from ckpttool.containers.text.files import decode_text, read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, OptimizerInfo, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
 from ckpttool.model.history import History, Log
+from ckpttool.model.plain_values import number_in
 from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role, Tensor
 

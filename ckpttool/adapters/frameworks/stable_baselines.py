@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.logs import general_history
-from ckpttool.adapters.plain import number_in
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.detect import HEAD_BYTES, ZIP_MAGIC, read_document
 from ckpttool.containers.document import Document
@@ -18,6 +17,7 @@ from ckpttool.model.checkpoint import Checkpoint, PickleUse
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
 from ckpttool.model.history import History
 from ckpttool.model.limits import require_memory
+from ckpttool.model.plain_values import number_in
 from ckpttool.storage.blobs import MemoryBlob
 
 _SETTINGS, _VERSION = "data", "_stable_baselines3_version"

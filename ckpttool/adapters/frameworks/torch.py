@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.common.filenames import has_checkpoint_ending, parse_name, stem_of
+from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.common.role_hints import is_optimizer, is_scheduler
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import read_config, read_state_files
-from ckpttool.adapters.logs import general_history
-from ckpttool.adapters.names import has_checkpoint_ending, parse_name, stem_of
+from ckpttool.adapters.frameworks.hf.folder import read_config, read_state_files
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.role_hints import is_optimizer, is_scheduler
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History
 from ckpttool.model.regex import regex

@@ -8,17 +8,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.progress import scores_in
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.facts import scores_in
-from ckpttool.adapters.folders import named_adapters, numbered_folders, read_pretrained
-from ckpttool.adapters.names import parse_name
-from ckpttool.adapters.plain import number_in
+from ckpttool.adapters.frameworks.hf.folder import named_adapters, numbered_folders, read_pretrained
+from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.weight_files import weight_sets
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log, Mode
+from ckpttool.model.plain_values import number_in
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 

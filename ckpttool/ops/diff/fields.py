@@ -6,10 +6,10 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool.adapters.plain import Flattener
 from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.limits import MAX_TENSORS
+from ckpttool.model.plain_values import Flattener
 from ckpttool.model.tensor import CHUNK_BYTES, Tensor
 from ckpttool.model.tree import PickledObject
 from ckpttool.ops.diff.records import FieldDiff, Section

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckpttool.adapters.plain import to_plain
 from ckpttool.containers.text.settings import read_mapping
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import UnreadableError
 from ckpttool.model.phrases import plural, some
+from ckpttool.model.plain_values import to_plain
 from ckpttool.model.resources import Resources
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.ops.validate.results import Check, ConfigField, Outcomes, Verdict

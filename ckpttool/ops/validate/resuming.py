@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ckpttool.adapters.role_hints import is_optimizer
+from ckpttool.adapters.common.role_hints import is_optimizer
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.phrases import plural
 from ckpttool.model.tensor import Tensor, untied

@@ -13,11 +13,11 @@ from contextlib import contextmanager, redirect_stdout
 from functools import reduce
 from typing import Any
 
-from ckpttool.adapters.plain import to_plain
 from ckpttool.compute.selection import Selection, matches
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.phrases import plural
+from ckpttool.model.plain_values import to_plain
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import OrderedState, lookup
 from ckpttool.ops.validate.reference import key_mismatch

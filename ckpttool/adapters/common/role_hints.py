@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from ckpttool.adapters.words import words
+from ckpttool.adapters.common.vocabulary import words
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import OrderedState, PickledObject, mapping_of
 

@@ -9,10 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.keras_runs import ENDING, SHARD, epoch_of, index_name, is_shard, numberings, read_history
-from ckpttool.adapters.keras_weights import is_keras, place_weights
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.frameworks.keras.runs import (
+    ENDING,
+    SHARD,
+    epoch_of,
+    index_name,
+    is_shard,
+    numberings,
+    read_history,
+)
+from ckpttool.adapters.frameworks.keras.weights import is_keras, place_weights
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import hdf5
 from ckpttool.containers.detect import ZIP_MAGIC

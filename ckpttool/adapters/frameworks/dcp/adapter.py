@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import read_config
+from ckpttool.adapters.frameworks.hf.folder import read_config
 from ckpttool.adapters.hosts import host_history, with_lightning_facts
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
@@ -90,7 +90,7 @@ def _absent_metadata(folder: Probe, names: list[str]) -> str | None:
 
 
 def _read_state(draft: Draft, metadata_names: list[str]) -> None:
-    from ckpttool.adapters.dcp_state import StateReader
+    from ckpttool.adapters.frameworks.dcp.state import StateReader
 
     folder, reader = draft.probe, StateReader(draft, metadata_names)
     for name in filter(folder.files.__contains__, _UNSHARDED_FILES):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from ckpttool.adapters.words import direction_of, is_score_name, is_setting_name, words
+from ckpttool.adapters.common.vocabulary import direction_of, is_score_name, is_setting_name, words
 from ckpttool.model.regex import regex
 
 # Only known endings are cut, since a name such as checkpoint_0.5.pth has dots of its own.

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckpttool.adapters.common.vocabulary import words
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.plain import number_in
-from ckpttool.adapters.words import words
 from ckpttool.model.checkpoint import OptimizerInfo, Problem
 from ckpttool.model.errors import DamagedError
+from ckpttool.model.plain_values import number_in
 from ckpttool.model.regex import regex
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import OrderedState

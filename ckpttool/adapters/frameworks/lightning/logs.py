@@ -12,9 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpttool.adapters.logs import CHECKPOINT_FOLDERS, disagree, read_logs
+from ckpttool.adapters.common.logs import CHECKPOINT_FOLDERS, disagree, read_logs
+from ckpttool.adapters.common.vocabulary import words
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.words import words
 from ckpttool.containers.text.settings import read_mapping
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError

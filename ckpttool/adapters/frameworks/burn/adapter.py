@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ckpttool.adapters.base import Adapter, Save
-from ckpttool.adapters.burn_logs import read_split_logs
-from ckpttool.adapters.burn_records import Contents, parameter_names, state_ids
+from ckpttool.adapters.common.logs import LogReader
 from ckpttool.adapters.draft import Draft, missing_file
-from ckpttool.adapters.logs import LogReader
+from ckpttool.adapters.frameworks.burn.logs import read_split_logs
+from ckpttool.adapters.frameworks.burn.records import Contents, parameter_names, state_ids
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.burn import file as burn_file
 from ckpttool.containers.compressed import unpacked_head

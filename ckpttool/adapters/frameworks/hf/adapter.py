@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.folders import read_config, read_pretrained
-from ckpttool.adapters.logs import general_history
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.frameworks.hf.folder import read_config, read_pretrained
+from ckpttool.adapters.frameworks.hf.shards import read_shards, weight_sets
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.weight_files import read_shards, weight_sets
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import History

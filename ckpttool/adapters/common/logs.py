@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ckpttool.adapters.facts import EPOCH_KEYS, STEP_KEYS
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.progress import EPOCH_KEYS, STEP_KEYS
+from ckpttool.adapters.common.vocabulary import is_setting_name, words
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.words import is_setting_name, words
 from ckpttool.containers.text.files import read_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, UnreadableError

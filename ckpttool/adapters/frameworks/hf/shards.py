@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.names import parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import manifest
 from ckpttool.containers.text.files import read_json_object

@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.logs import read_logs
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.logs import read_logs
-from ckpttool.adapters.names import parse_name
-from ckpttool.adapters.plain import number_in, to_plain
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Mode
+from ckpttool.model.plain_values import number_in, to_plain
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import children, key_text, lookup
 from ckpttool.storage.files import files_under
@@ -71,7 +71,7 @@ class Lightning(Adapter):
         # Rows are logged before the step counter moves on: those of global_step 12 say 11.
         history = read_logs([folder, folder.parent], axis="step", offset=1)
         if not history.logs and not history.notes:
-            from ckpttool.adapters.lightning_logs import logs_elsewhere
+            from ckpttool.adapters.frameworks.lightning.logs import logs_elsewhere
 
             history = logs_elsewhere(folder, checkpoints)
         goals = []

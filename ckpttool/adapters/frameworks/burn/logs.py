@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ckpttool.adapters.logs import LogReader
+from ckpttool.adapters.common.logs import LogReader
+from ckpttool.adapters.common.vocabulary import is_score_name, is_setting_name
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.words import is_score_name, is_setting_name
 from ckpttool.containers.text.files import malformed, read_text
 from ckpttool.model.history import Log
 from ckpttool.model.regex import regex

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.logs import tracked_save
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.hosts import host_history, with_lightning_facts
-from ckpttool.adapters.logs import tracked_save
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError
@@ -34,7 +34,7 @@ class DeepSpeed(Adapter):
         return isinstance(tree, dict) and {"module", "dp_world_size", "mp_world_size"} <= tree.keys()
 
     def read(self, probe: Probe) -> Checkpoint:
-        from ckpttool.adapters.zero_state import read_zero
+        from ckpttool.adapters.frameworks.deepspeed.zero_state import read_zero
 
         draft = Draft(probe, self.name)
         files = [probe / name for name in probe.listing.files if _RANK_FILE.fullmatch(name)] or [probe]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpttool.adapters.roles import Where
+from ckpttool.adapters.common.roles import Where
 from ckpttool.model.checkpoint import OptimizerInfo
 from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role, Tensor

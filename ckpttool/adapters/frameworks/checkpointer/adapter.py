@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ckpttool.adapters import checkpointer_layout as layout
 from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.draft import Draft, missing_file
-from ckpttool.adapters.folders import numbered_folders, side_files
-from ckpttool.adapters.logs import general_history
+from ckpttool.adapters.frameworks.checkpointer import layout
+from ckpttool.adapters.frameworks.hf.folder import numbered_folders, side_files
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import manifest
 from ckpttool.containers.document import Document, parsing

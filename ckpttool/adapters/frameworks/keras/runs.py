@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckpttool.adapters.logs import CHECKPOINT_FOLDERS, LogReader, disagree, table_logs
-from ckpttool.adapters.names import parse_name
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.logs import CHECKPOINT_FOLDERS, LogReader, disagree, table_logs
+from ckpttool.adapters.common.vocabulary import is_score_name, is_setting_name, words
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.words import is_score_name, is_setting_name, words
 from ckpttool.containers.text.files import decode_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History, Log

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool.adapters.plain import number_in, to_plain
-from ckpttool.adapters.role_hints import hint_of, is_module, is_optimizer, is_scheduler, is_stored_state_dict
-from ckpttool.adapters.words import is_score_name, is_setting_name, words
+from ckpttool.adapters.common.role_hints import hint_of, is_module, is_optimizer, is_scheduler, is_stored_state_dict
+from ckpttool.adapters.common.vocabulary import is_score_name, is_setting_name, words
 from ckpttool.model.checkpoint import OptimizerInfo
+from ckpttool.model.plain_values import number_in, to_plain
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import PickledObject, children, key_text, lookup, mapping_of, resolve
 

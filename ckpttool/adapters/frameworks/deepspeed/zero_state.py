@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.plain import number_in, to_plain
+from ckpttool.adapters.frameworks.deepspeed.zero_weights import merge_weights, mismatch, placeholders, stored_weights
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.zero_weights import merge_weights, mismatch, placeholders, stored_weights
 from ckpttool.containers.document import parsing
 from ckpttool.model.errors import DamagedError, UnreadableError, corrupt
 from ckpttool.model.phrases import plural, some
+from ckpttool.model.plain_values import number_in, to_plain
 from ckpttool.model.regex import regex
 from ckpttool.model.tree import OrderedState, children, lookup
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ckpttool.adapters.base import Save
+from ckpttool.adapters.common.filenames import parse_name, stem_of
+from ckpttool.adapters.common.role_hints import hint_of
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.names import parse_name, stem_of
+from ckpttool.adapters.frameworks.hf.shards import read_weights, weight_sets
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.role_hints import hint_of
-from ckpttool.adapters.weight_files import read_weights, weight_sets
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import CheckpointError, DamagedError

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckpttool.adapters.role_hints import (
+from ckpttool.adapters.common.role_hints import (
     Hint,
     hint_of,
     is_module,
@@ -18,7 +18,7 @@ from ckpttool.adapters.role_hints import (
     is_stored_state_dict,
     may_name_a_model,
 )
-from ckpttool.adapters.words import is_score_name, is_setting_name, words
+from ckpttool.adapters.common.vocabulary import is_score_name, is_setting_name, words
 from ckpttool.model.limits import MAX_NESTING, MAX_TENSORS, over_limit
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import CONTAINERS, children, key_text, lookup, mapping_of, resolve

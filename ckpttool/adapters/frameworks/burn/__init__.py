@@ -1,0 +1,1 @@
+"""Burn's records, and its learner's folders."""

@@ -1,0 +1,1 @@
+"""Hugging Face's `save_pretrained` folders, which several trainers build on."""

@@ -1,0 +1,1 @@
+"""Keras's files, names and logs."""
