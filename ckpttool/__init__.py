@@ -20,17 +20,17 @@ if TYPE_CHECKING:
     from ckpttool.model.resources import Resources
     from ckpttool.model.run import Entry, Run
     from ckpttool.model.tensor import Tensor
-    from ckpttool.ops.average import average
-    from ckpttool.ops.convert import Conversion, convert
+    from ckpttool.ops.convert.average import average
+    from ckpttool.ops.convert.extract import Extraction, extract
+    from ckpttool.ops.convert.operation import Conversion, convert
     from ckpttool.ops.diff import Diff, diff
-    from ckpttool.ops.extract import Extraction, extract
     from ckpttool.ops.inspect import Inspection, inspect
+    from ckpttool.ops.latest_best import Picks, best, latest
     from ckpttool.ops.listing import RunListing, ls
     from ckpttool.ops.opening import open
-    from ckpttool.ops.picking import Picks, best, latest
-    from ckpttool.ops.prune import PrunePlan, prune
+    from ckpttool.ops.prune.plan import PrunePlan, prune
+    from ckpttool.ops.prune.policy import Policy
     from ckpttool.ops.report import Report, report
-    from ckpttool.ops.retention import Policy
     from ckpttool.ops.validate import Validation, validate
     from ckpttool.training.checkpointer import Checkpointer
     from ckpttool.writers.bundle import Packaging
@@ -46,17 +46,17 @@ _HOMES = {
     "model.resources": ("Resources",),
     "model.run": ("Entry", "Run"),
     "model.tensor": ("Tensor",),
-    "ops.average": ("average",),
-    "ops.convert": ("Conversion", "convert"),
+    "ops.convert.average": ("average",),
+    "ops.convert.operation": ("Conversion", "convert"),
     "ops.diff": ("Diff", "diff"),
-    "ops.extract": ("Extraction", "extract"),
+    "ops.convert.extract": ("Extraction", "extract"),
     "ops.inspect": ("Inspection", "inspect"),
     "ops.listing": ("RunListing", "ls"),
     "ops.opening": ("open",),
-    "ops.picking": ("Picks", "best", "latest"),
-    "ops.prune": ("PrunePlan", "prune"),
+    "ops.latest_best": ("Picks", "best", "latest"),
+    "ops.prune.plan": ("PrunePlan", "prune"),
     "ops.report": ("Report", "report"),
-    "ops.retention": ("Policy",),
+    "ops.prune.policy": ("Policy",),
     "ops.validate": ("Validation", "validate"),
     "training.checkpointer": ("Checkpointer",),
     "writers.bundle": ("Packaging",),

@@ -90,7 +90,7 @@ def common_options(command: Command) -> Command:
 
 def _require_cluster(address: str, debug: bool) -> None:
     """A wrong address is said once and at the start, not for each checkpoint of a run."""
-    from ckpttool.compute.cluster import require_ready
+    from ckpttool.compute.cluster.client import require_ready
 
     require_ready(address, silence_dask=not debug)
 

@@ -62,7 +62,7 @@ def run_units(
     """
     progress = resources.progress if total_bytes else None
     if resources.cluster is not None:
-        from ckpttool.compute.cluster import run_on_cluster
+        from ckpttool.compute.cluster.client import run_on_cluster
 
         yield from run_on_cluster(work, units, resources.cluster, progress, label=label, total_bytes=total_bytes)
         return

@@ -12,7 +12,7 @@ from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.runs import ranking
-from ckpttool.runs.survey import Survey, main_runs, survey
+from ckpttool.runs.walk import Survey, main_runs, survey
 from ckpttool.storage.files import PathLike, as_path
 
 

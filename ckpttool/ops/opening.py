@@ -73,7 +73,7 @@ def is_a_run(path: Path, runs: tuple[Run, ...]) -> CheckpointError:
 
 
 def _runs(folder: Probe) -> tuple[Run, ...]:
-    from ckpttool.runs.survey import survey_of
+    from ckpttool.runs.walk import survey_of
 
     found = survey_of(folder)
     # Such as a subfolder that could not be listed, which must not go unmentioned.
@@ -111,19 +111,19 @@ def _locate_remote(given: RemotePath, resources: Resources) -> Path:
 
 
 def _select(run: Path, selector: str, resources: Resources) -> Path:
-    from ckpttool.ops import picking
-    from ckpttool.runs.survey import survey
+    from ckpttool.ops import latest_best
+    from ckpttool.runs.walk import survey
 
     match = _SELECTOR.fullmatch(selector)
     if match is None:
         raise RefusedError(run, "usage", f"@{selector} names no checkpoint", f"Write {_FORMS.format(run)}")
     if match["count"]:
-        only = survey(run, resources.max_memory).only_run(picking.ONE_RUN)
+        only = survey(run, resources.max_memory).only_run(latest_best.ONE_RUN)
         return _at_count(run, only, "epoch" if match["axis"] == "epoch:" else "step", float(match["count"]))
     if selector == "latest":
-        picks = picking.latest(run, resources=resources)
+        picks = latest_best.latest(run, resources=resources)
     else:
-        picks = picking.best(run, metric=match["metric"], resources=resources)
+        picks = latest_best.best(run, metric=match["metric"], resources=resources)
     if picks.path is None:
         detail = f"there is no @{selector}: {picks.notes[-1]}"
         raise RefusedError(run, "no_checkpoint", detail, f"See what it holds with `ckpttool ls {run}`")

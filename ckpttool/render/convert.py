@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ckpttool.model.folding import fold
 from ckpttool.model.phrases import plural, some
-from ckpttool.ops.convert import Conversion
+from ckpttool.ops.convert.operation import Conversion
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ckpttool.model.folding import fold
 from ckpttool.ops.diff import Diff, FieldDiff, TensorDiff
+from ckpttool.ops.diff.ranking import mark_of, prominence, severity
 from ckpttool.ops.diff.wording import percent
-from ckpttool.ops.severity import mark_of, prominence, severity
 from ckpttool.render import markdown, units
 from ckpttool.render.screen import Screen, Style, Styled, Table
 

@@ -15,9 +15,9 @@ from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
 
 if TYPE_CHECKING:
+    from ckpttool.ops.latest_best import Picks
     from ckpttool.ops.listing import RunListing
-    from ckpttool.ops.picking import Picks
-    from ckpttool.ops.prune import PrunePlan
+    from ckpttool.ops.prune.plan import PrunePlan
 
 _MAX_ROWS = 30
 _MOST_METRICS = 4
@@ -114,7 +114,7 @@ def show_ranking(screen: Screen, picks: Picks) -> None:
 
 
 def show_plan(screen: Screen, plan: PrunePlan) -> None:
-    from ckpttool.ops.prune import Kept
+    from ckpttool.ops.prune.plan import Kept
 
     verb = "trash" if plan.trash else "delete"
     for run, steps in groupby(plan.steps, key=lambda step: step.entry.run):

@@ -9,7 +9,7 @@ from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.limits import MIB
 from ckpttool.model.tensor import Tensor
-from ckpttool.runs.candidates import Candidate
+from ckpttool.runs.examine import Candidate
 from ckpttool.storage.files import real_path
 
 # Listing must stay quick, so a larger model is compared at the start, middle and end of every tensor.

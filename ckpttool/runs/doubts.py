@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.model.errors import CheckpointError
-from ckpttool.runs.candidates import Candidate
+from ckpttool.runs.examine import Candidate
 from ckpttool.storage.files import open_file
 
 Numbered = Sequence[tuple[Candidate, float]]

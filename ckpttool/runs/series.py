@@ -10,7 +10,7 @@ from dataclasses import replace
 from ckpttool.adapters.common.filenames import NameFacts, has_checkpoint_ending, parse_name
 from ckpttool.model.errors import DamagedError
 from ckpttool.runs import naming
-from ckpttool.runs.candidates import Candidate
+from ckpttool.runs.examine import Candidate
 from ckpttool.runs.naming import Pattern
 
 _Families = dict[str, list[tuple[Candidate, NameFacts]]]

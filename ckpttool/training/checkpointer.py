@@ -15,13 +15,13 @@ from ckpttool.storage.files import PathLike, as_path
 from ckpttool.training import parts, restoring, saving
 from ckpttool.training.choosing import choose
 from ckpttool.training.folder import RunFolder
-from ckpttool.training.keeper import Keeper
-from ckpttool.training.notes import warn
 from ckpttool.training.parts import State
+from ckpttool.training.rank0_writer import Keeper
 from ckpttool.training.ranks import Ranks
 from ckpttool.training.records import MetricHistory, plain_config, plain_metrics
 from ckpttool.training.rules import OnFinish, Rules, whole_number
 from ckpttool.training.stopping import StopSignals
+from ckpttool.training.warn import warn
 
 _RESOURCES = Resources(jobs=2)  # Enough to keep a disk busy. The other cores are the training's.
 _RNG = "rng"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import Resources
-from ckpttool.ops import picking
+from ckpttool.ops import latest_best
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike
 from ckpttool.training.folder import RunFolder
@@ -46,7 +46,7 @@ def choose(folder: RunFolder, source: PathLike | int | None, rules: Rules, resou
 def _best_first(folder: RunFolder, metric: str, rules: Rules, resources: Resources) -> list[Path]:
     """The default is the first metric of `best`, or else what the run recorded."""
     name = metric or next(iter(rules.best), None)
-    picks = picking.best(
+    picks = latest_best.best(
         folder.path, metric=name, mode=rules.best.get(name or ""), top=sys.maxsize, resources=resources
     )
     paths = [pick.path for pick in picks.checkpoints if pick.entry.run == folder.path]

@@ -16,9 +16,9 @@ from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Run
 from ckpttool.ops.listing import find_runs
-from ckpttool.ops.prune import Deletion, Kept, PrunePlan
-from ckpttool.ops.retention import Policy
-from ckpttool.ops.soundness import Readings, Soundness
+from ckpttool.ops.prune.plan import Deletion, Kept, PrunePlan
+from ckpttool.ops.prune.policy import Policy
+from ckpttool.ops.prune.verify import Readings, Soundness
 from ckpttool.runs.ranking import Objective
 from ckpttool.storage import removal, staging
 from ckpttool.storage.files import list_folder, os_errors

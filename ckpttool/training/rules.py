@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from ckpttool.model.errors import usage
 from ckpttool.model.history import Mode
-from ckpttool.ops.retention import Policy
+from ckpttool.ops.prune.policy import Policy
 from ckpttool.runs.ranking import Objective
 
 OnFinish = Literal["keep", "best", "none"]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckpttool.compute.bands import in_bands
-from ckpttool.compute.cluster_wire import on_worker
+from ckpttool.compute.cluster.wire import on_worker
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.resources import Resources

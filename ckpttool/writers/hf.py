@@ -16,9 +16,9 @@ from ckpttool.model.errors import CheckpointError, RefusedError, usage
 from ckpttool.model.tensor import Tensor, tied_groups, untied
 from ckpttool.model.tree import PickledObject, children, key_text
 from ckpttool.storage.files import as_path, exists, files_under, is_dir, lexists, list_folder
-from ckpttool.writers import hf_sides
+from ckpttool.writers import hf_side_files
 from ckpttool.writers.bundle import Bundle, ForeignObject, Omission, Packaging, cannot_hold
-from ckpttool.writers.hf_sides import PIPELINE_INDEX, Sides
+from ckpttool.writers.hf_side_files import PIPELINE_INDEX, Sides
 from ckpttool.writers.plan import FilePlan, Plan, copied_file
 from ckpttool.writers.safetensors import merged_metadata, safetensors_file
 from ckpttool.writers.torch import torch_file
@@ -55,7 +55,7 @@ class _Folder:
     omitted: list[Omission] = field(default_factory=list)
 
     def add_model(self, weights: Sequence[Tensor], sides: Sides, prefix: str = "") -> None:
-        self.files += hf_sides.side_plans(sides, prefix, self.destination, self.bundle.cast_to)
+        self.files += hf_side_files.side_plans(sides, prefix, self.destination, self.bundle.cast_to)
         self.skipped += sides.skipped
         stored = list(weights) if self.packaging.tied == "all" else _without_tied_heads(weights, sides.config)
         shards = _shards(stored, self.packaging.max_shard_size or DEFAULT_SHARD_SIZE)
@@ -84,13 +84,13 @@ class _Folder:
         weights, components = self.bundle.weights, read_json_object(folder / PIPELINE_INDEX)
         for name in filter(components.__contains__, list_folder(folder).folders):
             own = [replace(t, name=t.name[len(name) + 1 :]) for t in weights if t.name.startswith(f"{name}.")]
-            config = hf_sides.config_in(folder / name)
+            config = hf_side_files.config_in(folder / name)
             if config is None:  # A scheduler or a tokenizer.
                 copies = {path.relative_to(folder).as_posix(): path for path in files_under(folder / name)}
-                self.files += hf_sides.copy_plans(copies, self.destination)
+                self.files += hf_side_files.copy_plans(copies, self.destination)
             elif own:
                 sides = Sides(read_json_object(config), config)
-                hf_sides.add_side_files(sides, folder / name)
+                hf_side_files.add_side_files(sides, folder / name)
                 self.add_model(own, sides, f"{name}/")
                 weights = [tensor for tensor in weights if not tensor.name.startswith(f"{name}.")]
         if rest := [tensor for tensor in self.bundle.tensors if tensor.role != "model"]:
@@ -99,9 +99,9 @@ class _Folder:
             problem = "the pipeline has no component for"
             raise cannot_hold(self.bundle.path, weights, problem, "Keep each component's name as its tensors' prefix")
         top = Sides({}, None)
-        hf_sides.add_side_files(top, folder)
+        hf_side_files.add_side_files(top, folder)
         names = sorted((name for name in top.files if "/" not in name), key=lambda name: name == PIPELINE_INDEX)
-        self.files += hf_sides.copy_plans({name: top.files[name] for name in names}, self.destination)
+        self.files += hf_side_files.copy_plans({name: top.files[name] for name in names}, self.destination)
 
     def add_training_state(self) -> None:
         """Each part goes back to a file of its old name, and what had none goes into training_state.pt."""
@@ -140,13 +140,13 @@ def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
     if not bundle.weights:
         raise RefusedError(bundle.path, "no_tensors", "there are no model weights to write", "Add model to --include")
     output, notes = _Folder(bundle, destination, packaging), []
-    folder = hf_sides.source_folder(bundle) if packaging.config is None else as_path(packaging.config)
+    folder = hf_side_files.source_folder(bundle) if packaging.config is None else as_path(packaging.config)
     if folder is not None and exists(folder / PIPELINE_INDEX):
         output.add_pipeline(folder)
     else:
         if bundle.whole:
             output.add_training_state()
-        output.add_model(bundle.weights, hf_sides.find_sides(bundle, packaging))
+        output.add_model(bundle.weights, hf_side_files.find_sides(bundle, packaging))
         if parts := bundle.facts.get("parts"):
             notes.append(f"the source has several models ({', '.join(parts)}); pick one with --part")
     if wrappers := wrappers_in(tensor.name for tensor in bundle.weights):
@@ -160,7 +160,8 @@ def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
         folder=destination,
         files=output.files,
         remove=output.remove,
-        omitted=output.omitted + ([] if folder is not None and hf_sides.is_same_file(folder, destination) else omitted),
+        omitted=output.omitted
+        + ([] if folder is not None and hf_side_files.is_same_file(folder, destination) else omitted),
         objects=output.objects,
         notes=notes,
     )

@@ -85,9 +85,9 @@ def test_errors_from_workers_arrive_as_themselves(address, tmp_path):
 def test_workers_with_another_ckpttool_or_none(address, on_workers, pair, installed):
     def reinstall(patch):
         if installed:
-            patch.setattr("ckpttool.compute.cluster_wire.__version__", installed)
+            patch.setattr("ckpttool.compute.cluster.wire.__version__", installed)
         else:
-            patch.setitem(sys.modules, "ckpttool.compute.cluster_wire", None)
+            patch.setitem(sys.modules, "ckpttool.compute.cluster.wire", None)
 
     on_workers(reinstall)
     with pytest.raises(ckpttool.RefusedError, match=installed or "cannot load ckpttool") as caught:
@@ -142,6 +142,6 @@ def test_a_missing_package_names_the_extra(cli, pair, monkeypatch):
 def test_a_local_command_does_not_import_dask(pair):
     script = (
         "import sys; from ckpttool.cli.main import run; assert run(sys.argv[1:]) == 1;"
-        "assert not {'dask', 'distributed', 'ckpttool.compute.cluster'} & set(sys.modules)"
+        "assert not {'dask', 'distributed', 'ckpttool.compute.cluster.client'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, "diff", *pair], check=True, stdout=subprocess.DEVNULL)

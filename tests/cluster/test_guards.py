@@ -31,6 +31,6 @@ def test_a_fault_of_the_cluster_is_no_verdict(cli, address, on_workers, tmp_path
     for epoch in (1, 2, 3):
         torch.save({"weight": torch.ones(3)}, tmp_path / f"epoch_{epoch}.pt")
         os.utime(tmp_path / f"epoch_{epoch}.pt", (epoch, epoch))
-    on_workers(lambda patch: patch.setattr("ckpttool.compute.cluster_wire.__version__", "0.0.0"))
+    on_workers(lambda patch: patch.setattr("ckpttool.compute.cluster.wire.__version__", "0.0.0"))
     outcome = cli(*command, tmp_path, "--cluster", address)
     assert outcome.code == 2 and "error: a worker of the cluster has ckpttool 0.0.0" in outcome.err

@@ -9,7 +9,8 @@ from support import flip_bit_in, raw_bytes, samples
 
 import ckpttool
 from ckpttool import Resources
-from ckpttool.compute import cluster, cluster_wire
+from ckpttool.compute.cluster import client as cluster
+from ckpttool.compute.cluster import wire as cluster_wire
 from ckpttool.compute.hashing import hash_tensors
 from ckpttool.compute.pool import run_units
 from ckpttool.compute.scan import scan

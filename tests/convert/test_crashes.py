@@ -16,7 +16,7 @@ from support import FIXTURES, copy_of
 from ckpttool.compute.selection import Selection
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.resources import Resources
-from ckpttool.ops.convert import convert
+from ckpttool.ops.convert.operation import convert
 from ckpttool.storage.staging import recover, staging
 from ckpttool.writers import emit
 from ckpttool.writers.bundle import Packaging

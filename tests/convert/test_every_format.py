@@ -7,7 +7,7 @@ import ckpttool
 from ckpttool.compute.selection import Selection
 from ckpttool.compute.transforms import Transform
 from ckpttool.model.errors import RefusedError
-from ckpttool.ops.convert import convert
+from ckpttool.ops.convert.operation import convert
 from ckpttool.ops.diff import diff
 from ckpttool.writers.bundle import Packaging
 

@@ -20,7 +20,7 @@ from support import FIXTURES, MEMORY_BOUND, peak_memory
 
 import ckpttool
 from ckpttool.compute.selection import Selection
-from ckpttool.ops.convert import convert
+from ckpttool.ops.convert.operation import convert
 
 ALL = ("--include", "all")
 Point = collections.namedtuple("Point", "x y")

@@ -8,7 +8,7 @@ from run_folders import loop, save
 from support import FIXTURES, cut_in_half, flip_bit_in, raw_bytes
 
 import ckpttool
-from ckpttool.writers.page.plots import _thinned
+from ckpttool.ops.report.html.plots import _thinned
 
 DRIFT = "How the weights moved"
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ckpttool.model.errors import DamagedError, UnreadableError
 from ckpttool.model.run import Entry, Run
-from ckpttool.ops.retention import Policy, decide
+from ckpttool.ops.prune.policy import Policy, decide
 from ckpttool.runs.ranking import Objective
 
 RUN, NOW = Path("run"), 1_000_000

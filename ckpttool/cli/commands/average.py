@@ -8,7 +8,7 @@ from ckpttool.cli.convert_options import output_options, transform_options
 from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import metrics_file_option, pattern_option
-from ckpttool.ops.average import average
+from ckpttool.ops.convert.average import average
 from ckpttool.render.convert import conversion_notes, show_conversion
 
 

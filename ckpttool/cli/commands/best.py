@@ -11,12 +11,12 @@ from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import metric_option, metrics_file_option, mode_option, pattern_option, run_argument
 from ckpttool.model.history import Mode
 from ckpttool.model.resources import Resources
-from ckpttool.ops.picking import Picks, best
+from ckpttool.ops.latest_best import Picks, best
 from ckpttool.render.runs import show_paths, show_ranking
 from ckpttool.render.screen import Screen
 
 if TYPE_CHECKING:
-    from ckpttool.ops.extract import Extraction
+    from ckpttool.ops.convert.extract import Extraction
 
 _WITHOUT_OUT = {
     "run", "metrics", "mode", "top", "min_step", "patterns", "metrics_file", "as_json", "jobs", "max_memory", "debug",
@@ -90,7 +90,7 @@ def _refuse_conversion_flags(context: click.Context) -> None:
 
 
 def _extract(picks: Picks, out: str, output: Output, **arguments: Any) -> None:
-    from ckpttool.ops.extract import extract
+    from ckpttool.ops.convert.extract import extract
     from ckpttool.render.convert import conversion_notes, show_conversion
 
     def show(screen: Screen, extraction: Extraction) -> None:

@@ -7,7 +7,7 @@ import click
 from ckpttool.cli.convert_options import output_options, transform_options
 from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
-from ckpttool.ops.convert import convert
+from ckpttool.ops.convert.operation import convert
 from ckpttool.render.convert import conversion_notes, show_conversion
 
 

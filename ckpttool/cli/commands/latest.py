@@ -6,7 +6,7 @@ from ckpttool.cli.options import common_options
 from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import pattern_option, run_argument
 from ckpttool.model.resources import Resources
-from ckpttool.ops.picking import latest
+from ckpttool.ops.latest_best import latest
 from ckpttool.render.runs import show_paths
 
 

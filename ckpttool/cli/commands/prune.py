@@ -17,8 +17,8 @@ from ckpttool.cli.run_options import (
 )
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import Resources
-from ckpttool.ops.prune import PrunePlan, prune
-from ckpttool.ops.retention import Policy
+from ckpttool.ops.prune.plan import PrunePlan, prune
+from ckpttool.ops.prune.policy import Policy
 from ckpttool.render.runs import show_applied, show_plan
 from ckpttool.render.screen import Screen
 

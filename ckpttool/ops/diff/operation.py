@@ -7,8 +7,8 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from ckpttool.compute.compare import comparable, compare, takes_tolerance
-from ckpttool.compute.compare_records import Comparison, Distance, Tolerance
+from ckpttool.compute.compare.pairs import comparable, compare, takes_tolerance
+from ckpttool.compute.compare.records import Comparison, Distance, Tolerance
 from ckpttool.compute.renaming import NO_RENAMING, Renaming
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.checkpoint import Checkpoint

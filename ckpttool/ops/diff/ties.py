@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
-from ckpttool.compute.compare import comparable, compare
+from ckpttool.compute.compare.pairs import comparable, compare
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from ckpttool.compute.compare_records import Distance
+from ckpttool.compute.compare.records import Distance
 from ckpttool.compute.renaming import unwrapped
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.tensor import Role

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ckpttool.ops.diff import TensorDiff
+from ckpttool.ops.diff.ranking import mark_of, severity
 from ckpttool.ops.diff.wording import percent
+from ckpttool.ops.report.html.content import Grid, Heat, HeatMap
 from ckpttool.ops.report.layers import by_module, in_ranges, places, qualified
-from ckpttool.ops.severity import mark_of, severity
-from ckpttool.writers.page.content import Grid, Heat, HeatMap
 
 _MOST_LAYERS = 64
 _MOST_MODULES = 40

@@ -9,8 +9,8 @@ from typing import Literal
 
 from ckpttool.model.history import Axis
 from ckpttool.model.run import Entry, Run
+from ckpttool.ops.report.html.content import Curve, Point
 from ckpttool.runs import ranking
-from ckpttool.writers.page.content import Curve, Point
 
 _AXES: tuple[Axis, ...] = ("step", "epoch")
 _Counter = Literal["step", "epoch", "number"]

@@ -10,12 +10,12 @@ from typing import Any
 
 from ckpttool.model.resources import Resources
 from ckpttool.ops.diff import Diff, FieldDiff, TensorDiff
+from ckpttool.ops.diff.ranking import mark_of, prominence
 from ckpttool.ops.diff.wording import percent
 from ckpttool.ops.report.change_map import change_map
 from ckpttool.ops.report.histograms import histogram_of
+from ckpttool.ops.report.html.content import Chapter, Histogram, Histograms, Number, Section, Table, TableRow, Tone
 from ckpttool.ops.report.layers import qualified
-from ckpttool.ops.severity import mark_of, prominence
-from ckpttool.writers.page.content import Chapter, Histogram, Histograms, Number, Section, Table, TableRow, Tone
 
 _HISTOGRAMS = 6
 _TONES: dict[str, Tone] = {"nonfinite": "bad", "structure": "warn", "unchecked": "warn"}

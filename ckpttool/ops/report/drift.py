@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_low
 
-from ckpttool.compute.compare import comparable, compare
-from ckpttool.compute.compare_records import Distance
+from ckpttool.compute.compare.pairs import comparable, compare
+from ckpttool.compute.compare.records import Distance
 from ckpttool.compute.renaming import Renaming, rename_tensors
 from ckpttool.compute.selection import Selection, select_tensors
 from ckpttool.model.errors import DamagedError, UnreadableError
@@ -19,9 +19,9 @@ from ckpttool.model.run import Entry, Run
 from ckpttool.model.tensor import Tensor
 from ckpttool.ops.diff.wording import percent
 from ckpttool.ops.opening import load_checkpoint
+from ckpttool.ops.report.html.content import Grid, Heat, HeatMap, Mark, Section
 from ckpttool.ops.report.layers import by_module, in_ranges, places, qualified
 from ckpttool.ops.report.records import LeftOut
-from ckpttool.writers.page.content import Grid, Heat, HeatMap, Mark, Section
 
 _MOST_CHECKPOINTS = 49
 _MOST_LAYERS = 64

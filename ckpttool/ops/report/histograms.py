@@ -13,9 +13,9 @@ from ckpttool.model.numbers import decode
 from ckpttool.model.resources import Resources
 from ckpttool.ops.diff import TensorDiff
 from ckpttool.ops.diff.wording import percent
+from ckpttool.ops.report.html.content import Histogram
 from ckpttool.ops.report.layers import qualified
 from ckpttool.sources.quantized import dequantized
-from ckpttool.writers.page.content import Histogram
 
 _FEWEST_BINS, _MOST_BINS = 9, 51
 _ELEMENTS_AT_ONCE = 1 << 16

@@ -20,7 +20,7 @@ from ckpttool.ops.report.records import LeftOut, Report
 from ckpttool.ops.report.run_page import run_chapters
 from ckpttool.storage.files import PathLike, as_path, is_folder, os_errors
 from ckpttool.storage.writing import require_vacant
-from ckpttool.writers.hf_sides import is_same_file
+from ckpttool.writers.hf_side_files import is_same_file
 from ckpttool.writers.one_file import write_whole
 
 _SIGNATURE = b'<meta name="generator" content="ckpttool '
@@ -85,7 +85,7 @@ def report(
         )
         chapters = [diff_chapter(result, resources)]
 
-    from ckpttool.writers.page.document import render
+    from ckpttool.ops.report.html.document import render
 
     answer = chapters[0]
     page = render(chapters, f"{answer.subject}: {answer.verdict}")

@@ -15,15 +15,15 @@ from ckpttool.model.history import Mode
 from ckpttool.model.phrases import plural
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
-from ckpttool.ops.picking import best_picks
+from ckpttool.ops.latest_best import best_picks
 from ckpttool.ops.report.curves import curve_of, metric_names
 from ckpttool.ops.report.disk import disk_use
 from ckpttool.ops.report.drift import Drift, drift_section, measure_drift
+from ckpttool.ops.report.html.content import Chapter, Curves, DiskUse, Number, Section, Table, TableRow, Tone
 from ckpttool.ops.report.records import LeftOut
 from ckpttool.runs import ranking
 from ckpttool.runs.ranking import Objective
-from ckpttool.runs.survey import Survey
-from ckpttool.writers.page.content import Chapter, Curves, DiskUse, Number, Section, Table, TableRow, Tone
+from ckpttool.runs.walk import Survey
 
 _MOST_CURVES = 24  # Shared among the runs, though each gets at least two.
 _MOST_METRIC_COLUMNS = 4

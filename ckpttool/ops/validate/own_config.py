@@ -10,8 +10,8 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import ranges
 from ckpttool.model.phrases import some
 from ckpttool.model.tensor import Tensor
+from ckpttool.ops.validate.architectures import is_irregular
 from ckpttool.ops.validate.blocks import Sizes, Stack, embedding_rows, head_rows
-from ckpttool.ops.validate.irregular import is_irregular
 from ckpttool.ops.validate.pretrained import check_head, check_lora
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, Status
 from ckpttool.ops.validate.scopes import Scope, scopes_of, words_in

@@ -13,7 +13,7 @@ from ckpttool.storage.files import PathLike, as_path, exists, is_dir, is_remote
 from ckpttool.storage.staging import recover
 from ckpttool.storage.writing import nearest_existing
 from ckpttool.writers.bundle import Packaging, Target
-from ckpttool.writers.hf_sides import is_same_file
+from ckpttool.writers.hf_side_files import is_same_file
 from ckpttool.writers.plan import Plan
 
 TARGETS: tuple[Target, ...] = get_args(Target)

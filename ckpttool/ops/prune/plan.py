@@ -14,8 +14,8 @@ from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.listing import find_runs, notes_of
-from ckpttool.ops.retention import Decision, Policy, is_pinned
-from ckpttool.ops.soundness import Soundness
+from ckpttool.ops.prune.policy import Decision, Policy, is_pinned
+from ckpttool.ops.prune.verify import Soundness
 from ckpttool.runs import ranking
 from ckpttool.runs.ranking import Objective
 from ckpttool.storage import removal

@@ -18,7 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
-from ckpttool.writers.page.content import Curve, Histogram, Point
+from ckpttool.ops.report.html.content import Curve, Histogram, Point
 
 # Stand-ins for the style sheet's colours, so that one drawing serves both light and dark.
 _COLOURS = {name: f"#0000a{index}" for index, name in enumerate(("dim", "rule", "accent", "after", "best", "bad"))}

@@ -10,7 +10,7 @@ from itertools import compress
 
 from ckpttool.compute.bands import in_bands
 from ckpttool.compute.checksums import Ledger
-from ckpttool.compute.compare_records import Comparison, Distance, Tolerance
+from ckpttool.compute.compare.records import Comparison, Distance, Tolerance
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
@@ -91,7 +91,7 @@ def _compare(tolerance: Tolerance | None, quick: bool, span: Span) -> tuple[Comp
             if type_a is type_b and _same_bytes(a, b):
                 continue
             found.distance, equal_until = Distance(), start
-        from ckpttool.compute.compare_kernel import casts_to, distance
+        from ckpttool.compute.compare.kernel import casts_to, distance
 
         found.distance.add(distance(a, type_a, b, type_b, None if found.distance.beyond else tolerance))
         found.cast_to_b = found.cast_to_b and casts_to(a, type_a, b, type_b)
@@ -117,7 +117,7 @@ def _same_bytes(a: memoryview, b: memoryview) -> bool:
         return False
     if len(a) <= _GLANCE_BYTES:
         return True
-    from ckpttool.compute.compare_kernel import same_bytes
+    from ckpttool.compute.compare.kernel import same_bytes
 
     return same_bytes(a, b)
 
@@ -158,7 +158,7 @@ def _measure_equal_ranges(
 
 
 def _measure(span: Span) -> Distance:
-    from ckpttool.compute.compare_kernel import distance
+    from ckpttool.compute.compare.kernel import distance
 
     dtype, total = span.row.tensors[0].dtype, Distance()
     for _, (chunk,) in span.chunks(_ELEMENTS_AT_ONCE):

@@ -14,7 +14,7 @@ from ckpttool.model.run import Entry, Run
 from ckpttool.ops.listing import find_runs, notes_of
 from ckpttool.runs import ranking
 from ckpttool.runs.ordering import written_later
-from ckpttool.runs.survey import Survey
+from ckpttool.runs.walk import Survey
 from ckpttool.storage.files import PathLike, as_path
 
 ONE_RUN = "Give the folder of one of them"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ckpttool.compute import simd_casts
 from ckpttool.compute.cast import cast_into
-from ckpttool.compute.compare_records import WIDE, Distance, Tolerance
+from ckpttool.compute.compare.records import WIDE, Distance, Tolerance
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.numbers import decode, float8_table
 from ckpttool.storage.scratch import scratch

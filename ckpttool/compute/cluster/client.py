@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic
 
-from ckpttool.compute.cluster_wire import Reply, Request, other_version, request_for
+from ckpttool.compute.cluster.wire import Reply, Request, other_version, request_for
 from ckpttool.compute.pool import Result, Unit, run_counted
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
 from ckpttool.model.resources import Progress

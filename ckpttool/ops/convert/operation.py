@@ -19,8 +19,8 @@ from ckpttool.model.dtypes import BY_NAME
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Role, Tensor
-from ckpttool.ops import convert_paths
-from ckpttool.ops.convert_state import Shaper
+from ckpttool.ops.convert import paths as convert_paths
+from ckpttool.ops.convert.state import Shaper
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path, require_writable
 from ckpttool.writers.bundle import DEFAULT_PACKAGING, Bundle, ForeignObject, Omission, Packaging, Target

@@ -16,8 +16,9 @@ from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.history import Mode
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Tensor
-from ckpttool.ops import convert_paths, picking
-from ckpttool.ops.convert import Conversion, Job
+from ckpttool.ops import latest_best
+from ckpttool.ops.convert import paths as convert_paths
+from ckpttool.ops.convert.operation import Conversion, Job
 from ckpttool.ops.listing import find_runs
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path
@@ -101,7 +102,9 @@ def _choose(
         raise usage("--last and --best each pick from one run", "Give one run folder, and one of them with a count")
     run = given[0] if given else "."
     found = find_runs(run.path if isinstance(run, Checkpoint) else run, patterns, metrics_file, resources)
-    return picking.best_paths(found, count, metric, mode) if last is None else picking.newest_paths(found, count)
+    return (
+        latest_best.best_paths(found, count, metric, mode) if last is None else latest_best.newest_paths(found, count)
+    )
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:

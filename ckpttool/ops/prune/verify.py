@@ -12,7 +12,7 @@ from ckpttool.compute.checksums import Ledger
 from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run, Stamp
-from ckpttool.ops.retention import Decision, Policy, decide, whole_series
+from ckpttool.ops.prune.policy import Decision, Policy, decide, whole_series
 from ckpttool.runs.ordering import written_later
 from ckpttool.runs.ranking import Objective, ranked
 

@@ -9,7 +9,7 @@ from ckpttool.model.tensor import ROLES
 
 if TYPE_CHECKING:
     from ckpttool.ops.diff import TensorDiff
-    from ckpttool.writers.page.content import Mark
+    from ckpttool.ops.report.html.content import Mark
 
 # A tensor that was all zeros has moved infinitely far, however small the step, so it follows those that moved.
 _WORST_FIRST: tuple[Mark, ...] = ("nonfinite", "structure", "unchecked", "moved", "from_zero", "differs", "same")

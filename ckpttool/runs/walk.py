@@ -17,8 +17,8 @@ from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.history import Log
 from ckpttool.model.run import Entry, Run
 from ckpttool.runs import naming
-from ckpttool.runs.candidates import Candidate, examine
 from ckpttool.runs.copies import mark_copies
+from ckpttool.runs.examine import Candidate, examine
 from ckpttool.runs.naming import Pattern
 from ckpttool.runs.ordering import in_order
 from ckpttool.runs.scores import own_logs_first, read_history, recorded_best, unmatched, with_scores

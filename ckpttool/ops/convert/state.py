@@ -15,7 +15,7 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.tensor import Role, Tensor
 from ckpttool.model.tree import CONTAINERS, OrderedState, PickledObject, children, key_text, resolve
-from ckpttool.ops.convert_layout import Holder, Layout, Slot
+from ckpttool.ops.convert.layout import Holder, Layout, Slot
 from ckpttool.writers.bundle import Omission
 
 _GONE = object()

@@ -14,10 +14,10 @@ from ckpttool.runs.ranking import ranked
 from ckpttool.training import saving
 from ckpttool.training.background import Job
 from ckpttool.training.folder import RunFolder
-from ckpttool.training.notes import warn
 from ckpttool.training.parts import State
 from ckpttool.training.rules import Rules
 from ckpttool.training.snapshot import Snapshot
+from ckpttool.training.warn import warn
 
 
 class Keeper:

@@ -12,14 +12,14 @@ from ckpttool.adapters.common.filenames import stem_of
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.ops import convert_paths
-from ckpttool.ops.convert import Conversion, convert
+from ckpttool.ops.convert import paths as convert_paths
+from ckpttool.ops.convert.operation import Conversion, convert
+from ckpttool.ops.latest_best import Pick, Picks
 from ckpttool.ops.opening import load_checkpoint
-from ckpttool.ops.picking import Pick, Picks
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.writers.bundle import Target
 from ckpttool.writers.emit import emit, require_room
-from ckpttool.writers.hf_sides import config_in
+from ckpttool.writers.hf_side_files import config_in
 from ckpttool.writers.plan import Plan, copied_file
 
 

@@ -16,10 +16,10 @@ from markupsafe import Markup
 
 from ckpttool._version import __version__
 from ckpttool.model.phrases import printable
-from ckpttool.writers.page.content import Chapter, HeatMap, Number, Table
-from ckpttool.writers.page.plots import curve_svg, histogram_svg
+from ckpttool.ops.report.html.content import Chapter, HeatMap, Number, Table
+from ckpttool.ops.report.html.plots import curve_svg, histogram_svg
 
-_PACKAGE = "ckpttool.writers.page"
+_PACKAGE = "ckpttool.ops.report.html"
 _ROWS_AT_ONCE = 50
 _LEVELS = 9  # The style sheet has a colour for each.
 _MOST_DECADES = 6

@@ -1,0 +1,1 @@
+"""Comparing tensors by value."""

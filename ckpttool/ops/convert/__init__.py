@@ -1,0 +1,1 @@
+"""`convert`, `average` and `best --out`: the commands that write a checkpoint."""

@@ -1,0 +1,1 @@
+"""`prune`: decide what stays, check it, and only then delete the rest."""
