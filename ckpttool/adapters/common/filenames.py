@@ -6,10 +6,9 @@ import re
 from dataclasses import dataclass, field
 
 from ckpttool.adapters.common.vocabulary import direction_of, is_score_name, is_setting_name, words
-from ckpttool.model.regex import regex
 
 # Only known endings are cut, since a name such as checkpoint_0.5.pth has dots of its own.
-_ENDINGS = regex(
+_ENDINGS = re.compile(
     r"(\.(pt|pth|bin|ckpt|tar|pkl|pickle|safetensors|h5|hdf5|json|nnp|protobuf|keras|mpk|bpk|rds|gz))+$", re.I
 )
 _START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
@@ -24,18 +23,18 @@ _COUNT = rf"(?P<number>\d{{1,18}}(?:\.\d{{1,3}}(?=[kKM]))?)(?P<unit>[kKM])?{_END
 _DECIMAL = rf"(?P<number>\d{{1,18}}(?:\.\d{{1,18}}(?!\d|\.\d))?){_END}"
 _UNITS = {"k": 1000, "K": 1000, "M": 1_000_000}
 _STEP = (
-    regex(rf"(?<=\d-)ba{_COUNT}"),  # Composer's batches, as in `ep1-ba20-rank0.pt`.
-    regex(rf"(?:^|(?<=[-_])){_COUNT}[-_]?(?i:steps|iterations|iters|updates)(?![A-Za-z])"),
-    regex(f"{_START}{_STEP_WORD}{_JOIN}{_COUNT}"),
-    regex(rf"(?<![\d.]){_COUNT}[-_]?{_STEP_WORD}$"),
+    re.compile(rf"(?<=\d-)ba{_COUNT}"),  # Composer's batches, as in `ep1-ba20-rank0.pt`.
+    re.compile(rf"(?:^|(?<=[-_])){_COUNT}[-_]?(?i:steps|iterations|iters|updates)(?![A-Za-z])"),
+    re.compile(f"{_START}{_STEP_WORD}{_JOIN}{_COUNT}"),
+    re.compile(rf"(?<![\d.]){_COUNT}[-_]?{_STEP_WORD}$"),
 )
 _EPOCH = (
-    regex(rf"^(?P<number>\d{{1,4}})[-_]{_EPOCH_WORD}(?=[-_]\d+\.\d)"),
-    regex(f"{_START}{_EPOCH_WORD}{_JOIN}{_DECIMAL}"),
-    regex(rf"(?<![\d.]){_DECIMAL}[-_]?{_EPOCH_WORD}$"),
+    re.compile(rf"^(?P<number>\d{{1,4}})[-_]{_EPOCH_WORD}(?=[-_]\d+\.\d)"),
+    re.compile(f"{_START}{_EPOCH_WORD}{_JOIN}{_DECIMAL}"),
+    re.compile(rf"(?<![\d.]){_DECIMAL}[-_]?{_EPOCH_WORD}$"),
 )
-_SAVE = (regex(f"{_START}{_SAVE_WORD}{_JOIN}{_DECIMAL}(?![-_]of[-_])(?![A-Za-z])"),)
-_SCORE = regex(
+_SAVE = (re.compile(f"{_START}{_SAVE_WORD}{_JOIN}{_DECIMAL}(?![-_]of[-_])(?![A-Za-z])"),)
+_SCORE = re.compile(
     r"(?P<name>[A-Za-z][\w/@]*?)(?P<join>[-_=]?)"
     r"(?P<value>(?<![\d.])(?:(?<=[-=_])-)?\d+\.\d+(?:e-?\d+)?|(?<==)(?:nan|-?inf(?![A-Za-z])|-?\d+(?:e-?\d+|(?![\dA-Za-z]))))"
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -16,11 +17,10 @@ from ckpttool.containers.text.files import read_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.history import Axis, Goal, History, Log
-from ckpttool.model.regex import regex
 
 _TABLES = ("metrics.csv", "summary.csv", "metrics.jsonl")
 _ROW_LABELS = {"split", "phase", "stage", "mode", "set", "subset", "dataset", "metric", "tag", "key"}
-_EVENTS = regex(r"events\.out\.tfevents\..*")
+_EVENTS = re.compile(r"events\.out\.tfevents\..*")
 _LOG_FOLDERS = ("logs", "log", "tensorboard", "tb", "tb_logs", "events")
 CHECKPOINT_FOLDERS = ("checkpoints", "checkpoint", "ckpts", "ckpt", "weights", "snapshots")
 MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"

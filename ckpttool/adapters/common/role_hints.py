@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Literal
 
 from ckpttool.adapters.common.vocabulary import words
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import OrderedState, PickledObject, mapping_of
 
 # "aside" is what a script keeps that is no model, and "inside" is what a state dict's own values hold.
@@ -30,7 +30,7 @@ _NEVER_MODELS = {
     "loss", "losses", "criterion", "criteria", "metric", "metrics", "meter", "meters", "scaler", "callback",
     "callbacks", "config", "cfg", "args", "hparams", "hyper", "grad", "grads", "gradients", "stats",
 }  # fmt: skip
-_PARAMETER = regex(
+_PARAMETER = re.compile(
     r"(^|[./])(weight|bias|kernel|gamma|beta|running_mean|running_var|in_proj_weight|weight_[a-z]+(_l\d+)?|W)(:0)?$"
 )
 

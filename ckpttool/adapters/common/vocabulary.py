@@ -6,9 +6,8 @@ import re
 from functools import lru_cache
 
 from ckpttool.model.history import Mode
-from ckpttool.model.regex import regex
 
-_WORD = regex(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 LOWER_IS_BETTER = frozenset({
     "loss", "losses", "error", "err", "wer", "cer", "perplexity", "ppl", "mse", "rmse", "mae", "mape", "nll", "fid",

@@ -15,9 +15,8 @@ from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History
-from ckpttool.model.regex import regex
 
-_AUTOMATIC = regex(r"checkpoint_(\d{1,18})")
+_AUTOMATIC = re.compile(r"checkpoint_(\d{1,18})")
 _BY_SCRIPT = {"step_N": r"step_(\d{1,18})", "epoch_N": r"epoch_(\d{1,18})", "checkpoint-N": r"checkpoint-(\d{1,18})"}
 
 

@@ -17,15 +17,14 @@ from ckpttool.containers.text.files import read_json_object, read_text
 from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.plain_values import number_in
-from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role
 from ckpttool.model.tree import children, key_text, lookup
 
 _MODEL = ".model.pth"
 _COMPANIONS: dict[Role, str] = {"optimizer": ".optimizer.pth", "scheduler": ".scheduler.pth"}  # In order of writing.
-_MEMBER = regex(r"(?P<stem>checkpoint_(?P<count>\d+(\.\d+)?)|best_model_.+)\.(model|optimizer|scheduler)\.pth")
-_LOG_LINE = regex(r"(?:Epoch|Batch|Sample): (\d+(?:\.\d+)?) (\{.*\})\s*$", re.MULTILINE)
-_LOG_SCORE = regex(r"'([^']+)': (?:np\.\w+\()?(-?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf))")
+_MEMBER = re.compile(r"(?P<stem>checkpoint_(?P<count>\d+(\.\d+)?)|best_model_.+)\.(model|optimizer|scheduler)\.pth")
+_LOG_LINE = re.compile(r"(?:Epoch|Batch|Sample): (\d+(?:\.\d+)?) (\{.*\})\s*$", re.MULTILINE)
+_LOG_SCORE = re.compile(r"'([^']+)': (?:np\.\w+\()?(-?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf))")
 
 
 class Emmental(Adapter):

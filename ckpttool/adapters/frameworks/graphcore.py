@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from ckpttool.adapters.base import Adapter, Save
@@ -13,10 +14,9 @@ from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History
-from ckpttool.model.regex import regex
 
 _STATE_FILE = "training_state.pt"
-_FOLDER = regex(r"step_(\d{1,18})")
+_FOLDER = re.compile(r"step_(\d{1,18})")
 
 
 class Graphcore(Adapter):

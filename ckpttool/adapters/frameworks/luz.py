@@ -21,14 +21,13 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.plain_values import number_in, to_plain
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 
 _R_STREAM = re.compile(rb"X\n\0\0\0[\x02\x03]")
-_DEFAULT_NAME = regex(
+_DEFAULT_NAME = re.compile(
     r"epoch-(?P<epoch>\d{1,18})-(?P<monitor>(train|valid)_.+?)-(?P<value>-?\d+\.\d+|-?Inf|NaN|NA)\.pt"
 )
-_SAVED_FILE = regex(r".+\.(pt|pth|rds|ckpt|safetensors)", re.IGNORECASE)
+_SAVED_FILE = re.compile(r".+\.(pt|pth|rds|ckpt|safetensors)", re.IGNORECASE)
 _MOST_FILES_IN_A_SAVE = 8
 _SETS = ("train", "valid")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -15,10 +16,9 @@ from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.history import History
 from ckpttool.model.plain_values import number_in
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 
-_RANK = regex(r"mp_rank(_\d+)+")
+_RANK = re.compile(r"mp_rank(_\d+)+")
 _MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
 _OPTIMIZER_FILES = ("distrib_optim.pt", "optim.pt")
 _DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -16,14 +17,13 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.history import History
-from ckpttool.model.regex import regex
 from ckpttool.model.tensor import ROLES, Tensor
 
 _TRAINER_FILES = frozenset({trainer.STATE_FILE, "training_args.bin"})
 # All of the name must say that it is one save: `resnet_ep90` may be a run that has only one so far.
-_SAVE_NAME = regex(r"((checkpoint|ckpt|global_step|step|epoch|iter|iteration)s?[-_=]?\d+[-_]?)+|.*\.ckpt")
-_ACCELERATE_PART = regex(r"pytorch_model(_fsdp)?(_\d+)?|optimizer_\d+")
-_TAG = regex(r"global_step\d+")
+_SAVE_NAME = re.compile(r"((checkpoint|ckpt|global_step|step|epoch|iter|iteration)s?[-_=]?\d+[-_]?)+|.*\.ckpt")
+_ACCELERATE_PART = re.compile(r"pytorch_model(_fsdp)?(_\d+)?|optimizer_\d+")
+_TAG = re.compile(r"global_step\d+")
 _DEEPSPEED_FILES = (deepspeed.LATEST, "zero_to_fp32.py", "zero_to_torch.py")
 _MAX_PARTS = 16
 

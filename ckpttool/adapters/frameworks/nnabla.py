@@ -20,12 +20,11 @@ from ckpttool.model.checkpoint import Checkpoint, Finding, OptimizerInfo, Proble
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
 from ckpttool.model.history import History, Log
 from ckpttool.model.plain_values import number_in
-from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role, Tensor
 
-_INDEX_NAME = regex(r"checkpoint_(\d{1,18})\.json")
-_MEMBER_NAME = regex(r"(?:.*_)?(?:params|states)_(\d{1,18})\.h5")
-_NUMBERED = regex(r"[-_]\d+\.")
+_INDEX_NAME = re.compile(r"checkpoint_(\d{1,18})\.json")
+_MEMBER_NAME = re.compile(r"(?:.*_)?(?:params|states)_(\d{1,18})\.h5")
+_NUMBERED = re.compile(r"[-_]\d+\.")
 _NNP_MARK = "nnp_version.txt"
 _SERIES = ".series.txt"
 _SOLVERS = {

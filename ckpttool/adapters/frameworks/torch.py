@@ -15,13 +15,12 @@ from ckpttool.adapters.frameworks.hf.folder import read_config, read_state_files
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 
-_WEIGHTS_FILE = regex(r"(model|weights|checkpoint|ckpt|state|state_dict|net)\.(pt|pth|ckpt|pth\.tar|safetensors)")
-_STATE_FILE = regex(r"[A-Za-z_]*(optim|sched|rng|random|scaler|ema|state)[A-Za-z_]*(_\d)?\.(pt|pth|safetensors)")
-_ONE_SAVE = regex(r"(checkpoint|ckpt|step|global_step|epoch|iter|iteration)[-_=]?\d+")
-_MODEL_FILE = regex(r"[A-Za-z_]+\.(pt|pth|safetensors)")  # Such as actor.pt and critic.pt.
+_WEIGHTS_FILE = re.compile(r"(model|weights|checkpoint|ckpt|state|state_dict|net)\.(pt|pth|ckpt|pth\.tar|safetensors)")
+_STATE_FILE = re.compile(r"[A-Za-z_]*(optim|sched|rng|random|scaler|ema|state)[A-Za-z_]*(_\d)?\.(pt|pth|safetensors)")
+_ONE_SAVE = re.compile(r"(checkpoint|ckpt|step|global_step|epoch|iter|iteration)[-_=]?\d+")
+_MODEL_FILE = re.compile(r"[A-Za-z_]+\.(pt|pth|safetensors)")  # Such as actor.pt and critic.pt.
 
 
 class Torch(Adapter):

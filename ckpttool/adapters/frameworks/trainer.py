@@ -19,11 +19,10 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log, Mode
 from ckpttool.model.plain_values import number_in
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 
 STATE_FILE = "trainer_state.json"
-_FOLDER = regex(r"checkpoint-(\d{1,18})")
+_FOLDER = re.compile(r"checkpoint-(\d{1,18})")
 _UNFINISHED = f"it has no {STATE_FILE}, which is written last"
 
 

@@ -49,13 +49,13 @@ def _decoded(blob: Blob, encoding: str, max_memory: int) -> Document:
 
     path, budget = blob.path, Budget(blob.path, max_memory)
     if encoding == "burnpack":
-        from ckpttool.containers.burn import burnpack as burn_pack
+        from ckpttool.containers.burn import burnpack
 
-        return burn_pack.read(blob, budget)
+        return burnpack.read(blob, budget)
     if encoding == "bincode":
-        from ckpttool.containers.burn import bincode as burn_bincode
+        from ckpttool.containers.burn import bincode
 
-        return burn_bincode.read(blob, budget)
+        return bincode.read(blob, budget)
     assembler = Assembler(budget)
     if encoding == "mpk":
         from ckpttool.containers import messagepack

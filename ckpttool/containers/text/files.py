@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from ckpttool.containers.detect import HEAD_BYTES, stand_in
 from ckpttool.model.errors import DamagedError, UnreadableError, corrupt, truncated
 from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_NESTING, over_limit
-from ckpttool.model.regex import regex
 from ckpttool.storage.files import open_file
 
 # A string is matched first, and kept, so that nothing inside one is taken for a comment. One left open runs to the
 # end of its line, and an open comment to the end of the text, so that no text is searched twice.
 _STRING = r'(?P<string>"(?:[^"\\\n]|\\.)*"?)'
-_COMMENT = regex(_STRING + r"|(?://|#)[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
-_MAY_BE_EDITED = regex(r"/[/*]|#|,\s*[]}]")
-_LAST_COMMA = regex(_STRING + r"|,(?=\s*[]}])")
+_COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
+_MAY_BE_EDITED = re.compile(r"/[/*]|#|,\s*[]}]")
+_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])")
 
 
 def malformed(path: Path, detail: str, remedy: str) -> UnreadableError:

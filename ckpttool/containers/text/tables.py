@@ -11,19 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.containers.text.files import malformed, parse_json, read_text, strict_json
-from ckpttool.model.regex import regex
 
 Record = dict[str, Any]
 _DELIMITERS = (",", ";", "\t", "|")
-_PLAIN = regex(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-_DECIMAL_COMMA = regex(r"[-+]?(\d+|\d{1,3}(\.\d{3})+)?,\d+([eE][-+]?\d+)?")
-_GROUPED = regex(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
-_DOT_GROUPED = regex(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
-_SPACE_GROUPED = regex(r"(?<=\d)[ '\u00a0\u202f\u2019](?=\d{3}(?!\d))")
-_WRAPPED = regex(r"(?:tensor|np\.\w+)\(([^,()]+)(?:,.*)?\)")
-_REMARK = regex(r"^[ \t]*(#|//|```).*$", re.MULTILINE)
-_JSON_START = regex(r'\s*(\{|\[\s*[]{["\d])')
-_NOT_SPACE = regex(r"\S")
+_PLAIN = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+)?,\d+([eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_DOT_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
+_SPACE_GROUPED = re.compile(r"(?<=\d)[ '\u00a0\u202f\u2019](?=\d{3}(?!\d))")
+_WRAPPED = re.compile(r"(?:tensor|np\.\w+)\(([^,()]+)(?:,.*)?\)")
+_REMARK = re.compile(r"^[ \t]*(#|//|```).*$", re.MULTILINE)
+_JSON_START = re.compile(r'\s*(\{|\[\s*[]{["\d])')
+_NOT_SPACE = re.compile(r"\S")
 _EMPTY = {"", "na", "n/a", "#n/a", "none", "null", "-", "--"}
 
 

@@ -9,14 +9,13 @@ from typing import Any
 
 from ckpttool.containers.pickle.machine import Builder
 from ckpttool.containers.zip import Member, read_small
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import Global, PickledObject
 
 BUILDERS: dict[str, Builder] = {
     f"torch.jit._pickle.{name}": lambda value, *tag: value
     for name in ("build_intlist", "build_doublelist", "build_boollist", "build_tensorlist", "restore_type_tag")
 }
-_MODULE_CLASS = regex(
+_MODULE_CLASS = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.MULTILINE
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +19,6 @@ from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History
-from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role
 
 # Each leading record, and those that are saved with it.
@@ -27,7 +27,9 @@ _COMPANIONS: dict[str, dict[str, Role]] = {
     "policy": {"learning-agent": "other"},
 }
 _LEADERS = {kind: leader for leader, others in _COMPANIONS.items() for kind in (leader, *others)}
-_MEMBER = regex(rf"(?P<kind>{'|'.join(_LEADERS)})-(?P<epoch>0|[1-9]\d{{0,17}})(?P<ending>\.(mpk|bpk|bin|json)(\.gz)?)")
+_MEMBER = re.compile(
+    rf"(?P<kind>{'|'.join(_LEADERS)})-(?P<epoch>0|[1-9]\d{{0,17}})(?P<ending>\.(mpk|bpk|bin|json)(\.gz)?)"
+)
 _OWN_ENDINGS = (".mpk", ".mpk.gz", ".bpk")
 _LEARNER_FOLDER = "checkpoint"
 _DEFAULT_GOAL = Goal("valid/Loss", "min")

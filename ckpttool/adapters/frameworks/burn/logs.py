@@ -11,12 +11,11 @@ from ckpttool.adapters.common.vocabulary import is_score_name, is_setting_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text.files import malformed, read_text
 from ckpttool.model.history import Log
-from ckpttool.model.regex import regex
 from ckpttool.storage.files import file_size
 
 _SPLITS = ("valid", "train")
-_EPOCH = regex(r"epoch-(\d{1,18})")
-_LINE = regex(
+_EPOCH = re.compile(r"epoch-(\d{1,18})")
+_LINE = re.compile(
     r"(?P<value>[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf))(\s*,\s*(?P<count>\d{1,18}|final))?", re.IGNORECASE
 )
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ckpttool.adapters.common.roles import Where
 from ckpttool.model.checkpoint import OptimizerInfo
-from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role, Tensor
 from ckpttool.model.tree import children, key_text
 
-_VERSION, _RANK = regex(r"V\d+"), regex(r"Rank\d+")
+_VERSION, _RANK = re.compile(r"V\d+"), re.compile(r"Rank\d+")
 _KINDS = {
     "moment_2": "Adam or AdamW", "exp_avg_diff": "Adan", "square_avg": "RMSprop", "sum": "Adagrad",
     "velocity": "SGD or Muon",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckpttool.model.regex import regex
+import re
 
 FORMAT = "checkpointer"
 VERSION = 1
@@ -11,5 +11,5 @@ MARK = "ckpttool_checkpointer"
 WEIGHTS_FILE = "model.safetensors"
 CONFIG_FILE = "config.json"
 STATE_FILE = "training_state.pt"
-FOLDER = regex(r"step_(\d{1,18})")
+FOLDER = re.compile(r"step_(\d{1,18})")
 SUPERSEDED = "superseded"

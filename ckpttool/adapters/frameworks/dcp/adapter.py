@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from ckpttool.adapters.base import Adapter
@@ -12,12 +13,11 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
 from ckpttool.model.history import History
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import mapping_of
 
 _METADATA = ".metadata"
-_RANK_METADATA = regex(r"__(\d{1,9})\.metadata")
-_DATA = regex(r"__(\d{1,9})_\d+\.distcp")
+_RANK_METADATA = re.compile(r"__(\d{1,9})\.metadata")
+_DATA = re.compile(r"__(\d{1,9})_\d+\.distcp")
 _UNSHARDED_FILES = ("meta.pt", "common.pt")  # Where Lightning and Megatron keep the rest of the state.
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -13,13 +14,12 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import lookup
 
 LATEST = "latest"
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
-_TAG = regex(r"global_step(\d{1,18})")
-_RANK_FILE = regex(r"(\w*mp_rank_\d+_(model|optim)|layer_\d+(-model_\d+)?-model)_states\.pt")
+_TAG = re.compile(r"global_step(\d{1,18})")
+_RANK_FILE = re.compile(r"(\w*mp_rank_\d+_(model|optim)|layer_\d+(-model_\d+)?-model)_states\.pt")
 
 
 class DeepSpeed(Adapter):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,10 @@ from ckpttool.containers.document import parsing
 from ckpttool.model.errors import DamagedError, UnreadableError, corrupt
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.plain_values import number_in, to_plain
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import OrderedState, children, lookup
 
-_RANK = regex(r"zero_pp_rank_(\d{1,9})_?mp_rank")
-_LATER_MODEL_RANK = regex(r"mp_rank_0*[1-9]")
+_RANK = re.compile(r"zero_pp_rank_(\d{1,9})_?mp_rank")
+_LATER_MODEL_RANK = re.compile(r"mp_rank_0*[1-9]")
 _MODEL_STATES, _OPTIM_STATES = "model_states.pt", "optim_states.pt"
 # The engine's own counters and tables, which are not what the script recorded of its progress.
 _ENGINE_KEYS = frozenset({

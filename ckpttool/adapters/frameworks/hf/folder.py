@@ -15,17 +15,16 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
-from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Role
 
 PLACEHOLDERS = "placeholder_weights"
 ACCELERATE_MARK = "random_states_0.pkl"
 CONFIG_FILES = ("config.json", "adapter_config.json")
-_STATE_FILE = regex(
+_STATE_FILE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint|dl_state_dict|training_args"
     r"|training_state|trainer_state|ema|ema_model|model_ema|lr_scheduler)(_\d+)?\.(pt|pth|bin|pkl|safetensors)"
 )
-_SIDE_FILE = regex(
+_SIDE_FILE = re.compile(
     r"(\w+_config|tokenizer|special_tokens_map|added_tokens|vocab|normalizer|chat_template|modules)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja|README\.md"
 )

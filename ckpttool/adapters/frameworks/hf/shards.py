@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError, UnreadableError, corrupt
 from ckpttool.model.phrases import some
-from ckpttool.model.regex import regex
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import OrderedState, mapping_of, resolve
 
@@ -22,11 +22,11 @@ _BASES = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
 _BASE = rf"(?P<base>{'|'.join(_BASES)})(?:_(?P<number>\d{{1,3}}))?"
 _VARIANT = r"(?:\.(?P<variant>[\w-]+?))?"
 _ENCODING = r"\.(?P<encoding>safetensors|bin)"
-_SHARD = regex(rf"{_BASE}{_VARIANT}-\d+-of-\d+(?:\.[\w-]+)?{_ENCODING}")
-_SINGLE = regex(_BASE + _VARIANT + _ENCODING)
+_SHARD = re.compile(rf"{_BASE}{_VARIANT}-\d+-of-\d+(?:\.[\w-]+)?{_ENCODING}")
+_SINGLE = re.compile(_BASE + _VARIANT + _ENCODING)
 _INDEXES = (
-    regex(rf"{_BASE}{_ENCODING}\.index{_VARIANT}\.json"),
-    regex(rf"{_BASE}{_VARIANT}{_ENCODING}\.index\.json"),
+    re.compile(rf"{_BASE}{_ENCODING}\.index{_VARIANT}\.json"),
+    re.compile(rf"{_BASE}{_VARIANT}{_ENCODING}\.index\.json"),
 )
 _SAVE_AGAIN = "Save or download the whole model again"
 

@@ -16,22 +16,21 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text.files import decode_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.history import History, Log
-from ckpttool.model.regex import regex
 
-ENDING = regex(r"(\.weights)?\.(keras|h5|hdf5)$|\.weights\.json$")
-SHARD = regex(r"(?P<base>.*)_(?P<number>\d{5})\.weights\.h5")
+ENDING = re.compile(r"(\.weights)?\.(keras|h5|hdf5)$|\.weights\.json$")
+SHARD = re.compile(r"(?P<base>.*)_(?P<number>\d{5})\.weights\.h5")
 # A score, or else a whole number. In `02.0.45` the score is the last two parts.
-_NUMBER = regex(
+_NUMBER = re.compile(
     r"(?P<score>(?:(?<=[-_=])-)?(?:\d+\.\d+(?!\d|\.\d)(?:e[-+]?\d+)?|(?<![A-Za-z])(?:nan|inf)(?![A-Za-z])))|\d+"
 )
-_DATE = regex(r"(19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d([-_T]\d\d[-_:]?\d\d([-_:]?\d\d)?(?![\d.]))?")
+_DATE = re.compile(r"(19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d([-_T]\d\d[-_:]?\d\d([-_:]?\d\d)?(?![\d.]))?")
 _MAY_TOUCH_THE_EPOCH = {"e", "cp", "model", "weights", "checkpoint", "ckpt"}  # But `resnet50` and `v2` are names.
 _COUNTS_SOMETHING_ELSE = {
     "fold", "split", "seed", "run", "trial", "version", "v", "exp", "experiment", "rank", "worker", "batch", "bs",
     "size", "units", "dim", "member", "client", "task",
 }  # fmt: skip
 _MAX_EPOCH_DIGITS = 6
-_LOG_HEADER = regex(r"(^|\n)[\"' ]*epoch[\"' ]*[,;\t|]", re.IGNORECASE)
+_LOG_HEADER = re.compile(r"(^|\n)[\"' ]*epoch[\"' ]*[,;\t|]", re.IGNORECASE)
 
 
 class Numbering(NamedTuple):

@@ -11,14 +11,13 @@ from ckpttool.adapters.draft import Draft
 from ckpttool.model.checkpoint import OptimizerInfo, Problem
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.plain_values import number_in
-from ckpttool.model.regex import regex
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import OrderedState
 
-_VARIABLE = regex(r"(?:(?P<owner>.*)/)?vars/\d+")
-_METRIC = regex(r"(.*[/\\])?_?(compiled_)?metrics[/\\].*")
+_VARIABLE = re.compile(r"(?:(?P<owner>.*)/)?vars/\d+")
+_METRIC = re.compile(r"(.*[/\\])?_?(compiled_)?metrics[/\\].*")
 _LEGACY_OPTIMIZER = "optimizer_weights/"
-_LEGACY_STEP = regex(r".*/(iter|iterations?)(:0)?")
+_LEGACY_STEP = re.compile(r".*/(iter|iterations?)(:0)?")
 _KINDS = (
     "Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "Ftrl", "Lamb", "Lion", "Muon", "Nadam", "RMSprop",
     "SGD",

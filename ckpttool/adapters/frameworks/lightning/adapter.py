@@ -17,14 +17,13 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Mode
 from ckpttool.model.plain_values import number_in, to_plain
-from ckpttool.model.regex import regex
 from ckpttool.model.tree import children, key_text, lookup
 from ckpttool.storage.files import files_under
 
 _COUNTERS = ("step", "epoch", "global_step")
-_CUT_AT_SLASH = regex(r"(.*[-_])?(epoch|step)=\d+([-_].*)?[-_][A-Za-z]\w*")
-_REST_OF_NAME = regex(r"(?!epoch=|step=)[\w/]+=.*\.ckpt")
-_NUMBER = regex(r"=(-?\d+(\.\d+)?|nan)(-v\d+)?")
+_CUT_AT_SLASH = re.compile(r"(.*[-_])?(epoch|step)=\d+([-_].*)?[-_][A-Za-z]\w*")
+_REST_OF_NAME = re.compile(r"(?!epoch=|step=)[\w/]+=.*\.ckpt")
+_NUMBER = re.compile(r"=(-?\d+(\.\d+)?|nan)(-v\d+)?")
 
 
 class Lightning(Adapter):
