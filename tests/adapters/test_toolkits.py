@@ -8,8 +8,8 @@ from argparse import Namespace
 
 import pytest
 import torch
-from run_folders import names, save
 from support import FIXTURES, copy_of, flip_bit_in
+from support.run_folders import names, save
 
 import ckpttool
 from ckpttool import Policy

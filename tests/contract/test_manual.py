@@ -6,8 +6,8 @@ import shlex
 
 import click
 import pytest
-from manual import command_lines, examples
 from support import FIXTURES, ROOT, copy_of
+from support.manual import command_lines, examples
 
 from ckpttool.cli.main import cli as group
 

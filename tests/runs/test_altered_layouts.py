@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 import torch
-from run_folders import aged, loop, names, save
 from support import FIXTURES, copy_of, cut_in_half
+from support.run_folders import aged, loop, names, save
 
 import ckpttool
 from ckpttool import Policy

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 import torch
-from run_folders import loop, save
 from support import FIXTURES, copy_of, cut_in_half
+from support.run_folders import loop, save
 
 import ckpttool
 

@@ -5,9 +5,9 @@ import math
 
 import pytest
 import torch
-from run_folders import loop, save
 from safetensors.torch import load_file
 from support import FIXTURES
+from support.run_folders import loop, save
 
 import ckpttool
 from ckpttool.adapters.common.vocabulary import direction_of
