@@ -11,7 +11,7 @@ import atheris
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 with atheris.instrument_imports(include=["ckpttool"]):
-    import fuzz_targets
+    from support import fuzz_targets
 
     import ckpttool
 

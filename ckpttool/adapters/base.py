@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -27,11 +27,28 @@ class Save:
     is_assumed: bool = False  # The name does not say that its number is an epoch, so the files must not belie it.
 
 
+@dataclass(frozen=True)
+class Pointer:
+    """A small text file beside a run's saves that names one of them. `prune` keeps what it names."""
+
+    file: str  # Such as "last_checkpoint".
+    # From the file's text to the names or paths of the saves. Only their last parts are compared.
+    names: Callable[[str], Iterable[str]] = str.splitlines
+    is_commit: bool = False  # It is written last, so a save after the one that it names has not finished.
+
+
 class Adapter(Protocol):
     """One framework's conventions. Subclass it to get the defaults; only `claims` and `read` must be written."""
 
     name: str
     priority: int = 0  # Adapters are asked highest first. Those for general encodings are below zero.
+    # The endings of its checkpoint files, such as ".onnx". Runs are searched for them, and names are read without them.
+    suffixes: tuple[str, ...] = ()
+    # Globs for the files whose presence tells the framework that a folder is whole. They are deleted first, in order.
+    markers: tuple[str, ...] = ()
+    # Globs for what else it writes into a save's folder, beyond what `read` lists. Any other file keeps the folder.
+    own_files: tuple[str, ...] = ()
+    pointers: tuple[Pointer, ...] = ()
 
     def claims(self, probe: Probe) -> bool:
         """Whether this file or folder is one of the framework's checkpoints, even a damaged one."""
@@ -46,9 +63,12 @@ class Adapter(Protocol):
         """
         return ()
 
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        """The logs and goals of the run whose checkpoints, oldest first, this adapter read from `folder`."""
-        return History()
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History | None:
+        """The logs and goals of the run whose checkpoints, oldest first, this adapter read from `folder`.
+
+        None leaves them to `general_history`.
+        """
+        return None
 
     def checks(self, checkpoint: Checkpoint) -> Iterable[Finding]:
         """The framework's own checks, for `validate`."""

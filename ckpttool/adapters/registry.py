@@ -6,12 +6,15 @@ import importlib
 import os
 import pkgutil
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import cache
+from pathlib import Path
 
 from ckpttool.adapters import frameworks
-from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.base import Adapter, Pointer
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import UnreadableError, not_a_checkpoint
@@ -79,3 +82,22 @@ def read_checkpoint(probe: Probe) -> Checkpoint:
 
 def adapter_of(checkpoint: Checkpoint) -> Adapter:
     return next(adapter for adapter in all_adapters() if adapter.name == checkpoint.adapter)
+
+
+def declared_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for adapter in all_adapters() for suffix in adapter.suffixes)
+
+
+def declared_pointers() -> list[Pointer]:
+    return list({pointer.file: pointer for adapter in all_adapters() for pointer in adapter.pointers}.values())
+
+
+def markers_first(files: Iterable[Path]) -> list[Path]:
+    """The order in which to delete a folder's files where the folder cannot first be renamed."""
+    markers = [marker for adapter in all_adapters() for marker in adapter.markers]
+
+    def rank(file: Path) -> tuple[int, int]:
+        ranks = (rank for rank, marker in enumerate(markers) if fnmatchcase(file.name, marker))
+        return len(file.parts), next(ranks, len(markers))
+
+    return sorted(files, key=rank)

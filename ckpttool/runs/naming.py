@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckpttool.adapters.common.filenames import NameFacts, number_of, parse_name, stem_of
+from ckpttool.adapters.common.filenames import NameFacts, has_checkpoint_ending, number_of, parse_name, stem_of
 from ckpttool.adapters.common.vocabulary import LOWER_IS_BETTER, is_score_name, words
 from ckpttool.model.errors import usage
 from ckpttool.model.run import Kind
@@ -39,7 +39,7 @@ _CLASH_SUFFIX = re.compile(r"-v\d+(?=\.ckpt$)")  # Lightning's, for a name that 
 
 
 def may_hold_tensors(name: str) -> bool:
-    return not name.startswith(".") and _NEVER_TENSORS.search(name) is None
+    return not name.startswith(".") and (has_checkpoint_ending(name) or _NEVER_TENSORS.search(name) is None)
 
 
 def names_another_format(name: str) -> bool:

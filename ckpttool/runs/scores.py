@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_of, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint
@@ -36,7 +37,8 @@ def read_history(folder: Probe, entries: Sequence[Entry], summaries: dict[Path, 
                 summary = checkpoints[index]
                 full = read_checkpoint(Probe(summary.path, folder.max_memory))
                 checkpoints[index] = replace(full, step=summary.step, epoch=summary.epoch)
-        histories.append(adapter_of(checkpoints[0]).history(folder, checkpoints))
+        own = adapter_of(checkpoints[0]).history(folder, checkpoints)
+        histories.append(general_history(folder, checkpoints) if own is None else own)
     # Two adapters may read one file with different offsets. The framework's own, asked first, is right.
     ranked = sorted(zip(by_adapter.values(), histories, strict=True), key=lambda pair: -adapter_of(pair[0][0]).priority)
     reader: dict[Path, int] = {}

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from functools import cache
 
 from ckpttool.adapters.common.vocabulary import direction_of, is_score_name, is_setting_name, words
+from ckpttool.adapters.registry import declared_suffixes
 
-# Only known endings are cut, since a name such as checkpoint_0.5.pth has dots of its own.
-_ENDINGS = re.compile(
-    r"(\.(pt|pth|bin|ckpt|tar|pkl|pickle|safetensors|h5|hdf5|json|nnp|protobuf|keras|mpk|bpk|rds|gz))+$", re.I
-)
+_WRAPPINGS = (".json", ".gz")  # They may follow an ending, or stand for one, and say nothing of what is inside.
 _START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
 _JOIN = r"[-_=. ]?"
 _STEP_WORD = r"(?i:(?:global[-_]?)?steps?|iterations?|iters?|itr|it|updates?)"
@@ -51,12 +50,18 @@ class NameFacts:
     spans: tuple[tuple[int, int], ...] = ()  # Where in the name those numbers are.
 
 
+@cache
+def _endings(suffixes: tuple[str, ...]) -> re.Pattern[str]:
+    """Only declared endings are cut, since a name such as checkpoint_0.5.pth has dots of its own."""
+    return re.compile(f"({'|'.join(map(re.escape, (*suffixes, *_WRAPPINGS)))})+$", re.IGNORECASE)
+
+
 def stem_of(name: str) -> str:
-    return _ENDINGS.sub("", name) or name
+    return _endings(declared_suffixes()).sub("", name) or name
 
 
 def has_checkpoint_ending(name: str) -> bool:
-    return _ENDINGS.search(name) is not None and not name.lower().endswith((".json", ".gz"))
+    return name.lower().endswith(declared_suffixes())
 
 
 def number_of(text: str) -> int | float:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
-from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.frameworks.hf.folder import ACCELERATE_MARK, numbered_folders, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
-from ckpttool.model.history import History
 
 _AUTOMATIC = re.compile(r"checkpoint_(\d{1,18})")
 _BY_SCRIPT = {"step_N": r"step_(\d{1,18})", "epoch_N": r"epoch_(\d{1,18})", "checkpoint-N": r"checkpoint-(\d{1,18})"}
@@ -42,9 +40,6 @@ class Accelerate(Adapter):
             for save in numbered_folders(folder, re.compile(pattern), ACCELERATE_MARK, series):
                 epoch = parse_name(save.path.name).epoch
                 yield save if epoch is None else replace(save, step=None, epoch=epoch)
-
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        return general_history(folder, checkpoints)
 
 
 ADAPTER = Accelerate()

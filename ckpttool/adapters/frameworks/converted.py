@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ckpttool.adapters.base import Adapter
-from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.common.progress import scores_in
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
@@ -14,7 +11,6 @@ from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.containers.document import parsing
 from ckpttool.containers.safetensors import is_safetensors
 from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo
-from ckpttool.model.history import History
 from ckpttool.model.plain_values import number_in, to_plain
 
 
@@ -44,9 +40,6 @@ class Converted(Adapter):
             for name, kind, rates in facts.get("optimizers", ()):
                 draft.optimizers.append(OptimizerInfo(str(name), kind and str(kind), tuple(map(float, rates))))
         return draft.finish()
-
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        return general_history(folder, checkpoints)
 
 
 ADAPTER = Converted()

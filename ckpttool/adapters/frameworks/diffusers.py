@@ -18,6 +18,7 @@ _WITHOUT_WEIGHTS = ("Scheduler", "Tokenizer", "TokenizerFast", "Processor", "Pro
 class Diffusers(Adapter):
     name = "diffusers"
     priority = 10
+    markers = ("model_index.json",)
 
     def claims(self, probe: Probe) -> bool:
         return _INDEX in probe.files

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from ckpttool.adapters.base import Adapter, Save
-from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.common.progress import Facts
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.frameworks.hf.folder import numbered_folders, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
-from ckpttool.model.history import History
 
 _STATE_FILE = "training_state.pt"
 _FOLDER = re.compile(r"step_(\d{1,18})")
@@ -37,9 +35,6 @@ class Graphcore(Adapter):
 
     def saves(self, folder: Probe) -> Iterable[Save]:
         return numbered_folders(folder, _FOLDER, _STATE_FILE, "step_N")
-
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        return general_history(folder, checkpoints)
 
 
 ADAPTER = Graphcore()

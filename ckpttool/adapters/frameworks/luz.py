@@ -35,6 +35,7 @@ _SETS = ("train", "valid")
 class Luz(Adapter):
     name = "luz"
     priority = 10  # Read as plain safetensors, a version 3 file has addresses for names and R code for a weight.
+    suffixes = (".rds",)
 
     def claims(self, probe: Probe) -> bool:
         return bool(_saved_files(probe)) if probe.is_folder else _is_from_r(probe)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 
-from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.base import Adapter, Pointer
 from ckpttool.adapters.common.filenames import parse_name
-from ckpttool.adapters.common.logs import MEGATRON_TRACKER, general_history, tracked_save
+from ckpttool.adapters.common.logs import MEGATRON_TRACKER, tracked_save
 from ckpttool.adapters.draft import Draft, missing_file
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
-from ckpttool.model.history import History
 from ckpttool.model.plain_values import number_in
 from ckpttool.model.tree import lookup
 
@@ -27,6 +25,7 @@ _DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "exper
 class Megatron(Adapter):
     name = "megatron"
     priority = -50
+    pointers = (Pointer(MEGATRON_TRACKER, lambda text: [f"iter_{text.strip():0>7}"], is_commit=True),)
 
     def claims(self, probe: Probe) -> bool:
         for rank in _ranks(probe) if probe.is_folder else ():
@@ -53,9 +52,6 @@ class Megatron(Adapter):
         if own is not None and tracked is not None and own > tracked:
             draft.unfinished = f"{MEGATRON_TRACKER}, which is written last, names an older save"
         return draft.finish()
-
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        return general_history(folder, checkpoints)
 
 
 def _ranks(folder: Probe) -> list[str]:

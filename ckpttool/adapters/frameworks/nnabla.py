@@ -37,6 +37,7 @@ _SOLVERS = {
 class Nnabla(Adapter):
     name = "nnabla"
     priority = -5  # Other frameworks mark their HDF5 files more clearly.
+    suffixes = (".h5", ".nnp", ".protobuf")
 
     def claims(self, probe: Probe) -> bool:
         if probe.head.startswith(ZIP_MAGIC):

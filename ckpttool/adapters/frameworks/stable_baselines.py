@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from ckpttool.adapters.base import Adapter
-from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.detect import HEAD_BYTES, ZIP_MAGIC, read_document
@@ -15,7 +13,6 @@ from ckpttool.containers.text.files import decode_text, parse_json
 from ckpttool.containers.zip import Member, read_directory, read_small
 from ckpttool.model.checkpoint import Checkpoint, PickleUse
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
-from ckpttool.model.history import History
 from ckpttool.model.limits import require_memory
 from ckpttool.model.plain_values import number_in
 from ckpttool.storage.blobs import MemoryBlob
@@ -58,9 +55,6 @@ class StableBaselines(Adapter):
         with draft.part("other"):
             _read_settings(draft, members[_SETTINGS])
         return draft.finish()
-
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        return general_history(folder, checkpoints)
 
 
 def _read_settings(draft: Draft, record: Member) -> None:

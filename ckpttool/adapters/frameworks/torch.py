@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.base import Adapter, Pointer
 from ckpttool.adapters.common.filenames import has_checkpoint_ending, parse_name, stem_of
 from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.common.role_hints import is_optimizer, is_scheduler
@@ -26,6 +26,8 @@ _MODEL_FILE = re.compile(r"[A-Za-z_]+\.(pt|pth|safetensors)")  # Such as actor.p
 class Torch(Adapter):
     name = "torch"
     priority = -100
+    suffixes = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".pickle", ".safetensors")
+    pointers = (Pointer("last_checkpoint"),)  # detectron2's and MMEngine's.
 
     def claims(self, probe: Probe) -> bool:
         return not probe.is_folder or bool(parse_name(probe.name).spans and _weights_files(probe))

@@ -28,6 +28,7 @@ _UNFINISHED = f"it has no {STATE_FILE}, which is written last"
 
 class Trainer(Adapter):
     name = "hf-trainer"
+    markers = (STATE_FILE,)
 
     def claims(self, probe: Probe) -> bool:
         return bool({STATE_FILE, "training_args.bin"} & probe.files) and bool(

@@ -118,11 +118,11 @@ class PrunePlan:
 
 
 def _remove_from_store(deletion: Deletion) -> None:
-    from ckpttool.adapters.marks import marks_first
+    from ckpttool.adapters.registry import markers_first
     from ckpttool.storage.remote.deletion import remove_remote
 
     entry = deletion.entry
-    whole, files = (entry.path, marks_first(deletion.files)) if entry.is_folder else (None, list(deletion.files))
+    whole, files = (entry.path, markers_first(deletion.files)) if entry.is_folder else (None, list(deletion.files))
     remove_remote(entry.run, whole, files, _stamps_then(entry))
 
 

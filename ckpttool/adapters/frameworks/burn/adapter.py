@@ -65,6 +65,7 @@ def _kinds_in(folder: Probe) -> set[tuple[str, str]]:
 class Burn(Adapter):
     name = "burn"
     priority = 10  # Its first bytes are unmistakable, and other adapters parse a file to decide.
+    suffixes = (".mpk", ".bpk", ".bin")
 
     def claims(self, probe: Probe) -> bool:
         if probe.is_folder:

@@ -24,6 +24,7 @@ _UNSHARDED_FILES = ("meta.pt", "common.pt")  # Where Lightning and Megatron keep
 class Dcp(Adapter):
     name = "dcp"
     priority = 10  # A data file starts like one that torch.save wrote.
+    markers = (_METADATA, "__*.metadata")
 
     def claims(self, probe: Probe) -> bool:
         if not probe.is_folder:

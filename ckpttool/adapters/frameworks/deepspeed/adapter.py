@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ckpttool.adapters.base import Adapter, Save
+from ckpttool.adapters.base import Adapter, Pointer, Save
 from ckpttool.adapters.common.logs import tracked_save
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.hosts import host_history, with_lightning_facts
@@ -25,6 +25,8 @@ _RANK_FILE = re.compile(r"(\w*mp_rank_\d+_(model|optim)|layer_\d+(-model_\d+)?-m
 class DeepSpeed(Adapter):
     name = "deepspeed"
     priority = 5
+    markers = ("*model_states.pt",)
+    pointers = (Pointer(LATEST),)  # load_checkpoint() goes to the tag that it names, newest or not.
 
     def claims(self, probe: Probe) -> bool:
         if probe.is_folder:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.common.filenames import parse_name
-from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.frameworks.hf.folder import read_config, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import read_shards, weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
-from ckpttool.model.history import History
 
 
 class HuggingFace(Adapter):
     name = "hf"
     priority = -10  # Trainer, accelerate and Graphcore folders are this and more.
+    # It writes no marker, so these are the files that a loader misses soonest.
+    markers = ("*.index.json", "*.index.*.json", "model.safetensors", "*_model.safetensors", "*_model.bin")
 
     def claims(self, probe: Probe) -> bool:
         if probe.is_folder:
@@ -44,9 +42,6 @@ class HuggingFace(Adapter):
             draft.state["config"] = draft.config
         draft.place({("model",): ""})
         return draft.finish()
-
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        return general_history(folder, checkpoints)
 
 
 def _holds_weights(folder: Probe) -> bool:

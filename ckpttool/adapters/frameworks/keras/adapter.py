@@ -37,6 +37,7 @@ _SAVE_AGAIN = "Wait if it is still being saved; otherwise save or copy the whole
 
 class Keras(Adapter):
     name = "keras"
+    suffixes = (".keras", ".h5", ".hdf5")
 
     def claims(self, probe: Probe) -> bool:
         if probe.is_folder:
