@@ -7,23 +7,48 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.common.vocabulary import words
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_of, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log
 from ckpttool.model.run import Entry
-from ckpttool.runs.naming import is_mid_epoch
 
 _STATES_FOR_HISTORY = 3
 
 
-def read_history(folder: Probe, entries: Sequence[Entry], summaries: dict[Path, Checkpoint | None]) -> History:
+@dataclass(frozen=True)
+class Scored:
+    entries: tuple[Entry, ...]  # As they were given, with their scores.
+    logs: tuple[Log, ...]
+    goals: tuple[Goal, ...]
+    recorded_best: Mapping[Path, str]
+    notes: tuple[str, ...]
+
+
+def score_run(
+    folder: Probe, entries: Sequence[Entry], summaries: Mapping[Path, Checkpoint | None], given: Sequence[Log] = ()
+) -> Scored:
+    """Join the run's logs, and those that the user gave, to its entries, which come oldest first."""
+    history = read_history(folder, entries, summaries)
+    logs, given = own_logs_first(history, given)
+    scored = with_scores(entries, logs, given)
+    notes = (*(() if history.spare and (given or logs) else history.notes), *unmatched(scored, given))
+    return Scored(tuple(scored), (*given, *logs), history.goals, recorded_best(scored, history.goals), notes)
+
+
+def _is_mid_epoch(name: str) -> bool:
+    """Such as `recovery-9-100.pth.tar`, which records the epoch that it broke into."""
+    return not {"recovery", "interrupt", "interrupted"}.isdisjoint(words(name))
+
+
+def read_history(folder: Probe, entries: Sequence[Entry], summaries: Mapping[Path, Checkpoint | None]) -> History:
     """Each adapter that read a checkpoint here reads its framework's logs. Only the newest come with their state."""
     by_adapter: dict[str, list[Checkpoint]] = {}
     for entry in entries:
@@ -64,7 +89,7 @@ def _row_finder(entries: Sequence[Entry], logs: Sequence[Log]) -> Callable[..., 
         if log.axis == "step":
             step = entry.step if entry.log_step is None or not is_own_log else entry.log_step
             return {} if step is None else log.rows.get(step, {})
-        if (entry.step is not None and log.path in by_step) or is_mid_epoch(entry.path.name):
+        if (entry.step is not None and log.path in by_step) or _is_mid_epoch(entry.path.name):
             return {}
         if entry.epoch is None:
             return log.rows.get(entry.number or 0, {}) if _is_bare_count(entry) and bare <= log.rows.keys() else {}
