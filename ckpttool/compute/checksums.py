@@ -71,7 +71,7 @@ class Ledger:
     def _whole(self, record: Blob) -> int:
         total = 0
         for start, stop, value in sorted(self._pieces[record]):
-            total = crc.combine(total, value, stop - start)
+            total = record.crc_kind.combine(total, value, stop - start)
         return total
 
 
@@ -95,7 +95,7 @@ def _read_gaps(gaps: list[_Gap]) -> list[int]:
         for offset in range(start, stop, CHUNK_BYTES):
             chunk = scratch("crc", min(CHUNK_BYTES, stop - offset))
             record.read_into(offset, chunk)
-            value = crc.crc32(chunk, value)
+            value = record.crc_kind.extend(chunk, value)
             advance(len(chunk))
         results.append(value)
     return results

@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
 
-from zlib_ng import zlib_ng
-
+from ckpttool.model.crc_kinds import CRC32, CrcKind
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.limits import MIB
 
@@ -39,21 +38,25 @@ class Blob(ABC):
 
     @property
     def crc(self) -> int | None:
-        """The CRC-32 that the file records for these bytes."""
+        """The CRC that the file records for these bytes."""
         return None
+
+    @property
+    def crc_kind(self) -> CrcKind:
+        return CRC32
 
     def verify(self, holds: str = "") -> None:
         """Raise if the bytes fail their recorded CRC. `holds` names a tensor among them, for the message."""
         if self.crc is not None:
             found = 0
             for offset in range(0, self.size, MIB):
-                found = zlib_ng.crc32(self.read(offset, MIB), found)
+                found = self.crc_kind.extend(self.read(offset, MIB), found)
             if found != self.crc:
                 raise self.crc_mismatch(holds)
 
     def crc_mismatch(self, holds: str = "") -> DamagedError:
         what = f"{self.label} ({holds})" if holds else self.label
-        detail = f"{what} fails its CRC-32: its bytes have changed since it was saved"
+        detail = f"{what} fails its {self.crc_kind.name}: its bytes have changed since it was saved"
         return DamagedError(self.path, "crc_mismatch", detail, "Restore the file from another copy")
 
     @property
