@@ -9,7 +9,7 @@ from dataclasses import replace
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.frameworks.hf.folder import ACCELERATE_MARK, numbered_folders, read_pretrained
+from ckpttool.adapters.frameworks.hf.folder import ACCELERATE_MARK, PRETRAINED_FILES, numbered_folders, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
@@ -21,6 +21,8 @@ _BY_SCRIPT = {"step_N": r"step_(\d{1,18})", "epoch_N": r"epoch_(\d{1,18})", "che
 class Accelerate(Adapter):
     name = "accelerate"
     priority = -1  # A Trainer checkpoint can hold these files too.
+    markers = ("random_states_*.pkl",)
+    own_files = (*PRETRAINED_FILES, "latest", "zero_to_fp32.py", "pytorch_model_fsdp*.bin", "train_state.json")
 
     def claims(self, probe: Probe) -> bool:
         return bool({ACCELERATE_MARK, "optimizer.bin"} & probe.files) and bool(weight_sets(probe))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.common.roles import Where
 from ckpttool.adapters.draft import Draft, missing_file
-from ckpttool.adapters.frameworks.hf.folder import side_files
+from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, side_files
 from ckpttool.adapters.frameworks.hf.shards import read_weights, weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text.files import read_json_object
@@ -18,7 +18,8 @@ _WITHOUT_WEIGHTS = ("Scheduler", "Tokenizer", "TokenizerFast", "Processor", "Pro
 class Diffusers(Adapter):
     name = "diffusers"
     priority = 10
-    markers = ("model_index.json",)
+    markers = (_INDEX,)
+    own_files = tuple(f"*/{name}" for name in PRETRAINED_FILES)
 
     def claims(self, probe: Probe) -> bool:
         return _INDEX in probe.files

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.progress import Facts
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.frameworks.hf.folder import numbered_folders, read_pretrained
+from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, numbered_folders, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
@@ -20,6 +20,8 @@ _FOLDER = re.compile(r"step_(\d{1,18})")
 class Graphcore(Adapter):
     name = "graphcore"
     priority = -2
+    markers = (_STATE_FILE,)
+    own_files = PRETRAINED_FILES
 
     def claims(self, probe: Probe) -> bool:
         return _STATE_FILE in probe.files and bool(weight_sets(probe))

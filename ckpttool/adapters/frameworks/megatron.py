@@ -21,11 +21,18 @@ _MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
 _OPTIMIZER_FILES = ("distrib_optim.pt", "optim.pt")
 _DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
 
+# It holds a step. verl writes the same file, and names its folders in the second way.
+TRACKER = Pointer(
+    MEGATRON_TRACKER, lambda text: [f"iter_{text.strip():0>7}", f"global_step_{text.strip()}"], is_commit=True
+)
+
 
 class Megatron(Adapter):
     name = "megatron"
     priority = -50
-    pointers = (Pointer(MEGATRON_TRACKER, lambda text: [f"iter_{text.strip():0>7}"], is_commit=True),)
+    markers = _MODEL_FILES
+    own_files = ("mp_rank_*/*optim*.pt", "mp_rank_*/model_rng.pt", "mp_rank_*/train_dataloader_dprank*.pt")
+    pointers = (TRACKER,)
 
     def claims(self, probe: Probe) -> bool:
         for rank in _ranks(probe) if probe.is_folder else ():

@@ -31,6 +31,7 @@ _MAX_PARTS = 16
 class Nested(Adapter):
     name = "nested"
     priority = 3  # Before the trainers' own adapters, which would not look inside.
+    own_files = (*trainer.ADAPTER.own_files, *accelerate.ADAPTER.own_files)
 
     def claims(self, probe: Probe) -> bool:
         return is_wrapper(probe)

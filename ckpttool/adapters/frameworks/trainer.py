@@ -11,7 +11,7 @@ from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.common.progress import scores_in
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.frameworks.hf.folder import named_adapters, numbered_folders, read_pretrained
+from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, named_adapters, numbered_folders, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text.files import read_json_object
@@ -29,6 +29,10 @@ _UNFINISHED = f"it has no {STATE_FILE}, which is written last"
 class Trainer(Adapter):
     name = "hf-trainer"
     markers = (STATE_FILE,)
+    own_files = (
+        *PRETRAINED_FILES, "latest", "zero_to_fp32.py", "pytorch_model_fsdp.bin", "rank*-of-*-optimizer.pt",
+        "optimizer.pt_*", "*/adapter_config.json", "*/adapter_model.*",
+    )  # fmt: skip
 
     def claims(self, probe: Probe) -> bool:
         return bool({STATE_FILE, "training_args.bin"} & probe.files) and bool(

@@ -13,7 +13,7 @@ from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.draft import Draft, missing_file
 from ckpttool.adapters.frameworks.checkpointer import layout
-from ckpttool.adapters.frameworks.hf.folder import numbered_folders, side_files
+from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, numbered_folders, side_files
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import manifest
 from ckpttool.containers.document import Document, parsing
@@ -50,6 +50,8 @@ class _Checksummed(Blob):
 class CheckpointerFolders(Adapter):
     name = layout.FORMAT
     priority = 4  # Graphcore's folders have the same names.
+    markers = (layout.STATE_FILE,)
+    own_files = PRETRAINED_FILES
 
     def claims(self, probe: Probe) -> bool:
         if layout.STATE_FILE not in probe.files:

@@ -25,6 +25,7 @@ class Dcp(Adapter):
     name = "dcp"
     priority = 10  # A data file starts like one that torch.save wrote.
     markers = (_METADATA, "__*.metadata")
+    own_files = ("__*.distcp", ".metadata.tmp", "metadata.json", "run_config.yaml", "train_state.pt", *_UNSHARDED_FILES)
 
     def claims(self, probe: Probe) -> bool:
         if not probe.is_folder:

@@ -26,6 +26,7 @@ class DeepSpeed(Adapter):
     name = "deepspeed"
     priority = 5
     markers = ("*model_states.pt",)
+    own_files = ("*_states.pt", "zero_to_fp32.py")
     pointers = (Pointer(LATEST),)  # load_checkpoint() goes to the tag that it names, newest or not.
 
     def claims(self, probe: Probe) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.frameworks.hf.folder import read_config, read_pretrained
+from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, read_config, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import read_shards, weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
@@ -17,6 +17,7 @@ class HuggingFace(Adapter):
     priority = -10  # Trainer, accelerate and Graphcore folders are this and more.
     # It writes no marker, so these are the files that a loader misses soonest.
     markers = ("*.index.json", "*.index.*.json", "model.safetensors", "*_model.safetensors", "*_model.bin")
+    own_files = PRETRAINED_FILES
 
     def claims(self, probe: Probe) -> bool:
         if probe.is_folder:

@@ -28,6 +28,14 @@ _SIDE_FILE = re.compile(
     r"(\w+_config|tokenizer|special_tokens_map|added_tokens|vocab|normalizer|chat_template|modules)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja|README\.md"
 )
+# What `save_pretrained` of a tokenizer, a processor or a model with code of its own writes beside the weights.
+PRETRAINED_FILES = (
+    "config.json", "*_config.json", "tokenizer.json", "tokenizer.model*", "tekken.json", "special_tokens_map.json",
+    "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "*.tiktoken", "*.spm", "spiece.model",
+    "spm.model", "sentencepiece*.model", "normalizer.json", "chat_template.j*", "additional_chat_templates/*.jinja",
+    "configuration_*.py", "modeling_*.py", "tokenization_*.py", "processing_*.py", "image_processing_*.py",
+    "modules.json", "config_sentence_transformers.json", "[0-9]_*/config.json", "[0-9]_Dense/*model.*",
+)  # fmt: skip
 _ROLES: dict[object, Role] = {"optimizer": "optimizer", "scheduler": "scheduler", "rng": "rng", "ema": "ema"}
 
 
