@@ -126,7 +126,7 @@ class Cast(Source):
 def _encode(values: NDArray[Any], target: DType, out: memoryview) -> None:
     import numpy as np
 
-    from ckpttool.compute import simd_casts
+    from ckpttool.sources import simd_casts
 
     with np.errstate(all="ignore"):
         if target is not DType.FLOAT64:  # torch narrows a float64 by way of float32, and so rounds it twice.

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError, RefusedError
+from ckpttool.model.quantization import UNQUANTIZED, Quantization
 from ckpttool.model.tensor import ROLES, Role, Tensor, untied
 
 
@@ -78,6 +80,8 @@ class Checkpoint:
     loose: bool = False  # Its tensors show no sign of being a model's: they may be cached features or statistics.
     log_step: int | float | None = None  # What its framework's logs count in place of the step, if they differ.
     adapter: str = ""  # The name of the adapter that read it.
+    # Groups its stored tensors into quantized weights. It may read small tensors, so it is called on first need.
+    grouping: Callable[[Checkpoint], Quantization] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.path} ({self.format}, {len(self.tensors)} tensors)>"
@@ -100,10 +104,23 @@ class Checkpoint:
             raise RefusedError(self.path, "no_tensors", f"it has no {role} tensors", remedy)
         return dict(zip(tensors, to_torch(list(tensors.values())), strict=True))
 
+    @cached_property
+    def quantization(self) -> Quantization:
+        return UNQUANTIZED if self.grouping is None else self.grouping(self)
+
+    @cached_property
+    def logical_tensors(self) -> tuple[Tensor, ...]:
+        """`tensors`, with each quantized weight as one tensor of the float32 values that it stands for.
+
+        What cannot be decoded stays as it is stored.
+        """
+        return tuple(tensor.dequantized() for tensor in self.quantization.grouped(self.tensors))
+
     @property
     def parameters(self) -> int:
-        """The number of elements in the model's tensors, buffers included, tied ones counted once."""
-        return sum(tensor.numel for tensor in untied(t for t in self.tensors if t.role == "model"))
+        """The number of the model's weights and buffers. Tied ones count once, and the scales of quantized ones not."""
+        weights = (tensor for tensor in self.quantization.grouped(self.tensors) if tensor.role == "model")
+        return sum(tensor.numel for tensor in untied(weights))
 
     @property
     def resume_obstacle(self) -> str | None:

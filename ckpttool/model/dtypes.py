@@ -14,11 +14,14 @@ class DType(str, Enum):
     itemsize: int
     category: Category
     numpy: str | None  # The little-endian numpy type with the same bits, where there is one.
+    block: int  # How many values share `itemsize` bytes. Only the block types of GGUF have more than one.
 
-    def __new__(cls, name: str, itemsize: int = 1, category: Category = "bits", numpy: str | None = None) -> DType:
+    def __new__(
+        cls, name: str, itemsize: int = 1, category: Category = "bits", numpy: str | None = None, block: int = 1
+    ) -> DType:
         member = str.__new__(cls, name)
         member._value_ = name
-        member.itemsize, member.category, member.numpy = itemsize, category, numpy
+        member.itemsize, member.category, member.numpy, member.block = itemsize, category, numpy, block
         return member
 
     def __str__(self) -> str:
@@ -77,6 +80,31 @@ class DType(str, Enum):
     INT5 = "int5"
     INT6 = "int6"
     INT7 = "int7"
+    # Blocks of codes with their scales. A shape counts the values, and a row is a whole number of blocks.
+    Q4_0 = "q4_0", 18, "bits", None, 32
+    Q4_1 = "q4_1", 20, "bits", None, 32
+    Q5_0 = "q5_0", 22, "bits", None, 32
+    Q5_1 = "q5_1", 24, "bits", None, 32
+    Q8_0 = "q8_0", 34, "bits", None, 32
+    Q2_K = "q2_k", 84, "bits", None, 256
+    Q3_K = "q3_k", 110, "bits", None, 256
+    Q4_K = "q4_k", 144, "bits", None, 256
+    Q5_K = "q5_k", 176, "bits", None, 256
+    Q6_K = "q6_k", 210, "bits", None, 256
+    IQ1_S = "iq1_s", 50, "bits", None, 256
+    IQ1_M = "iq1_m", 56, "bits", None, 256
+    IQ2_XXS = "iq2_xxs", 66, "bits", None, 256
+    IQ2_XS = "iq2_xs", 74, "bits", None, 256
+    IQ2_S = "iq2_s", 82, "bits", None, 256
+    IQ3_XXS = "iq3_xxs", 98, "bits", None, 256
+    IQ3_S = "iq3_s", 110, "bits", None, 256
+    IQ4_NL = "iq4_nl", 18, "bits", None, 32
+    IQ4_XS = "iq4_xs", 136, "bits", None, 256
+    TQ1_0 = "tq1_0", 54, "bits", None, 256
+    TQ2_0 = "tq2_0", 66, "bits", None, 256
+    MXFP4 = "mxfp4", 17, "bits", None, 32
+    NVFP4 = "nvfp4", 36, "bits", None, 64
+    Q1_0 = "q1_0", 18, "bits", None, 128
 
 
 BY_NAME: dict[str, DType] = {str(dtype): dtype for dtype in DType}

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import struct
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ckpttool.model.dtypes import DType
-from ckpttool.model.tensor import Tensor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -77,5 +76,12 @@ def decode_one(raw: bytes, dtype: DType) -> Any:
     return raw != b"\0" if dtype is DType.BOOL else None
 
 
-def read_numbers(tensor: Tensor, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+class _Readable(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes: ...
+
+
+def read_numbers(tensor: _Readable, start: int = 0, stop: int | None = None) -> NDArray[Any]:
     return decode(tensor.read(start, stop), tensor.dtype)

@@ -10,8 +10,9 @@ from typing import Any, Literal, get_args
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
-from ckpttool.model.errors import UnreadableError
+from ckpttool.model.errors import RefusedError, UnreadableError
 from ckpttool.model.limits import MIB
+from ckpttool.model.numbers import decode
 
 Role = Literal["model", "ema", "optimizer", "scheduler", "rng", "other"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -43,6 +44,15 @@ class Source(ABC):
         """Taking the elements as a matrix: these columns of it, if they can be read without the others."""
         return None
 
+    def decoded(self, tensor: Tensor) -> Source | None:
+        """The float32 values that `tensor`, whose source this is, stands for. None unless it holds codes for them."""
+        return None
+
+    @property
+    def scheme(self) -> str | None:
+        """The quantization that the elements are stored in, such as "GPTQ 4-bit"."""
+        return None
+
     @property
     def chunk_bytes(self) -> int:
         """How much is best asked for at once."""
@@ -57,8 +67,8 @@ class Source(ABC):
 class Tensor:
     """A named array whose values stay in the file until they are read.
 
-    A sparse tensor reads as its dense values and a quantized one as its integers. A `meta` tensor has no values, and
-    an `opaque` one keeps them in a form that only its own class understands.
+    A sparse tensor reads as its dense values and a quantized one as its integers or blocks. A `meta` tensor has no
+    values, and an `opaque` one keeps them in a form that only its own class understands.
     """
 
     dtype: DType
@@ -77,7 +87,7 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """The size of the elements as read. A sparse or broadcast tensor takes less room in its file."""
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) // self.dtype.block * self.dtype.itemsize
 
     @property
     def has_data(self) -> bool:
@@ -90,6 +100,18 @@ class Tensor:
             return None
         return self.source, self.dtype, self.shape
 
+    @property
+    def scheme(self) -> str | None:
+        """The quantization that its values are stored in, such as "Q4_K"."""
+        return self.source.scheme if self.source else (self.attributes or {}).get("scheme")
+
+    def dequantized(self) -> Tensor:
+        """A quantized tensor as the float32 values that it stands for. What cannot be decoded stays as it is."""
+        values = self.source.decoded(self) if self.source else None
+        if values is None:
+            return self
+        return Tensor(DType.FLOAT32, self.shape, values, "dense", self.role, self.name, self.where, self.attributes)
+
     def placed(self, role: Role, name: str, where: tuple[Any, ...]) -> Tensor:
         return Tensor(self.dtype, self.shape, self.source, self.layout, role, name, where, self.attributes)
 
@@ -98,7 +120,9 @@ class Tensor:
         stop = self.numel if stop is None else stop
         if not 0 <= start <= stop <= self.numel:
             raise IndexError(f"elements {start} to {stop} are outside {self.name!r}, which has {self.numel}")
-        out = bytearray((stop - start) * self.dtype.itemsize)
+        if start % self.dtype.block or stop % self.dtype.block:
+            raise IndexError(f"{self.name!r} is read in blocks of {self.dtype.block}, not from {start} to {stop}")
+        out = bytearray((stop - start) // self.dtype.block * self.dtype.itemsize)
         self.read_into(start, memoryview(out))
         return bytes(out)
 
@@ -107,9 +131,14 @@ class Tensor:
 
         bfloat16, the float8 types and complex32, which numpy lacks, are widened exactly to 32-bit floats.
         """
-        from ckpttool.model.arrays import to_numpy
+        import numpy as np
 
-        return to_numpy(self)
+        if self.dtype.category == "bits":
+            raise no_such_type(self, "numpy")
+        octets = np.empty(self.nbytes if self.has_data else 0, np.uint8)
+        read_whole(self, octets.data)
+        verify_checksums([self])
+        return decode(octets.data, self.dtype).reshape(self.shape)
 
     def read_into(self, start: int, out: memoryview) -> None:
         """Fill `out`, a writable view of bytes, with the elements from number `start` on."""
@@ -118,6 +147,28 @@ class Tensor:
             raise UnreadableError(None, "no_data", detail, "Leave it out with --exclude")
         if len(out):
             self.source.read_into(start, out)
+
+
+def no_such_type(tensor: Tensor, library: str) -> RefusedError:
+    detail = f"{tensor.name} is {tensor.dtype}, which cannot be given to {library}"
+    remedy = "Take its values with Tensor.dequantized()" if tensor.scheme else "Take its bytes with Tensor.read()"
+    return RefusedError(None, "cannot_hold", detail, remedy)
+
+
+def read_whole(tensor: Tensor, out: memoryview) -> None:
+    itemsize = tensor.dtype.itemsize
+    step = max(8 * CHUNK_BYTES, tensor.source.chunk_bytes if tensor.source else 0) // itemsize
+    for start in range(0, max(tensor.numel, 1), step):
+        tensor.read_into(start, out[start * itemsize : (start + step) * itemsize])
+
+
+def verify_checksums(tensors: Iterable[Tensor]) -> None:
+    records: dict[Blob, str] = {}
+    for tensor in tensors:
+        for blob in tensor.source.blobs() if tensor.source else ():
+            records.setdefault(blob.enclosing()[0], tensor.name)
+    for record, name in records.items():
+        record.verify(name)
 
 
 def tied_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ckpttool.model.blob import Blob
@@ -54,6 +54,13 @@ class Quantized(Source):
     def verbatim(self) -> tuple[Blob, int] | None:
         return self.integers.verbatim()
 
+    def decoded(self, tensor: Tensor) -> Source:
+        return _Dequantized(self, tensor.dtype, tensor.shape)
+
+    @property
+    def scheme(self) -> str:
+        return f"affine per {'tensor' if self.axis is None else 'channel'}"
+
 
 @dataclass(frozen=True, slots=True)
 class _Dequantized(Source):
@@ -89,9 +96,4 @@ class _Dequantized(Source):
         return read_numbers(parameter, first, int(channels.max()) + 1)[channels - first]
 
 
-def dequantized(tensor: Tensor) -> Tensor:
-    """A quantized tensor as the float32 values that it stands for; any other tensor as it is."""
-    if not isinstance(tensor.source, Quantized):
-        return tensor
-    source = _Dequantized(tensor.source, tensor.dtype, tensor.shape)
-    return replace(tensor, dtype=DType.FLOAT32, source=source, layout="dense")
+dequantized = Tensor.dequantized

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from support import raw_bytes
 
 import ckpttool
-from ckpttool.compute import simd_casts
 from ckpttool.compute.bands import BAND_COLUMNS, in_bands
 from ckpttool.compute.cast import cast_into
 from ckpttool.compute.cores import quota_cores
 from ckpttool.model.dtypes import DType
+from ckpttool.sources import simd_casts
 from ckpttool.sources.dense import in_stored_order
 
 

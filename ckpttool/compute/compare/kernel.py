@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpttool.compute import simd_casts
 from ckpttool.compute.cast import cast_into
 from ckpttool.compute.compare.records import WIDE, Distance, Tolerance
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.numbers import decode, float8_table
+from ckpttool.sources import simd_casts
 from ckpttool.storage.scratch import scratch
 
 Array = NDArray[Any]
