@@ -24,7 +24,7 @@ class Save:
     step: int | float | None = None
     epoch: int | float | None = None
     unfinished: str | None = None  # Why, when the names alone show it.
-    is_assumed: bool = False  # The name does not say that its number is an epoch, so the files must not belie it.
+    is_assumed: bool = False  # The name does not say that its number is an epoch, so the contents must show it.
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,9 @@ class Adapter(Protocol):
     # Globs for what else it writes into a save's folder, beyond what `read` lists. Any other file keeps the folder.
     own_files: tuple[str, ...] = ()
     pointers: tuple[Pointer, ...] = ()
+    # What the names of a save's other files add to its leading file's, as "buffer" does in `agent_buffer_900.pkl`.
+    companions: tuple[str, ...] = ()
+    implied_suffix: str = ""  # An ending that users leave out when they name its checkpoints.
 
     def claims(self, probe: Probe) -> bool:
         """Whether this file or folder is one of the framework's checkpoints, even a damaged one."""
