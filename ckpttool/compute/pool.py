@@ -2,49 +2,22 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError, Future, wait
-from typing import TypeVar
+from concurrent.futures import Future, wait
+from contextvars import copy_context
 
 from ckpttool.compute.cores import usable_cores
+from ckpttool.compute.meter import Meter, Result, Unit
+from ckpttool.compute.meter import advance as advance
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
 from ckpttool.storage.scratch import keep_at_most
 from ckpttool.storage.threads import LastingPool
 
-Unit = TypeVar("Unit")
-Result = TypeVar("Result")
-
 # What all threads' buffers may take together. The interpreter and numpy need the rest of the 200 MiB.
 _BUFFER_BUDGET = 112 * MIB
 _REPORT_SECONDS = 0.1
-_local = threading.local()
-
-
-class _Meter:
-    def __init__(self) -> None:
-        self.done, self.stopped, self.lock = 0, False, threading.Lock()
-
-
-def advance(size: int) -> None:
-    """Called from within a unit after each chunk: counts the bytes, and ends the unit if the job has been stopped."""
-    meter: _Meter | None = getattr(_local, "meter", None)
-    if meter is not None:
-        if meter.stopped:
-            raise CancelledError
-        with meter.lock:
-            meter.done += size
-
-
-def run_counted(work: Callable[[Unit], Result], unit: Unit) -> tuple[Result, int]:
-    """Run one unit on this thread, outside any pool. Gives its result and the bytes that it counted."""
-    meter = _local.meter = _Meter()
-    try:
-        return work(unit), meter.done
-    finally:
-        _local.meter = None
 
 
 def run_units(
@@ -67,7 +40,7 @@ def run_units(
         yield from run_on_cluster(work, units, resources.cluster, progress, label=label, total_bytes=total_bytes)
         return
     threads = max(1, min(resources.jobs or usable_cores(), _BUFFER_BUDGET // memory_per_thread))
-    meter = _Meter()
+    meter = Meter()
     pending: deque[Future[Result]] = deque()
 
     def oldest() -> Result:
@@ -78,13 +51,13 @@ def run_units(
         return pending.popleft().result()
 
     def start_thread() -> None:
-        _local.meter = meter
+        meter.count_this_thread()
         keep_at_most(_BUFFER_BUDGET // threads)
 
     executor = LastingPool(threads, initializer=start_thread)
     try:
         for unit in units:
-            pending.append(executor.submit(work, unit))
+            pending.append(executor.submit(copy_context().run, work, unit))  # The stores read the context.
             if len(pending) > 2 * threads:
                 yield oldest()
         while pending:

@@ -8,15 +8,16 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ckpttool.compute.checksums import Ledger
-from ckpttool.compute.pool import advance, run_units
+from ckpttool.compute.meter import advance
+from ckpttool.compute.pool import run_units
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import UnreadableError
 from ckpttool.model.limits import MAX_EXPANDED_BYTES, MAX_EXPANSION_RATIO, MIB
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import CHUNK_BYTES, Tensor
 from ckpttool.storage import crc
-from ckpttool.storage.files import is_remote
 from ckpttool.storage.scratch import scratch
+from ckpttool.storage.store import store_of
 
 Result = TypeVar("Result")
 
@@ -103,11 +104,11 @@ def map_spans(
         for tensor in row.tensors:
             _require_bounded(tensor)
     collected, total_bytes = ledger or Ledger(), sum(row.numel * row.width for row in rows)
-    remote = any(is_remote(blob.path) for row in rows for blob in row.blobs())
-    # A store is read ahead, which is wasted unless the tensors are taken in the order in which they lie.
-    order = sorted(range(len(rows)), key=lambda index: _remote_place(rows[index])) if remote else range(len(rows))
+    reads_ahead = any(store_of(blob.path).reads_ahead for row in rows for blob in row.blobs())
+    # Reading ahead is wasted unless the tensors are taken in the order in which they lie.
+    order = sorted(range(len(rows)), key=lambda index: _place(rows[index])) if reads_ahead else range(len(rows))
     # Work on tiny tensors is nearly all the interpreter's, and threads would only take turns at its lock.
-    if resources.jobs is None and total_bytes < len(rows) * _TINY_ROW_BYTES and not remote:
+    if resources.jobs is None and total_bytes < len(rows) * _TINY_ROW_BYTES and not reads_ahead:
         resources = replace(resources, jobs=1)
     batches = run_units(
         partial(_run_batch, work),
@@ -162,8 +163,9 @@ def _is_sequential(row: Row) -> bool:
     return any(blob.sequential for blob in row.blobs())
 
 
-def _remote_place(row: Row) -> tuple[str, int]:
-    return next(((str(blob.path), blob.position) for blob in row.blobs() if is_remote(blob.path)), ("", 0))
+def _place(row: Row) -> tuple[str, int]:
+    places = ((str(blob.path), blob.position) for blob in row.blobs() if store_of(blob.path).reads_ahead)
+    return next(places, ("", 0))
 
 
 def _run_batch(

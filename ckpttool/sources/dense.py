@@ -14,7 +14,7 @@ from ckpttool.model.limits import MAX_DIMENSIONS
 from ckpttool.model.tensor import Source, Tensor
 from ckpttool.sources.strided import Strided, c_strides
 from ckpttool.storage import crc
-from ckpttool.storage.files import is_remote
+from ckpttool.storage.store import store_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class Contiguous(Source):
         return self.blob, self.offset
 
     def band(self, shape: tuple[int, int], columns: range) -> Source | None:
-        if is_remote(self.blob.path):  # A store is read in large ranges, so each band would fetch all of it.
+        if store_of(self.blob.path).reads_ahead:  # Each band would fetch all of it.
             return None
         strides = shape[1] * self.itemsize, self.itemsize
         return Strided(self.blob, self.offset, self.itemsize, shape, strides, max_memory=0).band(shape, columns)

@@ -49,4 +49,4 @@ def observe(blob: Blob, offset: int, data: memoryview) -> None:
     if record.crc is not None:
         pieces, start = recorded.setdefault(record, []), base + offset
         first, _, crc = pieces.pop() if pieces and pieces[-1][1] == start else (start, start, 0)
-        pieces.append((first, start + len(data), crc32(data, crc)))
+        pieces.append((first, start + len(data), record.crc_kind.extend(data, crc)))

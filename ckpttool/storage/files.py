@@ -1,4 +1,4 @@
-"""Paths and files: opening, ranged reads and listing, with operating system errors turned into ours.
+"""Paths and files on any store: opening, asking and listing, with operating system errors turned into ours.
 
 A URL becomes a `RemotePath`, which has the methods of `Path` that read and which `os.path` refuses. The functions here
 take both kinds.
@@ -6,34 +6,40 @@ take both kinds.
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError, not_a_checkpoint, usage
+from ckpttool.model.errors import usage
+from ckpttool.storage.failures import os_errors as os_errors
+from ckpttool.storage.failures import read_only
+from ckpttool.storage.store import store_of
 
 if TYPE_CHECKING:
     from ckpttool.storage.remote.path import RemotePath
 
 PathLike = str | os.PathLike[str]
-O_BINARY: int = getattr(os, "O_BINARY", 0)
 
 
 def is_remote(path: object) -> TypeGuard[RemotePath]:
-    return hasattr(path, "is_remote")
+    return hasattr(path, "store")
+
+
+def require_answered(path: Path) -> None:
+    """Raise a store's failure that a reader has passed over: it says nothing of the file, and may hide the newest."""
+    if is_remote(path) and path.view.failure is not None:
+        raise path.view.failure
 
 
 def as_path(path: PathLike) -> Path:
     """Only text that starts with a scheme and two slashes is a URL."""
-    if is_remote(path):
-        return path.afresh()
+    if hasattr(path, "store"):  # The path of a URL, from an earlier result.
+        given = cast(Path, path)
+        return store_of(given).afresh(given)
     text = os.fspath(path)
     if ":/" in text:
         if re.match(r"[A-Za-z][A-Za-z0-9+]+://", text):
@@ -48,64 +54,46 @@ def as_path(path: PathLike) -> Path:
     return Path(path)
 
 
+def splits_at(path: Path, mark: str) -> list[tuple[Path, str]]:
+    """The path before each place where `mark` stands, and the text after it."""
+    return list(store_of(path).splits_at(path, mark))
+
+
 def lexists(path: Path) -> bool:
-    return path.exists() if is_remote(path) else os.path.lexists(path)
+    """Unlike `exists`, true also of a broken link."""
+    store = store_of(path)
+    return store.exists(path) or store.is_link(path)
 
 
 def exists(path: Path) -> bool:
-    return path.exists() if is_remote(path) else os.path.exists(path)
+    return store_of(path).exists(path)
 
 
 def is_dir(path: Path) -> bool:
     """False also where there is nothing, unlike `is_folder`."""
-    return path.is_dir() if is_remote(path) else os.path.isdir(path)
+    return store_of(path).is_dir(path)
 
 
 def is_link(path: Path) -> bool:
-    return not is_remote(path) and os.path.islink(path)
+    return store_of(path).is_link(path)
 
 
 def real_path(path: Path) -> Path:
-    return path if is_remote(path) else Path(os.path.realpath(path))
+    return store_of(path).real_path(path)
+
+
+def is_same_file(first: Path, second: Path) -> bool:
+    store = store_of(first)
+    return type(store) is type(store_of(second)) and store.is_same_file(first, second)
 
 
 def forget(path: Path) -> None:
-    """Make the next question about this path, or one derived from the same URL, go to its store."""
-    if is_remote(path):
-        path.forget()
-
-
-def require_answered(path: Path) -> None:
-    """Raise a store's failure that a reader has passed over: it says nothing of the file, and may hide the newest."""
-    if is_remote(path) and path.view.failure is not None:
-        raise path.view.failure
+    store_of(path).forget(path)
 
 
 def require_writable(path: Path) -> None:
-    if is_remote(path) and path.origin.scheme != "s3":
-        detail = f"{path.origin.scheme}:// paths can only be read"
-        raise RefusedError(path, "read_only_store", detail, "Give a local or s3:// path to write to or delete from")
-
-
-def from_os_error(path: Path, error: OSError) -> CheckpointError:
-    if isinstance(error, (FileNotFoundError, NotADirectoryError)):
-        if is_link(path):
-            detail = f"it is a link to {os.readlink(path)}, which does not exist"
-            return UnreadableError(path, "not_found", detail, "Restore the target, or give its new path")
-        return UnreadableError(path, "not_found", "no such file or folder", "Check the path")
-    if isinstance(error, PermissionError):
-        return UnreadableError(path, "permission_denied", "permission denied", "Check its owner and mode (ls -l)")
-    if error.errno in (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC)):
-        return RefusedError(path, "no_space", "the disk is full", "Free some space, or write somewhere else")
-    return UnreadableError(path, "io_error", error.strerror or str(error), "Check the path and the disk, and try again")
-
-
-@contextmanager
-def os_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise from_os_error(path, error) from error
+    if not store_of(path).can_write:
+        raise read_only(path)
 
 
 def is_folder(path: Path) -> bool:
@@ -128,17 +116,10 @@ class Listing:
 
 
 def list_folder(folder: Path) -> Listing:
-    files: list[str] = []
-    folders: list[str] = []
     with os_errors(folder):
-        if is_remote(folder):
-            for name, info in folder.children().items():
-                (folders if info is not None and info.is_folder else files).append(name)
-        else:
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    (folders if os.path.isdir(entry) else files).append(entry.name)
-    return Listing(tuple(sorted(files)), tuple(sorted(folders)))
+        entries = sorted(store_of(folder).entries(folder))
+    files = tuple(name for name, is_subfolder in entries if not is_subfolder)
+    return Listing(files, tuple(name for name, is_subfolder in entries if is_subfolder))
 
 
 def files_under(folder: Path) -> list[Path]:
@@ -151,60 +132,5 @@ def files_under(folder: Path) -> list[Path]:
     return found
 
 
-@dataclass(frozen=True, slots=True)
-class FileBlob(Blob):
-    """A file as it was when opened: reading it after it has changed is an error, never a mix of two versions."""
-
-    path: Path
-    size: int
-    modified_ns: int
-    location: str  # Absolute, so that it survives a change of folder or of process.
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.gather((offset,), len(out), out)
-
-    def gather(self, offsets: Iterable[int], size: int, out: memoryview) -> None:
-        try:
-            descriptor = os.open(self.location, os.O_RDONLY | O_BINARY)
-            try:
-                position = 0
-                for offset in offsets:
-                    end = position + size
-                    while position < end:
-                        count = _read_at(descriptor, out[position:end], offset)
-                        if not count:
-                            raise self._changed()
-                        position += count
-                        offset += count
-                now = os.fstat(descriptor)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise from_os_error(self.path, error) from error
-        if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
-            raise self._changed()
-
-    def _changed(self) -> CheckpointError:
-        remedy = "Wait until it has been saved, and try again"
-        return UnreadableError(self.path, "file_changed", "the file changed while it was being read", remedy)
-
-
-def _read_at(descriptor: int, out: memoryview, offset: int) -> int:
-    if hasattr(os, "preadv"):
-        return os.preadv(descriptor, [out], offset)
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    data = os.read(descriptor, len(out))
-    out[: len(data)] = data
-    return len(data)
-
-
 def open_file(path: Path) -> Blob:
-    if is_remote(path):
-        from ckpttool.storage.remote.blob import open_remote
-
-        return open_remote(path)
-    with os_errors(path):
-        status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise not_a_checkpoint(path, "it is not a regular file, and a pipe or device cannot be read by range")
-    return FileBlob(path, status.st_size, status.st_mtime_ns, os.path.abspath(path))
+    return store_of(path).open(path)

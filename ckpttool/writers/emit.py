@@ -11,40 +11,58 @@ from typing import NamedTuple
 from ckpttool.compute.bands import in_bands
 from ckpttool.compute.cluster.wire import on_worker
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError
 from ckpttool.model.resources import Resources
 from ckpttool.sources.quantized import dequantized
 from ckpttool.storage import crc
-from ckpttool.storage.files import is_remote, os_errors
-from ckpttool.storage.staging import staging
-from ckpttool.storage.writing import opened_to_write, require_space, require_vacant, write_at
+from ckpttool.storage.files import exists, is_same_file, os_errors
+from ckpttool.storage.local.steps import opened_to_write, require_temporary_space, write_at
+from ckpttool.storage.stage import Stage
+from ckpttool.storage.store import store_of
 from ckpttool.writers.plan import FilePlan, Plan
 
 
 def require_room(plan: Plan, *, force: bool) -> None:
-    """Refuse, before anything is written, a plan whose names are taken or that the disk cannot take."""
+    """Refuse, before anything is written, a plan whose names are taken or that the store cannot take."""
+    store = store_of(plan.folder)
     for name in (*(file.name for file in reversed(plan.files)), *plan.remove):
-        require_vacant(plan.folder / name, force)
-    if is_remote(plan.folder):
-        from ckpttool.writers.emit_remote import require_room_to_upload
-
-        require_room_to_upload(plan)
-    else:
-        require_space(plan.folder, plan.size)
+        store.require_vacant(plan.folder / name, force)
+    store.require_room(plan.folder, [file.size for file in plan.files])
 
 
 def emit(plan: Plan, resources: Resources, *, force: bool = False, verify: bool = False) -> None:
-    """Write a plan. However this ends, the destination is as it was or complete."""
-    require_room(plan, force=force)
-    if is_remote(plan.folder):
-        from ckpttool.writers.emit_remote import upload
+    """Write a plan. However this ends, no marker vouches for files that are not whole.
 
-        here = replace(resources, cluster=None)  # Each file is built on this machine's disk, which no worker sees.
-        upload(plan, lambda file, path: _build(replace(plan, files=[file]), [path], here, verify), here, force)
-        return
-    with os_errors(plan.path), staging(plan.folder) as stage:
-        _build(plan, [stage.path(file.name) for file in plan.files], resources, verify)
-        stage.commit([file.name for file in plan.files], remove=plan.remove, overwrite=force)
+    On a file system that can rename, the destination is then as it was, or complete.
+    """
+    require_room(plan, force=force)
+    names = [file.name for file in plan.files]
+    with os_errors(plan.path), store_of(plan.folder).stage(plan.folder, names) as stage:
+        if not stage.can_undo(len({*names, *plan.remove})):
+            _protect_sources(plan)
+        if stage.builds_elsewhere:
+            _build_and_send(plan, stage, resources, verify)
+        else:
+            _build(plan, [stage.path(name) for name in names], resources, verify)
+        stage.commit(names, remove=plan.remove, overwrite=force)
+
+
+def _protect_sources(plan: Plan) -> None:
+    tensors = (tensor for file in plan.files for _, tensor in file.tensors)
+    sources = {blob.path for tensor in tensors if tensor.source for blob in tensor.source.blobs()}
+    for path in filter(exists, (plan.folder / name for name in (*(file.name for file in plan.files), *plan.remove))):
+        if any(is_same_file(path, source) for source in sources):
+            detail = "this is a file of the source, and here it could not be put back if the writing failed"
+            raise RefusedError(path, "would_lose_source", detail, "Write somewhere else")
+
+
+def _build_and_send(plan: Plan, stage: Stage, resources: Resources, verify: bool) -> None:
+    here = replace(resources, cluster=None)  # No worker sees this machine's temporary folder.
+    for file in plan.files:
+        require_temporary_space(file.size)
+        with os_errors(path := stage.path(file.name)):
+            _build(replace(plan, files=[file]), [path], here, verify)
+        stage.send(file.name, resources.progress)
 
 
 def _build(plan: Plan, paths: Sequence[Path], resources: Resources, verify: bool) -> None:

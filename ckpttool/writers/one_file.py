@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from ckpttool.storage.files import os_errors
+from ckpttool.storage.local.steps import write_file
 from ckpttool.storage.staging import recover, staging
-from ckpttool.storage.writing import nearest_existing, write_file
 
 
 def write_whole(path: Path, data: bytes, *, overwrite: bool) -> None:
-    recover(nearest_existing(path.parent))
+    recover(path.parent)
     with os_errors(path), staging(path.parent) as stage:
         write_file(stage.path(path.name), data)
         stage.commit([path.name], overwrite=overwrite)

@@ -3,7 +3,8 @@ import os
 
 import pytest
 
-from ckpttool.storage.locking import locked, take_lock
+from ckpttool.storage.local.claims import take_lock
+from ckpttool.storage.locking import locked
 
 pytest.importorskip("fcntl")
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Generic
 
 from ckpttool.compute.cluster.wire import Reply, Request, other_version, request_for
-from ckpttool.compute.pool import Result, Unit, run_counted
+from ckpttool.compute.meter import Result, Unit, run_counted
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
 from ckpttool.model.resources import Progress
 

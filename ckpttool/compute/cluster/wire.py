@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool._version import __version__
-from ckpttool.compute.pool import run_counted
+from ckpttool.compute.meter import run_counted
 from ckpttool.containers.compressed import Gunzipped
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import RefusedError

@@ -9,11 +9,9 @@ from typing import get_args
 
 from ckpttool.adapters.common.filenames import stem_of
 from ckpttool.model.errors import RefusedError, usage
-from ckpttool.storage.files import PathLike, as_path, exists, is_dir, is_remote
+from ckpttool.storage.files import PathLike, as_path, exists, is_dir, is_same_file
 from ckpttool.storage.staging import recover
-from ckpttool.storage.writing import nearest_existing
 from ckpttool.writers.bundle import Packaging, Target
-from ckpttool.writers.hf_side_files import is_same_file
 from ckpttool.writers.plan import Plan
 
 TARGETS: tuple[Target, ...] = get_args(Target)
@@ -62,10 +60,7 @@ def default_destination(source: Path, target: Target, whole: bool) -> Path:
 
 def recover_around(destination: Path) -> list[str]:
     """Clear what a killed conversion to this destination left, whether it was a file or a folder."""
-    if is_remote(destination):
-        return []
-    folders = dict.fromkeys([nearest_existing(destination), nearest_existing(destination.parent)])
-    return [note for folder in folders for note in recover(folder)]
+    return list(dict.fromkeys(note for folder in (destination, destination.parent) for note in recover(folder)))
 
 
 def protect_sources(plan: Plan, sources: Iterable[Path], loss: str) -> None:

@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from functools import cache
 
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import not_a_checkpoint, require_within
+from ckpttool.model.errors import require_within
 from ckpttool.model.limits import MIB
-from ckpttool.storage.files import os_errors
+from ckpttool.storage.outages import raising_outages
+from ckpttool.storage.remote.answers import Info, Transient
 from ckpttool.storage.remote.path import RemotePath
-from ckpttool.storage.remote.store import Info, Transient, attempt
+from ckpttool.storage.sampling import is_sampling
 
 _CACHE_BYTES = 48 * MIB
 _SMALLEST = 64 << 10
@@ -53,16 +54,7 @@ class RemoteBlob(Blob):
                 raise Transient(f"{len(data):,} bytes came of the {stop - start:,} asked for")
             return data
 
-        return attempt(self.path, once)
-
-
-def open_remote(path: RemotePath) -> Blob:
-    with os_errors(path):
-        path.stat()
-    info = path.info()
-    if info is None or info.is_folder:
-        raise not_a_checkpoint(path, "it is a folder, not a file")
-    return RemoteBlob(path, info.size, info)
+        return self.path.store.attempt(self.path, once)
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +85,8 @@ class _Cache:
                 self._trim()
             assert pending is not None
             try:
-                data = memoryview(pending.result())
+                with raising_outages():
+                    data = memoryview(pending.result())
             except Exception:
                 with self._lock:
                     found.data = None  # The failure is not kept for a later reader.
@@ -113,22 +106,23 @@ class _Cache:
             self._ranges = [each for each in self._ranges if each.file != file or each.data is not None]
             own, found = [each for each in own if each.data is not None], None
         if found is None:
-            before = [each.run + each.stop - each.start for each in own if 0 <= start - each.stop < _SMALLEST]
-            run = max(before, default=0)
-            if in_bulk or (end - start >= MIB // 2 and any(each.run >= _LARGEST for each in own)):
-                run = max(run, _LARGEST)
-            least = _FOR_A_NUMBER if end - start <= 8 else _SMALLEST
+            run = 0 if is_sampling() else _read_in_order(own, start, end, in_bulk)
+            least = _FOR_A_NUMBER if end - start <= 8 or (is_sampling() and not in_bulk) else _SMALLEST
             size = max(min(end - start, _LARGEST), min(run, largest), least)
             found = self._request(blob, file, own, start, size, run)
         self._ranges.remove(found)
         self._ranges.append(found)
+        if found.run >= _LARGEST and not is_sampling():
+            self._read_ahead(blob, own, found, largest)
+        return found
+
+    def _read_ahead(self, blob: RemoteBlob, own: list[_Range], found: _Range, size: int) -> None:
         last = found
-        for _ in range(_RANGES_AHEAD if found.run >= _LARGEST else 0):
+        for _ in range(_RANGES_AHEAD):
             if last.stop == blob.size or last.data is None:
                 break
             following = next((each for each in own if each.start == last.stop), None)
-            last = following or self._request(blob, file, own, last.stop, largest, found.run)
-        return found
+            last = following or self._request(blob, found.file, own, last.stop, size, found.run)
 
     def _request(self, blob: RemoteBlob, file: Hashable, own: list[_Range], start: int, size: int, run: int) -> _Range:
         stop = min(start + size, blob.size, *(each.start for each in own if each.start > start))
@@ -146,6 +140,13 @@ class _Cache:
         for each in sorted(held, key=lambda each: not each.is_spent) if excess > 0 else ():
             if excess > 0:
                 each.data, excess = None, excess - (each.stop - each.start)
+
+
+def _read_in_order(own: list[_Range], start: int, end: int, in_bulk: bool) -> int:
+    """How many bytes to count as read in order before this read."""
+    run = max((each.run + each.stop - each.start for each in own if 0 <= start - each.stop < _SMALLEST), default=0)
+    is_streaming = in_bulk or (end - start >= MIB // 2 and any(each.run >= _LARGEST for each in own))
+    return max(run, _LARGEST) if is_streaming else run
 
 
 @cache

@@ -10,9 +10,11 @@ from typing import Any
 import fsspec
 
 from ckpttool.model.errors import UnreadableError
-from ckpttool.storage.remote import store
+from ckpttool.storage.failures import file_changed
+from ckpttool.storage.remote import answers
+from ckpttool.storage.remote.answers import FOLDER, Info, Transient
 from ckpttool.storage.remote.path import RemotePath
-from ckpttool.storage.remote.store import FOLDER, Info, Store, Transient
+from ckpttool.storage.remote.store import RemoteStore
 
 _TRANSIENT_WORDS = ("Timeout", "Connect", "Protocol", "Payload", "ReadError", "ChunkedEncoding")
 
@@ -21,7 +23,7 @@ def _status(error: Exception) -> object:
     return getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
 
 
-class _FilesystemStore(Store):
+class _FilesystemStore(RemoteStore):
     protocol: str
 
     @cached_property
@@ -51,10 +53,12 @@ class _FilesystemStore(Store):
     def explain(self, path: RemotePath, error: Exception) -> Exception:
         name, status = type(error).__name__, _status(error)
         if isinstance(status, int):
-            return store.for_status(path, status)
+            return answers.for_status(path, status)
         if isinstance(error, (FileNotFoundError, PermissionError)):
-            return store.for_status(path, 404 if isinstance(error, FileNotFoundError) else 403)
-        return Transient(name) if any(word in name for word in _TRANSIENT_WORDS) else store.refused_by_store(path, name)
+            return answers.for_status(path, 404 if isinstance(error, FileNotFoundError) else 403)
+        return (
+            Transient(name) if any(word in name for word in _TRANSIENT_WORDS) else answers.refused_by_store(path, name)
+        )
 
 
 class GoogleStore(_FilesystemStore):
@@ -77,9 +81,9 @@ class GoogleStore(_FilesystemStore):
     def fetch(self, path: RemotePath, info: Info, start: int, stop: int) -> bytes:
         data: bytes = self.files.cat_file(self.place(path), start=start, end=stop)
         if self.info(path) != info:  # A generation never comes back, so the same one now is the one that was read.
-            raise store.changed(path)
+            raise file_changed(path)
         if len(data) > stop - start:
-            raise store.range_ignored(path)
+            raise answers.range_ignored(path)
         return data
 
 
@@ -93,7 +97,7 @@ class HubStore(_FilesystemStore):
 
         where = self.files.resolve_path(super().place(path))
         if not hasattr(where, "repo_id"):
-            raise store.refused_by_store(path, "only repositories can be read")
+            raise answers.refused_by_store(path, "only repositories can be read")
         repository = (where.repo_type, where.repo_id, where.revision)
         if repository not in path.view.commits:
             found = HfApi().repo_info(where.repo_id, repo_type=where.repo_type, revision=where.revision)
@@ -125,5 +129,5 @@ class HubStore(_FilesystemStore):
             file.seek(start)
             data: bytes = file.read(stop - start)
         if len(data) > stop - start:
-            raise store.range_ignored(path)
+            raise answers.range_ignored(path)
         return data

@@ -7,15 +7,16 @@ import importlib
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError, usage
-from ckpttool.storage.remote.store import FOLDER, Info, Store, attempt
+from ckpttool.storage.outages import raising_outages
+from ckpttool.storage.remote.answers import FOLDER, Info
 
 # It is no Path when it runs, so that no method of Path can reach the local disk with a URL.
 if TYPE_CHECKING:
@@ -23,13 +24,27 @@ if TYPE_CHECKING:
 else:
     _PathInterface = object
 
+Result = TypeVar("Result")
+
 _STORES = {  # Our module and class, and the package that they need.
-    "s3": ("s3", "S3Store", "s3fs"),
+    "s3": ("s3.store", "S3Store", "s3fs"),
     "gs": ("filesystems", "GoogleStore", "gcsfs"),
     "hf": ("filesystems", "HubStore", "huggingface_hub"),
     "http": ("web", "WebStore", "aiohttp"),
     "https": ("web", "WebStore", "aiohttp"),
 }
+
+
+class _Server(Protocol):
+    """What a path asks of its `RemoteStore`."""
+
+    def info(self, path: RemotePath) -> Info | None: ...
+
+    def children(self, folder: RemotePath) -> dict[str, Info | None]: ...
+
+    def fetch(self, path: RemotePath, info: Info, start: int, stop: int) -> bytes | bytearray: ...
+
+    def attempt(self, path: RemotePath, call: Callable[[], Result]) -> Result: ...
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,8 @@ class View:
         self.commits: dict[tuple[str, ...], str] = {}  # Of the Hub's repositories.
         self.failure: CheckpointError | None = None  # The last time that the store gave no usable answer.
         self.retry_from = 0.0
+        self.store: _Server | None = None
+        self.process = 0  # The one that `store` was made in.
         self.token = os.urandom(8)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,7 +73,7 @@ class View:
 
 
 @cache
-def _store(scheme: str, _settings: tuple[Any, ...]) -> Store:
+def _store(scheme: str, _settings: tuple[Any, ...]) -> _Server:
     module, name, package = _STORES[scheme]
     for needed in ("fsspec", package):
         try:
@@ -65,7 +82,7 @@ def _store(scheme: str, _settings: tuple[Any, ...]) -> Store:
             detail = f"{scheme}:// paths need the package {needed}, which is missing"
             remedy = f"Run `pip install {needed}`, or `pip install 'ckpttool[remote]'` for every kind of store"
             raise UnreadableError(None, "missing_dependency", detail, remedy) from None
-    store: Store = getattr(importlib.import_module(f"{__package__}.{module}"), name)()
+    store: _Server = getattr(importlib.import_module(f"{__package__}.{module}"), name)()
     return store
 
 
@@ -95,10 +112,13 @@ def parse(text: str) -> RemotePath:
     return path
 
 
+def remote(path: Path) -> RemotePath:
+    assert isinstance(path, RemotePath)
+    return path
+
+
 class RemotePath(_PathInterface):
     """Its text never has the URL's password or query. Anything that would open it as a local file is refused."""
-
-    is_remote = True
 
     def __init__(self, origin: Origin, names: tuple[str, ...], view: View) -> None:
         self.origin, self.names, self.view = origin, names, view  # Over HTTP, the names stay percent-encoded.
@@ -127,10 +147,13 @@ class RemotePath(_PathInterface):
     mkdir = touch = write_bytes = write_text = unlink = open
 
     @property
-    def store(self) -> Store:
-        # A client keeps the endpoint and credentials that it was made with, and does not survive a fork.
-        settings = sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "HF_", "GOOGLE_")))
-        return _store(self.origin.scheme, (os.getpid(), *settings))
+    def store(self) -> _Server:
+        view = self.view
+        if view.store is None or view.process != os.getpid():
+            # A client keeps the endpoint and credentials that it was made with, and does not survive a fork.
+            settings = sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "HF_", "GOOGLE_")))
+            view.store, view.process = _store(self.origin.scheme, (os.getpid(), *settings)), os.getpid()
+        return view.store
 
     @property
     def key(self) -> str:
@@ -219,6 +242,10 @@ class RemotePath(_PathInterface):
         self.view.infos.clear()
         self.view.listings.clear()
 
+    def _ask(self, question: Callable[[RemotePath], Result]) -> Result:
+        with raising_outages():
+            return self.store.attempt(self, lambda: question(self))
+
     def info(self) -> Info | None:
         """None only if the store says that nothing is there. If it cannot be asked, that is an error."""
         view, names = self.view, self.names
@@ -226,7 +253,7 @@ class RemotePath(_PathInterface):
             beside = view.listings.get(names[:-1]) if names else None
             found = beside.get(self.name) if beside else None
             if found is None and (beside is None or self._is_web):  # A web server need not list all that it has.
-                found = attempt(self, lambda: self.store.info(self))
+                found = self._ask(self.store.info)
             view.infos[names] = found
             if found is not None:
                 for parent in self.parents:
@@ -237,7 +264,7 @@ class RemotePath(_PathInterface):
         if self.names not in self.view.listings:
             if not stat.S_ISDIR(self.stat().st_mode):
                 raise NotADirectoryError(errno.ENOTDIR, "not a folder")
-            found = attempt(self, lambda: self.store.children(self))
+            found = self._ask(self.store.children)
             self.view.listings[self.names] = {name: info for name, info in found.items() if name not in ("", ".", "..")}
         return self.view.listings[self.names]
 

@@ -1,19 +1,27 @@
-"""What every kind of store provides, and how its failures are retried and reported."""
+"""What the remote stores share: asking each thing once, trying again, and refusing to be written to."""
 
 from __future__ import annotations
 
 import random
 import time
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TypeVar
 
-from ckpttool.model.errors import CheckpointError, UnreadableError
-
-if TYPE_CHECKING:
-    from ckpttool.storage.remote.path import RemotePath
+from ckpttool.model.blob import Blob
+from ckpttool.model.errors import CheckpointError, UnreadableError, not_a_checkpoint
+from ckpttool.model.notes import Note
+from ckpttool.model.run import Stamp
+from ckpttool.storage.failures import os_errors, read_only
+from ckpttool.storage.journals import journals_in
+from ckpttool.storage.outages import OUTAGE_CAUSES
+from ckpttool.storage.remote.answers import Info, Transient
+from ckpttool.storage.remote.blob import RemoteBlob
+from ckpttool.storage.remote.path import RemotePath, remote
+from ckpttool.storage.stage import Stage
+from ckpttool.storage.store import Store
 
 Result = TypeVar("Result")
 
@@ -22,31 +30,14 @@ FIRST_PAUSE_SECONDS = 0.4
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 60
 _REST_SECONDS = 2
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_jitter = random.SystemRandom()  # Not the generator that a training has seeded.
 
 
-@dataclass(frozen=True, slots=True)
-class Info:
-    size: int = 0
-    modified: int = 0  # In seconds since 1970, or 0 where the store does not say.
-    version: str = ""  # Changes when the contents do. Empty where the store gives nothing of the kind.
-    is_folder: bool = False
+class RemoteStore(Store, ABC):
+    """A kind of store supplies the abstract methods, each of which makes one attempt."""
 
-    @property
-    def modified_ns(self) -> int:
-        """A store keeps whole seconds. The version stands in for the fraction, so that a quick rewrite still shows."""
-        return self.modified * 10**9 + zlib.crc32(self.version.encode()) % 10**9
-
-
-FOLDER = Info(is_folder=True)
-
-
-class Transient(Exception):
-    """A failure that may pass. Its text is ours: a library's may hold a signed URL."""
-
-
-class Store(ABC):
-    """Each method makes one attempt; call it through `attempt`."""
+    can_write = can_rename = can_lock = has_links = False
+    reads_ahead = True
 
     @abstractmethod
     def info(self, path: RemotePath) -> Info | None:
@@ -64,68 +55,98 @@ class Store(ABC):
     def explain(self, path: RemotePath, error: Exception) -> Exception:
         """Our error, or a `Transient`, for one that the store's library raised."""
 
-
-def attempt(path: RemotePath, call: Callable[[], Result]) -> Result:
-    """The library's own error is never chained, as a traceback would print the URL that it holds."""
-    view = path.view
-    if view.failure is not None and time.monotonic() < view.retry_from:  # Else each file would wait out the outage.
-        raise view.failure
-    try:
-        return _retried(path, call)
-    except CheckpointError as error:
-        if error.cause in ("network_error", "store_error", "range_ignored"):
-            view.failure = error
-            view.retry_from = time.monotonic() + _REST_SECONDS * (error.cause == "network_error")
-        raise
-
-
-def _retried(path: RemotePath, call: Callable[[], Result]) -> Result:
-    for number in range(ATTEMPTS):
-        if number:
-            time.sleep(FIRST_PAUSE_SECONDS * 2 ** (number - 1) * random.uniform(0.5, 1))
+    def attempt(self, path: RemotePath, call: Callable[[], Result]) -> Result:
+        """The library's own error is never chained, as a traceback would print the URL that it holds."""
+        view = path.view
+        if view.failure is not None and time.monotonic() < view.retry_from:  # Else each range would wait it out.
+            raise view.failure
         try:
-            return call()
-        except (CheckpointError, MemoryError):
+            return self._retried(path, call)
+        except CheckpointError as error:
+            if error.cause in OUTAGE_CAUSES:
+                view.failure = error
+                view.retry_from = time.monotonic() + _REST_SECONDS * (error.cause == "network_error")
             raise
-        except Exception as error:
-            failure = error if isinstance(error, Transient) else path.store.explain(path, error)
-        if not isinstance(failure, Transient):
-            raise failure
-    detail = f"the request failed {ATTEMPTS} times ({failure})"
-    raise UnreadableError(path, "network_error", detail, "Check the address and the network, and try again")
 
+    def _retried(self, path: RemotePath, call: Callable[[], Result]) -> Result:
+        for number in range(ATTEMPTS):
+            if number:
+                time.sleep(FIRST_PAUSE_SECONDS * 2 ** (number - 1) * _jitter.uniform(0.5, 1))
+            try:
+                return call()
+            except (CheckpointError, MemoryError):
+                raise
+            except Exception as error:
+                failure = error if isinstance(error, Transient) else self.explain(path, error)
+            if not isinstance(failure, Transient):
+                raise failure
+        detail = f"the request failed {ATTEMPTS} times ({failure})"
+        raise UnreadableError(path, "network_error", detail, "Check the address and the network, and try again")
 
-def for_status(path: RemotePath, status: int, code: str = "") -> Exception:
-    what = f"HTTP {status} {code}".strip()
-    if status in _TRANSIENT_STATUSES:
-        return Transient(what)
-    if status in (401, 403):
-        remedy = "Check the credentials and what they allow; a signed URL may have expired"
-        return UnreadableError(path, "permission_denied", f"access is denied ({what})", remedy)
-    if status in (404, 410):
-        return UnreadableError(path, "not_found", f"no such file or folder ({what})", "Check the URL")
-    return refused_by_store(path, what)
+    def exists(self, path: Path) -> bool:
+        return path.exists()
 
+    def is_dir(self, path: Path) -> bool:
+        return path.is_dir()
 
-def refused_by_store(path: RemotePath, what: str) -> CheckpointError:
-    remedy = "Check the URL, the credentials and the store's settings"
-    return UnreadableError(path, "store_error", f"the request failed ({what})", remedy)
+    def is_link(self, path: Path) -> bool:
+        return False
 
+    def real_path(self, path: Path) -> Path:
+        return path
 
-def changed(path: RemotePath) -> CheckpointError:
-    remedy = "Wait until it has been saved, and try again"
-    return UnreadableError(path, "file_changed", "the file changed while it was being read", remedy)
+    def is_same_file(self, path: Path, other: Path) -> bool:
+        return path == other
 
+    def splits_at(self, path: Path, mark: str) -> Iterable[tuple[Path, str]]:
+        return remote(path).splits_at(mark)
 
-def range_ignored(path: RemotePath) -> CheckpointError:
-    detail = "the server does not send the range of bytes that is asked for"
-    return UnreadableError(path, "range_ignored", detail, "Download the file, or use a server that supports Range")
+    def entries(self, folder: Path) -> Iterable[tuple[str, bool]]:
+        return [(name, info is not None and info.is_folder) for name, info in remote(folder).children().items()]
 
+    def open(self, path: Path) -> Blob:
+        with os_errors(path):
+            path.stat()
+        info = remote(path).info()
+        if info is None or info.is_folder:
+            raise not_a_checkpoint(path, "it is a folder, not a file")
+        return RemoteBlob(remote(path), info.size, info)
 
-def require_range(path: RemotePath, info: Info, start: int, stop: int, content_range: str | None) -> None:
-    """An answer with no Content-Range is the whole file, which is right only if the whole was asked for."""
-    sent, _, total = (content_range or f"bytes 0-{info.size - 1}/*").partition("/")
-    if total not in ("*", str(info.size)):
-        raise changed(path)
-    if sent != f"bytes {start}-{stop - 1}":
-        raise range_ignored(path)
+    def afresh(self, path: Path) -> Path:
+        return remote(path).afresh()
+
+    def forget(self, path: Path) -> None:
+        remote(path).forget()
+
+    def require_vacant(self, path: Path, overwrite: bool) -> None:
+        raise read_only(path)
+
+    def require_room(self, folder: Path, sizes: Sequence[int]) -> None:
+        raise read_only(folder)
+
+    def stage(self, folder: Path, names: Sequence[str] = ()) -> AbstractContextManager[Stage]:
+        raise read_only(folder)
+
+    def recover(self, folder: Path) -> list[Note]:
+        return []
+
+    def lock(self, folder: Path) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def remove(
+        self,
+        run: Path,
+        paths: Sequence[Path],
+        files: Sequence[Path],
+        stamps: Iterable[Stamp],
+        trash: Path | None = None,
+    ) -> None:
+        raise read_only(run)
+
+    def condemned(self, folder: Path, names: Iterable[str]) -> set[str]:
+        if journals_in(folder, names):  # What they hide cannot be told here, and a part must not pass for a whole.
+            raise read_only(folder)
+        return set()
+
+    def finish_removals(self, folder: Path) -> list[CheckpointError]:
+        return []

@@ -18,9 +18,11 @@ from fsspec.asyn import sync
 
 from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.limits import MIB
-from ckpttool.storage.remote import store
+from ckpttool.storage.failures import file_changed
+from ckpttool.storage.remote import answers, store
+from ckpttool.storage.remote.answers import FOLDER, Info, Transient
 from ckpttool.storage.remote.path import RemotePath
-from ckpttool.storage.remote.store import FOLDER, Info, Store, Transient, attempt
+from ckpttool.storage.remote.store import RemoteStore
 
 _PAGE_BYTES = 16 * MIB
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"']*)["']""", re.IGNORECASE)
@@ -55,7 +57,7 @@ class _Answer:
         return str(self.headers.get("ETag") or self.headers.get("Last-Modified") or "")
 
 
-class WebStore(Store):
+class WebStore(RemoteStore):
     def __init__(self) -> None:
         timeout = aiohttp.ClientTimeout(sock_connect=store.CONNECT_SECONDS, sock_read=store.SILENCE_SECONDS)
         ours = {"trust_env": True, "timeout": timeout, "auto_decompress": False, "requote_redirect_url": False}
@@ -81,7 +83,7 @@ class WebStore(Store):
 
         answer: _Answer = sync(self._files.loop, request)
         if answer.body and answer.headers.get("Content-Encoding", "identity") != "identity":
-            raise store.range_ignored(path)
+            raise answers.range_ignored(path)
         return answer
 
     def info(self, path: RemotePath) -> Info | None:
@@ -106,12 +108,12 @@ class WebStore(Store):
         if answer.status in absent:
             return None
         if answer.status not in (200, 206, 416):
-            raise store.for_status(path, answer.status)
+            raise answers.for_status(path, answer.status)
         if answer.is_page and answer.path.endswith(f"/{path.names[-1]}/"):
             return FOLDER
         size = answer.headers.get("Content-Length" if answer.status == 200 else "Content-Range", "").rpartition("/")[2]
         if answer.status != 416 and not size.isdigit():
-            raise store.range_ignored(path)
+            raise answers.range_ignored(path)
         modified = 0
         with suppress(TypeError, ValueError):
             modified = int(parsedate_to_datetime(answer.headers.get("Last-Modified")).timestamp())
@@ -122,7 +124,7 @@ class WebStore(Store):
 
     def _index(self, folder: RemotePath) -> dict[str, Info | None]:
         answer = self._get(folder, None, _PAGE_BYTES, "/" if folder.names else "")
-        if isinstance(failure := store.for_status(folder, answer.status), Transient):
+        if isinstance(failure := answers.for_status(folder, answer.status), Transient):
             raise failure
         if len(answer.body) > _PAGE_BYTES and answer.is_page:
             raise UnreadableError(folder, "limit_exceeded", "its index page is too long", "Give a file's own URL")
@@ -138,7 +140,7 @@ class WebStore(Store):
 
     def _present(self, folder: RemotePath, names: tuple[str, ...]) -> dict[str, Info | None]:
         def look(name: str) -> Info | None:
-            return attempt(folder / name, lambda: self._file(folder / name, _ABSENT + _DENIED))
+            return self.attempt(folder / name, lambda: self._file(folder / name, _ABSENT + _DENIED))
 
         with ThreadPoolExecutor(8) as pool:
             return {name: info for name, info in zip(names, pool.map(look, names), strict=True) if info}
@@ -146,14 +148,14 @@ class WebStore(Store):
     def fetch(self, path: RemotePath, info: Info, start: int, stop: int) -> bytes | bytearray:
         answer = self._get(path, f"{start}-{stop - 1}", stop - start)
         if answer.status not in (200, 206, 416):
-            raise store.for_status(path, answer.status)
+            raise answers.for_status(path, answer.status)
         if answer.status == 416 or answer.version != info.version:
-            raise store.changed(path)
-        store.require_range(path, info, start, stop, answer.headers.get("Content-Range"))
+            raise file_changed(path)
+        answers.require_range(path, info, start, stop, answer.headers.get("Content-Range"))
         return answer.body
 
     def explain(self, path: RemotePath, error: Exception) -> Exception:
         is_lasting = isinstance(error, (aiohttp.ClientSSLError, aiohttp.InvalidURL, aiohttp.TooManyRedirects))
         if isinstance(error, (aiohttp.ClientError, fsspec.FSTimeoutError, OSError)) and not is_lasting:
             return Transient(type(error).__name__)
-        return store.refused_by_store(path, type(error).__name__)
+        return answers.refused_by_store(path, type(error).__name__)

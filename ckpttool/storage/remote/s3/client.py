@@ -1,4 +1,4 @@
-"""S3 and the stores that speak its protocol, through the client that s3fs sets up."""
+"""The single requests to S3, through the client that s3fs sets up."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from botocore import exceptions
 from fsspec.asyn import sync
 
 from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError
-from ckpttool.storage.remote import store
+from ckpttool.storage.failures import file_changed
+from ckpttool.storage.remote import answers, store
+from ckpttool.storage.remote.answers import FOLDER, Info, Transient
 from ckpttool.storage.remote.path import RemotePath
-from ckpttool.storage.remote.store import FOLDER, Info, Store, Transient, attempt
+from ckpttool.storage.remote.store import RemoteStore
 
 _BROKEN_CONNECTION = (
     exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, aiohttp.ClientError,
@@ -22,7 +24,7 @@ _BROKEN_CONNECTION = (
 _TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "InternalError", "BadDigest", "ConditionalRequestConflict")
 
 
-class S3Store(Store):
+class S3Client(RemoteStore):
     def __init__(self) -> None:
         ours = {
             "retries": {"total_max_attempts": 1},  # `attempt` does the retrying.
@@ -78,12 +80,14 @@ class S3Store(Store):
 
     def _pages(self, folder: RemotePath, **arguments: Any) -> Iterator[Any]:
         while True:
-            page = attempt(folder, lambda: self.call("list_objects_v2", folder, Prefix=_prefix(folder), **arguments))
+            page = self.attempt(
+                folder, lambda: self.call("list_objects_v2", folder, Prefix=_prefix(folder), **arguments)
+            )
             yield page
             if not page.get("IsTruncated"):
                 return
             if page.get("NextContinuationToken") in (None, arguments.get("ContinuationToken")):
-                raise store.refused_by_store(folder, "the listing is cut short and gives no next page")
+                raise answers.refused_by_store(folder, "the listing is cut short and gives no next page")
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def fetch(self, path: RemotePath, info: Info, start: int, stop: int) -> bytes | bytearray:
@@ -91,8 +95,8 @@ class S3Store(Store):
             stream = response["Body"]
             async with stream:
                 if response.get("ETag", info.version) != info.version:
-                    raise store.changed(path)
-                store.require_range(path, info, start, stop, response.get("ContentRange"))
+                    raise file_changed(path)
+                answers.require_range(path, info, start, stop, response.get("ContentRange"))
                 data, filled = bytearray(stop - start), 0
                 while filled <= stop - start and (piece := await stream.read(1 << 18)):
                     data[filled : filled + len(piece)] = piece
@@ -107,9 +111,28 @@ class S3Store(Store):
                 raise
             response = None
         if response is None:
-            raise store.changed(path)
+            raise file_changed(path)
         data: bytearray = sync(self._files.loop, body, response)
         return data
+
+    def delete_keys(self, folder: RemotePath, keys: list[str]) -> None:
+        """S3 answers 200 even when some keys stay, and lists those in the answer. Any that may pass are tried again."""
+        for first in range(0, len(keys), 1000):
+            left = keys[first : first + 1000]
+
+            def once(left: list[str] = left) -> None:
+                objects = [{"Key": key} for key in left]
+                errors = self.call("delete_objects", folder, Delete={"Objects": objects, "Quiet": True}).get(
+                    "Errors", ()
+                )
+                errors = [each for each in errors if each.get("Code") != "NoSuchKey"]
+                if lasting := [each for each in errors if each.get("Code") not in _TRANSIENT_CODES]:
+                    raise _not_deleted(folder, lasting)
+                if errors:
+                    left[:] = [each["Key"] for each in errors]
+                    raise Transient(errors[0]["Code"])
+
+            self.attempt(folder, once)
 
     def explain(self, path: RemotePath, error: Exception) -> Exception:
         if isinstance(error, exceptions.ClientError):
@@ -120,42 +143,16 @@ class S3Store(Store):
                 return UnreadableError(
                     path, "store_error", "there is no such bucket", "Check its name and the endpoint"
                 )
-            return store.for_status(path, status_of(error), "" if code.isdigit() else code)
+            return answers.for_status(path, status_of(error), "" if code.isdigit() else code)
         if isinstance(error, (exceptions.NoCredentialsError, exceptions.PartialCredentialsError)):
             remedy = "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and its secret; for a public bucket, FSSPEC_S3_ANON=true"
             return UnreadableError(path, "permission_denied", "no AWS credentials were found", remedy)
         name = type(error).__name__
-        return Transient(name) if isinstance(error, _BROKEN_CONNECTION) else store.refused_by_store(path, name)
-
-
-def writable(path: Any) -> tuple[RemotePath, S3Store]:
-    """The path with nothing remembered of it, and its store, which must be of the one kind that can be changed."""
-    assert isinstance(path, RemotePath)
-    client = path.store
-    assert isinstance(client, S3Store)
-    return path.afresh(), client
+        return Transient(name) if isinstance(error, _BROKEN_CONNECTION) else answers.refused_by_store(path, name)
 
 
 def status_of(error: Any) -> int:
     return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-
-
-def delete_keys(folder: RemotePath, client: S3Store, keys: list[str]) -> None:
-    """S3 answers 200 even when some keys stay, and lists those in the answer. Any that may pass are tried again."""
-    for first in range(0, len(keys), 1000):
-        left = keys[first : first + 1000]
-
-        def once(left: list[str] = left) -> None:
-            objects = [{"Key": key} for key in left]
-            errors = client.call("delete_objects", folder, Delete={"Objects": objects, "Quiet": True}).get("Errors", ())
-            errors = [each for each in errors if each.get("Code") != "NoSuchKey"]
-            if lasting := [each for each in errors if each.get("Code") not in _TRANSIENT_CODES]:
-                raise _not_deleted(folder, lasting)
-            if errors:
-                left[:] = [each["Key"] for each in errors]
-                raise Transient(errors[0]["Code"])
-
-        attempt(folder, once)
 
 
 def _not_deleted(folder: RemotePath, errors: list[Any]) -> CheckpointError:
