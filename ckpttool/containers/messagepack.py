@@ -18,28 +18,41 @@ _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = {0xCA + index: struct.Struct(f">{code}") for index, code in enumerate("fdBHIQbhiq")}
 _BINARY, _TEXT = {0xC4: 1, 0xC5: 2, 0xC6: 4}, {0xD9: 1, 0xDA: 2, 0xDB: 4}  # To the size of the length that follows.
 _ARRAY, _MAP = {0xDC: 2, 0xDD: 4}, {0xDE: 2, 0xDF: 4}
+_EXTENSION = {0xC7: 1, 0xC8: 2, 0xC9: 4}
+_FIXED_EXTENSION = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}  # To the size of the value.
 _BYTES_PER_VALUE = 100
 
+OnMap = Callable[[dict[Any, Any]], Any]
+OnExtension = Callable[[int, Blob], Any]
 
-def read(blob: Blob, budget: Budget, on_map: Callable[[dict[Any, Any]], Any], packed: Collection[str]) -> Any:
+
+def read(blob: Blob, budget: Budget, on_map: OnMap, packed: Collection[str], on_ext: OnExtension | None = None) -> Any:
     """The one value in a blob, with each map replaced by what `on_map` makes of it.
 
     A list of numbers under one of the keys in `packed` is handed over as an `array`.
+    `on_ext` is given the type and the bytes of each extension value. Without it, they are an error.
     """
-    reader = _Reader(blob, budget, on_map, packed)
-    with parsing(blob.path, "the MessagePack data"):
-        value = reader.value(0)
-    if reader.cursor.left:
-        raise corrupt(blob.path, f"{reader.cursor.left:,} bytes follow the MessagePack data")
+    value, left = read_first(blob, budget, on_map, packed, on_ext)
+    if left:
+        raise corrupt(blob.path, f"{left:,} bytes follow the MessagePack data")
     return value
+
+
+def read_first(
+    blob: Blob, budget: Budget, on_map: OnMap, packed: Collection[str], on_ext: OnExtension | None = None
+) -> tuple[Any, int]:
+    """The value at the start of a blob, and the number of bytes that follow it."""
+    reader = _Reader(blob, budget, on_map, packed, on_ext)
+    with parsing(blob.path, "the MessagePack data"):
+        return reader.value(0), reader.cursor.left
 
 
 class _Reader:
     def __init__(
-        self, blob: Blob, budget: Budget, on_map: Callable[[dict[Any, Any]], Any], packed: Collection[str]
+        self, blob: Blob, budget: Budget, on_map: OnMap, packed: Collection[str], on_ext: OnExtension | None
     ) -> None:
         self.cursor = Cursor(blob, "the MessagePack data")
-        self._budget, self._on_map, self._packed = budget, on_map, packed
+        self._budget, self._on_map, self._packed, self._on_ext = budget, on_map, packed, on_ext
 
     def value(self, depth: int, pack: bool = False) -> Any:
         if depth > MAX_NESTING:
@@ -61,6 +74,10 @@ class _Reader:
             return _NUMBERS[tag].unpack(self.cursor.take(_NUMBERS[tag].size))[0]
         if tag in _CONSTANTS:
             return _CONSTANTS[tag]
+        if self._on_ext is not None and (tag in _EXTENSION or tag in _FIXED_EXTENSION):
+            size = _FIXED_EXTENSION.get(tag) or self._length(tag, _EXTENSION, 0)
+            kind = int.from_bytes(self.cursor.take(1), "big", signed=True)
+            return self._on_ext(kind, self.cursor.leave(size))
         raise ValueError(f"byte {self.cursor.file.tell() - 1:,} does not start a plain value")
 
     def _length(self, tag: int, sized: dict[int, int], mask: int) -> int:
