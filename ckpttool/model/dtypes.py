@@ -59,6 +59,7 @@ class DType(str, Enum):
     QUINT2X4 = "quint2x4", 1, "quantized", "|u1"
     # The rest are carried and compared as bits. An element holds several values where the name says so.
     FLOAT4_E2M1FN_X2 = "float4_e2m1fn_x2"
+    FLOAT4_E2M1FN = "float4_e2m1fn"
     FLOAT6_E2M3FN_X4 = "float6_e2m3fn_x4", 3
     FLOAT6_E3M2FN_X4 = "float6_e3m2fn_x4", 3
     BITS16 = "bits16", 2

@@ -14,7 +14,7 @@ from ckpttool.model.phrases import some
 from ckpttool.model.tensor import Role, Tensor
 from ckpttool.storage.files import PathLike
 
-Target = Literal["safetensors", "torch", "hf", "nnabla"]
+Target = Literal["safetensors", "torch", "hf", "nnabla", "npz"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""Orbax checkpoint folders."""

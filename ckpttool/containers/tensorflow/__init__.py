@@ -1,0 +1,1 @@
+"""TensorFlow's tensor bundle: an index, which is a LevelDB table, and data files."""
