@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.placeholders import placeholder_problem
 from ckpttool.adapters.common.progress import EPOCH_KEYS, STEP_KEYS, Facts, describe_optimizer
 from ckpttool.adapters.common.roles import Where, place_tensors
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.document import Document
+from ckpttool.model.averages import averages_among
 from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
-from ckpttool.model.tensor import Role, Tensor
+from ckpttool.model.notes import Note
+from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import key_text
 
 
@@ -40,6 +43,8 @@ class Draft:
     unfinished: str | None = None
     loose: bool = False
     documents: list[Document] = field(default_factory=list)
+    expects_placeholders: bool = False  # Empty weights are no damage, as the adapter has their values elsewhere.
+    loads_every_name: bool = False  # Its loader wants all of the state dict, so no part of that is set apart as EMA.
 
     @classmethod
     def of_file(cls, probe: Probe, format: str) -> Draft:
@@ -67,11 +72,23 @@ class Draft:
     def place(self, models: Mapping[Where, str] | None = None) -> None:
         """Find the tensors and optimizers in the state. `models` is as for `place_tensors`."""
         placement = place_tensors(self.probe.path, self.state, models)
-        self.tensors += placement.tensors
+        self.tensors += placement.tensors if self.loads_every_name else self._with_averages_apart(placement.tensors)
         self.parts, self.loose = placement.parts, placement.loose
         self.notes += placement.notes
+        if not self.expects_placeholders and (problem := placeholder_problem(self.probe.path, placement.tensors)):
+            self.problems.append(problem)
         for where, node in placement.optimizers:
             self.optimizers.append(describe_optimizer("/".join(map(key_text, where)) or "optimizer", node))
+
+    def _with_averages_apart(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Give the role `ema` to an average that is kept inside the model's own state dict."""
+        prefixes = tuple(averages_among({tensor.name: tensor for tensor in tensors if tensor.role == "model"}))
+        if not prefixes:
+            return tensors
+        text = f"{', '.join(f'{prefix}*' for prefix in prefixes)} is an average of other weights, and has the role ema"
+        self.notes.append(Note("ema_inside", text))
+        placed = (replace(t, role="ema") if t.role == "model" and t.name.startswith(prefixes) else t for t in tensors)
+        return sorted(placed, key=lambda tensor: ROLES.index(tensor.role))
 
     def learn(self, tree: Any) -> None:
         """Take the step, epoch, metrics and config that are still unknown from a script's own dict."""

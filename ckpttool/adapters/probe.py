@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ckpttool.containers.detect import HEAD_BYTES, read_document
 from ckpttool.containers.document import Document
@@ -13,15 +15,27 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.storage.files import Listing, is_folder, list_folder, open_file
 
+T = TypeVar("T")
+
 
 class Probe:
+    """A file or folder that adapters are asked about. `probe / name` is one inside it."""
+
     def __init__(self, path: Path, max_memory: int) -> None:
         self.path, self.max_memory = path, max_memory
         self.checkpoint: Checkpoint | None = None  # Once an adapter has read it.
         self._outcome: Document | CheckpointError | None = None
+        self._answers: dict[Callable[[Probe], Any], Any] = {}
 
     def __truediv__(self, name: str) -> Probe:
         return Probe(self.path / name, self.max_memory)
+
+    def once(self, question: Callable[[Probe], T]) -> T:
+        """`question(self)`, worked out only the first time: `claims` often needs what `read` needs again."""
+        if question not in self._answers:
+            self._answers[question] = question(self)
+        answer: T = self._answers[question]
+        return answer
 
     @cached_property
     def name(self) -> str:

@@ -16,9 +16,10 @@ from pathlib import Path
 from ckpttool.adapters import frameworks
 from ckpttool.adapters.base import Adapter, Pointer
 from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.quantized import find_quantized
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import UnreadableError, not_a_checkpoint
-from ckpttool.storage.files import require_answered
+from ckpttool.storage.outages import stops_at_outage
 
 ENTRY_POINT_GROUP = "ckpttool.adapters"
 
@@ -67,16 +68,15 @@ def adapter_for(probe: Probe) -> Adapter | None:
     return next((adapter for adapter in all_adapters() if adapter.claims(probe)), None)
 
 
+@stops_at_outage
 def read_checkpoint(probe: Probe) -> Checkpoint:
     """Read all that can be read. Damage to only a part is left in `Checkpoint.problems`."""
     if probe.checkpoint is None:
         adapter = adapter_for(probe)
         if adapter is None:
-            require_answered(probe.path)
             raise not_a_checkpoint(probe.path, "the folder has no layout that is known")
         checkpoint = adapter.read(probe)
-        require_answered(probe.path)
-        probe.checkpoint = replace(checkpoint, adapter=adapter.name)
+        probe.checkpoint = replace(checkpoint, adapter=adapter.name, grouping=checkpoint.grouping or find_quantized)
     return probe.checkpoint
 
 

@@ -98,9 +98,10 @@ def _require_cluster(address: str, debug: bool) -> None:
 def selection_options(command: Command) -> Command:
     """Passes `selection`."""
 
-    def wrapper(include: Any, ema: bool, part: str | None, select: Any, exclude: Any, **rest: Any) -> Any:
+    def wrapper(include: Any, **rest: Any) -> Any:
         roles: Any = "all" if "all" in include else include or None
-        return command(selection=Selection(include=roles, ema=ema, part=part, select=select, exclude=exclude), **rest)
+        flags = {name: rest.pop(name) for name in ("ema", "part", "select", "exclude", "join_ranks")}
+        return command(selection=Selection(include=roles, **flags), **rest)
 
     roles_help = "Roles to use: model, ema, optimizer, scheduler, rng, other; or all."
     return with_options(
@@ -111,6 +112,7 @@ def selection_options(command: Command) -> Command:
         click.option("--part", metavar="KEY", help="Use one model of several, without its prefix."),
         click.option("--select", multiple=True, metavar="GLOB", help="Use only the tensors that match (repeatable)."),
         click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the tensors that match (repeatable)."),
+        click.option("--join-ranks", is_flag=True, help="Join the pieces of Megatron's tensor and pipeline ranks."),
     )
 
 

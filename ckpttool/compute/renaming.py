@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ WRAPPERS = frozenset({
     "module", "_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_forward_module",
     "_original_module", "_ddp_wrapped_module",
 })  # fmt: skip
+_MAX_PREFIX_PARTS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,11 @@ class Renaming:
             name = re.sub(pattern, text, name)
         return name
 
+    def flags(self) -> str:
+        """As they are typed."""
+        flags = [f"--strip-prefix {shlex.quote(prefix)}" for prefix in self.strip_prefix] + ["--unwrap"] * self.unwrap
+        return " ".join([*flags, *(f"--rename {shlex.quote(f'{pattern}={text}')}" for pattern, text in self.rename)])
+
 
 NO_RENAMING = Renaming()
 
@@ -67,6 +75,27 @@ def wrappers_in(names: Iterable[str]) -> dict[str, int]:
     if "module." in counts and len(set(map(unwrapped, names))) < len(names):
         del counts["module."]
     return dict(sorted(counts.items()))
+
+
+def flags_to_match(names: Iterable[str], others: Iterable[str]) -> str | None:
+    """The flags that give two models the same names when both are renamed, or None if no prefix is what differs."""
+    sides = set(names), set(others)
+    if sides[0] == sides[1] or len(sides[0]) != len(sides[1]):
+        return None
+    prefixes = [prefix for side in sides for prefix in _shared_prefixes(side)]
+    choices = [(), *((prefix,) for prefix in prefixes), *itertools.permutations(prefixes, 2)]
+    for stripped, unwrap in itertools.product(choices, (False, True)):
+        renaming = Renaming(strip_prefix=stripped, unwrap=unwrap)
+        renamed = [set(map(renaming.apply, side)) for side in sides]
+        if renamed[0] == renamed[1] and len(renamed[0]) == len(sides[0]):
+            return renaming.flags()
+    return None
+
+
+def _shared_prefixes(names: set[str]) -> list[str]:
+    first = min(names).split(".")[:-1][:_MAX_PREFIX_PARTS]
+    prefixes = itertools.accumulate(f"{part}." for part in first)
+    return [prefix for prefix in prefixes if all(name.startswith(prefix) for name in names)]
 
 
 def rename_tensors(tensors: Sequence[Tensor], renaming: Renaming, path: Path) -> tuple[Tensor, ...]:

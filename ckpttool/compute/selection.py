@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from ckpttool.compute.ema_names import averaged_model
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.ranks import InPieces
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import key_text
 
@@ -22,6 +24,7 @@ class Selection:
     part: str | None = None  # One model of several, with its prefix removed.
     select: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    join_ranks: bool = False  # The whole model, where its ranks saved it in pieces that only their names place.
 
     def __post_init__(self) -> None:
         for name in ("include", "select", "exclude"):  # A lone string would otherwise be taken letter by letter.
@@ -34,6 +37,10 @@ class Selection:
 
     def roles(self, default: Sequence[Role]) -> tuple[Role, ...]:
         return ROLES if self.include == "all" else tuple(default if self.include is None else self.include)
+
+    def view_of(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint that the tensors are chosen from: with its ranks joined, if that is asked for."""
+        return checkpoint.joined() if self.join_ranks and isinstance(checkpoint, InPieces) else checkpoint
 
 
 DEFAULT_SELECTION = Selection()
@@ -61,22 +68,20 @@ def matches(name: str, glob: str) -> bool:
 
 def select_tensors(checkpoint: Checkpoint, selection: Selection, default: Sequence[Role] = ("model",)) -> Selected:
     """Apply a selection. It does not look at `checkpoint.problems`: pass `Selected.roles` to `require_whole`."""
-    roles = selection.roles(default)
-    stored_roles: tuple[Role, ...] = roles
+    checkpoint, roles = selection.view_of(checkpoint), selection.roles(default)
     if selection.ema:
-        if not any(tensor.role == "ema" for tensor in checkpoint.tensors):
-            checkpoint.require_whole(_EMA)
-            raise RefusedError(checkpoint.path, "no_ema", "it has no separate EMA weights", "Leave out --ema")
-        stored_roles = ("ema", *(role for role in roles if role not in ("model", "ema")))
-    prefix = _part_prefix(checkpoint, selection)
-    kept, omitted, unmatched = [], [], dict.fromkeys(selection.select)
-    for tensor in checkpoint.tensors:
-        role: Role = "model" if selection.ema and tensor.role == "ema" else tensor.role
-        name = tensor.name.removeprefix(prefix) if role in ("model", "ema") else tensor.name
+        offered, omitted, roles = _with_ema_as_the_model(checkpoint, selection, roles)
+    else:
+        offered, omitted = list(checkpoint.tensors), []
+    prefix = _part_prefix(checkpoint, selection, offered)
+    kept, unmatched = [], dict.fromkeys(selection.select)
+    for tensor in offered:
+        is_weight = tensor.role in ("model", "ema")
+        name = tensor.name.removeprefix(prefix) if is_weight else tensor.name
         hits = [glob for glob in selection.select if matches(name, glob)]
-        if tensor.role not in stored_roles:
-            omitted.append((tensor, "ema" if selection.ema and tensor.role == "model" else "include"))
-        elif role in ("model", "ema") and not tensor.name.startswith(prefix):
+        if tensor.role not in roles and not (selection.ema and is_weight):
+            omitted.append((tensor, "include"))
+        elif is_weight and not tensor.name.startswith(prefix):
             omitted.append((tensor, "part"))
         elif selection.select and not hits:
             omitted.append((tensor, "select"))
@@ -86,10 +91,28 @@ def select_tensors(checkpoint: Checkpoint, selection: Selection, default: Sequen
             if any(matches(name, glob) for glob in selection.exclude):
                 omitted.append((tensor, "exclude"))
             else:
-                kept.append(
-                    tensor if (role, name) == (tensor.role, tensor.name) else tensor.placed(role, name, tensor.where)
-                )
-    return Selected(tuple(kept), tuple(omitted), stored_roles, tuple(unmatched))
+                kept.append(_as_chosen(tensor, name, selection))
+    return Selected(tuple(kept), tuple(omitted), roles, tuple(unmatched))
+
+
+def _as_chosen(tensor: Tensor, name: str, selection: Selection) -> Tensor:
+    role: Role = "model" if selection.ema and tensor.role == "ema" else tensor.role
+    return tensor if (role, name) == (tensor.role, tensor.name) else tensor.placed(role, name, tensor.where)
+
+
+def _with_ema_as_the_model(
+    checkpoint: Checkpoint, selection: Selection, roles: Sequence[Role]
+) -> tuple[list[Tensor], list[tuple[Tensor, str]], tuple[Role, ...]]:
+    """The tensors to choose from, those that the average displaces, and the roles that are read."""
+    if not any(tensor.role == "ema" for tensor in checkpoint.tensors):
+        checkpoint.require_whole(_EMA)
+        raise RefusedError(checkpoint.path, "no_ema", "it has no separate EMA weights", "Leave out --ema")
+    weights = averaged_model(checkpoint, _prefix_of(selection))
+    used = {(tensor.role, tensor.where) for tensor in weights}
+    omitted = [(t, "ema") for t in checkpoint.tensors if t.role in ("model", "ema") and (t.role, t.where) not in used]
+    rest = [tensor for tensor in checkpoint.tensors if tensor.role not in ("model", "ema")]
+    read = ("ema", *(tensor.role for tensor in weights), *(role for role in roles if role != "model"))
+    return [*weights, *rest], omitted, cast(tuple[Role, ...], tuple(dict.fromkeys(read)))
 
 
 def is_packed(tensor: Tensor) -> bool:
@@ -120,14 +143,18 @@ def _dotted(keys: Sequence[Any]) -> str:
     return ".".join(key_text(key) for key in keys if key not in _MODULE_KEYS)
 
 
-def _part_prefix(checkpoint: Checkpoint, selection: Selection) -> str:
-    if selection.part is None:
-        return ""
+def _prefix_of(selection: Selection) -> str:
+    return "" if selection.part is None else f"{selection.part.removesuffix('.')}."
+
+
+def _part_prefix(checkpoint: Checkpoint, selection: Selection, offered: Sequence[Tensor]) -> str:
     role: Role = "ema" if selection.ema else "model"
-    prefix, names = f"{selection.part.removesuffix('.')}.", checkpoint.by_role(role)
-    if not any(name.startswith(prefix) for name in names):
+    prefix = _prefix_of(selection)
+    names = [tensor.name for tensor in offered if tensor.role == role] if prefix else []
+    if prefix and not any(name.startswith(prefix) for name in names):
         checkpoint.require_whole((role,))
-        known = checkpoint.parts or list(dict.fromkeys(name.partition(".")[0] for name in names if "." in name))
+        known = list(dict.fromkeys(name.partition(".")[0] for name in names if "." in name))
+        known = [part for part in checkpoint.parts if any(name.startswith(f"{part}.") for name in names)] or known
         remedy = f"Choose from {', '.join(known[:12])}" if known else "Leave out --part"
         raise RefusedError(checkpoint.path, "no_such_part", f"it has no part called {selection.part}", remedy)
     return prefix

@@ -17,8 +17,6 @@ _OTHER_FILES = {
     b"BZh": "bzip2 data; unpack it first",
     b"\xfd7zXZ": "xz data; unpack it first",
     b"\x28\xb5\x2f\xfd": "zstd data; unpack it first",
-    b"GGUF": "a GGUF file, which cannot be read",
-    b"\x93NUMPY": "a numpy .npy array, which cannot be read",
 }
 
 

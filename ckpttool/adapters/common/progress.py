@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -40,6 +41,20 @@ def _is_weights(node: Any) -> bool:
     return is_module(node) or is_stored_state_dict(node)
 
 
+def _plain_part(node: Any, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    # Among weights, a tensor called `step` or `loss` is one of the model's own buffers.
+    is_weights = _is_weights(node) or all(isinstance(value, Tensor) for value in mapping.values())
+    return {k: v for k, v in mapping.items() if not (isinstance(v, Tensor) and (is_weights or v.numel != 1))}
+
+
+def _subsections(mapping: Mapping[Any, Any]) -> Iterator[Any]:
+    for key, child in mapping.items():
+        if not isinstance(child, Tensor):
+            is_named = isinstance(key, str) and not _PROGRESS_WORDS.isdisjoint(words(key))
+            if (is_named or len(mapping) == 1) and hint_of(key) is None:
+                yield child
+
+
 class Facts:
     """Looks at the top of a tree, and then in the sections where scripts keep their progress."""
 
@@ -52,19 +67,8 @@ class Facts:
             mapping = mapping_of(node)
             if mapping is None or is_module(node) or is_optimizer(node) or is_scheduler(node):
                 continue
-            # Among weights, a tensor called `step` or `loss` is one of the model's own buffers.
-            is_weights = _is_weights(node) or all(isinstance(value, Tensor) for value in mapping.values())
-            yield {
-                key: value
-                for key, value in mapping.items()
-                if not (isinstance(value, Tensor) and (is_weights or value.numel != 1))
-            }
-            for key, child in mapping.items():
-                if isinstance(child, Tensor):
-                    continue
-                is_section = isinstance(key, str) and _PROGRESS_WORDS & set(words(key)) and hint_of(key) is None
-                if (is_section or len(mapping) == 1) and len(pending) < _MAX_SECTIONS and hint_of(key) is None:
-                    pending.append(child)
+            yield _plain_part(node, mapping)
+            pending += itertools.islice(_subsections(mapping), max(_MAX_SECTIONS - len(pending), 0))
 
     def _under(self, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         for section in self._sections:

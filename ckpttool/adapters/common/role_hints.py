@@ -6,6 +6,7 @@ import re
 from typing import Any, Literal
 
 from ckpttool.adapters.common.vocabulary import words
+from ckpttool.model.tensor import Role
 from ckpttool.model.tree import OrderedState, PickledObject, mapping_of
 
 # "aside" is what a script keeps that is no model, and "inside" is what a state dict's own values hold.
@@ -30,6 +31,7 @@ _NEVER_MODELS = {
     "loss", "losses", "criterion", "criteria", "metric", "metrics", "meter", "meters", "scaler", "callback",
     "callbacks", "config", "cfg", "args", "hparams", "hyper", "grad", "grads", "gradients", "stats",
 }  # fmt: skip
+_NAMED_ROLES: dict[object, Role] = {"optimizer": "optimizer", "scheduler": "scheduler", "rng": "rng", "ema": "ema"}
 _PARAMETER = re.compile(
     r"(^|[./])(weight|bias|kernel|gamma|beta|running_mean|running_var|in_proj_weight|weight_[a-z]+(_l\d+)?|W)(:0)?$"
 )
@@ -54,6 +56,11 @@ def hint_of(key: Any) -> Hint | None:
     if present & _AVERAGE or (present & {"avg", "average"} and "exp" not in present):
         return "ema"
     return "model" if is_model else None
+
+
+def role_named(name: str) -> Role | None:
+    """The role of what a file or subfolder holds, where its name says that it is training state."""
+    return _NAMED_ROLES.get(hint_of(name))
 
 
 def may_name_a_model(key: Any) -> bool:

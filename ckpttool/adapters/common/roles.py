@@ -20,6 +20,7 @@ from ckpttool.adapters.common.role_hints import (
 )
 from ckpttool.adapters.common.vocabulary import is_score_name, is_setting_name, words
 from ckpttool.model.limits import MAX_NESTING, MAX_TENSORS, over_limit
+from ckpttool.model.notes import Note
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import CONTAINERS, children, key_text, lookup, mapping_of, resolve
 
@@ -118,14 +119,15 @@ class _Search:
         if is_module(node):
             members = list(self._module_members(node, "", where, ()))
             return _Group(where, hint, members, True, True, named) if members else None
-        mapping = mapping_of(node)
-        if mapping is None and not (isinstance(node, (list, tuple)) and (named or hint == "ema")):
+        if mapping_of(node) is None and not ((named or hint == "ema") and _is_list_of_tensors(node)):
             return None
-        direct = [entry for entry in children(node) if isinstance(entry[1], Tensor)]
+        return self._direct_group(node, where, hint, named)
+
+    def _direct_group(self, node: Any, where: Where, hint: Hint | None, named: bool) -> _Group | None:
+        """The tensors that a dict or a list holds itself."""
         stored, pure = is_stored_state_dict(node), all(isinstance(child, Tensor) for _, child in children(node))
-        if not stored and not named:
-            direct = [(key, tensor) for key, tensor in direct if not _is_training_state(key, tensor, pure)]
-        if not direct or (mapping is None and not pure):
+        direct = _tensors_in(node, is_all_weights=stored or named or pure)
+        if not direct:
             return None
         self._count(len(direct))
         self._taken.setdefault(id(node), set()).update(key for key, _ in direct)
@@ -158,9 +160,18 @@ class _Search:
                 yield from self._module_members(inner, f"{prefix}{key_text(key)}.", (*where, "_modules", key), above)
 
 
-def _is_training_state(key: Any, tensor: Tensor, among_tensors_only: bool) -> bool:
+def _is_list_of_tensors(node: Any) -> bool:
+    return isinstance(node, (list, tuple)) and all(isinstance(child, Tensor) for _, child in children(node))
+
+
+def _tensors_in(node: Any, *, is_all_weights: bool) -> list[tuple[Any, Tensor]]:
+    held = [(key, child) for key, child in children(node) if isinstance(child, Tensor)]
+    return held if is_all_weights else [(key, tensor) for key, tensor in held if not _is_training_state(key, tensor)]
+
+
+def _is_training_state(key: Any, tensor: Tensor) -> bool:
     """A loss or a random state that a script put beside its weights."""
-    if not isinstance(key, str) or "." in key or among_tensors_only or is_parameter_name(key):
+    if not isinstance(key, str) or "." in key or is_parameter_name(key):
         return False
     return hint_of(key) in _TRAINING_ROLES or (tensor.numel == 1 and (is_score_name(key) or is_setting_name(key)))
 
@@ -187,38 +198,49 @@ def place_tensors(path: Path, root: Any, models: Mapping[Where, str] | None = No
     search = _Search(path, models or {})
     search.run(resolve(root))
     groups, notes = search.groups, []
-    if models is None:
-        weights, averages = _choose(groups)
-        if not weights and averages:
-            weights, averages = averages, []
-            notes.append("the only weights are averaged (EMA) ones, so they are taken as the model")
-        prefixes = _prefixes(weights)
+    if models is not None:
+        weights = _declared(groups, models)
+        averages = _choose([group for group in groups if group not in weights])[1]
     else:
-        prefixes = {}
-        for where, prefix in models.items():
-            below = [group for group in groups if group.where[: len(where)] == where]
-            chosen = [group for group in below if group.where == where] or _choose(below)[0]
-            prefixes |= {group: prefix + inner for group, inner in _prefixes(chosen).items()}
-        weights = list(prefixes)
-        averages = _choose([group for group in groups if group not in prefixes])[1]
-    prefixes |= _prefixes(averages)
-    roles: dict[_Group, Role] = dict.fromkeys(weights, "model")
-    roles.update(dict.fromkeys(averages, "ema"))
+        chosen, averages = _choose(groups)
+        if not chosen and averages:
+            chosen, averages = averages, []
+            notes.append(Note("only_ema", "the only weights are averaged (EMA) ones, so they are taken as the model"))
+        weights = _prefixes(chosen)
+    tensors = _named(list(_entries(search, weights, _prefixes(averages))))
+    parts = dict.fromkeys(prefix.removesuffix(".") for group, prefix in weights.items() if group.flat and prefix)
+    loose = not any(map(_shows_a_model, weights)) and not search.optimizers
+    return Placement(tensors, tuple(parts), tuple(search.optimizers), loose, tuple(notes))
 
-    entries: list[tuple[Role, str, Where, Tensor]] = []
-    for group in groups:
+
+def _declared(groups: Sequence[_Group], models: Mapping[Where, str]) -> dict[_Group, str]:
+    """The groups at or below the places that an adapter gave, each with the prefix for its names."""
+    prefixes: dict[_Group, str] = {}
+    for where, prefix in models.items():
+        below = [group for group in groups if group.where[: len(where)] == where]
+        chosen = [group for group in below if group.where == where] or _choose(below)[0]
+        prefixes |= {group: prefix + inner for group, inner in _prefixes(chosen).items()}
+    return prefixes
+
+
+def _shows_a_model(group: _Group) -> bool:
+    return group.certain or group.named or not _WEIGHT_WORDS.isdisjoint(words(group.members[0][0]))
+
+
+def _entries(
+    search: _Search, weights: Mapping[_Group, str], averages: Mapping[_Group, str]
+) -> Iterator[tuple[Role, str, Where, Tensor]]:
+    for group in search.groups:
         for name, where, tensor in group.members:
-            if group in roles:
-                entries.append((roles[group], prefixes[group] + name, where, tensor))
+            if group in averages:
+                yield "ema", averages[group] + name, where, tensor
+            elif group in weights:
+                yield "model", weights[group] + name, where, tensor
             else:
                 role = "other" if group.certain else _TRAINING_ROLES.get(hint_of(where[-1]), "other")
-                entries.append((role, _path_name(where), where, tensor))
+                yield role, _path_name(where), where, tensor
     for hint, where, tensor in search.loose:
-        entries.append((_TRAINING_ROLES.get(hint, "other"), _path_name(where), where, tensor))
-    parts = dict.fromkeys(prefixes[group].removesuffix(".") for group in weights if group.flat and prefixes[group])
-    has_sign = any(g.certain or g.named or _WEIGHT_WORDS.intersection(words(g.members[0][0])) for g in weights)
-    loose = not has_sign and not search.optimizers
-    return Placement(_named(entries), tuple(parts), tuple(search.optimizers), loose, tuple(notes))
+        yield _TRAINING_ROLES.get(hint, "other"), _path_name(where), where, tensor
 
 
 def _choose(groups: Sequence[_Group]) -> tuple[list[_Group], list[_Group]]:

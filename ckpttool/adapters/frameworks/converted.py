@@ -11,6 +11,7 @@ from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.containers.document import parsing
 from ckpttool.containers.safetensors import is_safetensors
 from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo
+from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import number_in, to_plain
 
 
@@ -27,7 +28,8 @@ class Converted(Adapter):
         draft = Draft.of_file(probe, probe.document().encoding)
         restored = manifest.restore(probe.document())
         if restored is None:
-            draft.notes.append("its ckpttool manifest lists other tensors than the file holds, and is ignored")
+            text = "its ckpttool manifest lists other tensors than the file holds, and is ignored"
+            draft.notes.append(Note("manifest_ignored", text))
             draft.place()
             return draft.finish()
         draft.tensors, draft.state, draft.metadata = restored.tensors, restored.state, restored.metadata

@@ -27,7 +27,7 @@ class Diffusers(Adapter):
     def read(self, probe: Probe) -> Checkpoint:
         index = read_json_object(probe.path / _INDEX)
         config = dict(index)
-        draft = Draft(probe, self.name, files=[probe.path / _INDEX], config=config)
+        draft = Draft(probe, self.name, files=[probe.path / _INDEX], config=config, loads_every_name=True)
         models: dict[Where, str] = {}
         for name, entry in index.items():
             if name.startswith("_") or not isinstance(entry, list) or len(entry) != 2 or not isinstance(entry[1], str):

@@ -1,26 +1,27 @@
-"""Any single file of tensors, and the folders that hand-written loops make. It is asked last."""
+"""Any single file of tensors. It is asked last."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ckpttool.adapters.base import Adapter, Pointer
-from ckpttool.adapters.common.filenames import has_checkpoint_ending, parse_name, stem_of
 from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.common.rank_files import rank_of, rank_sets, read_ranks
 from ckpttool.adapters.common.role_hints import is_optimizer, is_scheduler
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.frameworks.hf.folder import read_config, read_state_files
 from ckpttool.adapters.probe import Probe
+from ckpttool.containers.torch.dtensor import holds_dtensors
 from ckpttool.model.checkpoint import Checkpoint
-from ckpttool.model.history import History
+from ckpttool.model.errors import CheckpointError
+from ckpttool.model.history import Goal, History
+from ckpttool.model.notes import Note
 from ckpttool.model.tree import lookup
 
-_WEIGHTS_FILE = re.compile(r"(model|weights|checkpoint|ckpt|state|state_dict|net)\.(pt|pth|ckpt|pth\.tar|safetensors)")
-_STATE_FILE = re.compile(r"[A-Za-z_]*(optim|sched|rng|random|scaler|ema|state)[A-Za-z_]*(_\d)?\.(pt|pth|safetensors)")
-_ONE_SAVE = re.compile(r"(checkpoint|ckpt|step|global_step|epoch|iter|iteration)[-_=]?\d+")
-_MODEL_FILE = re.compile(r"[A-Za-z_]+\.(pt|pth|safetensors)")  # Such as actor.pt and critic.pt.
+# For the trainers that save a plain dict with marks of their own in it: just before the general rules.
+PLAIN_DICT_PRIORITY = -90
 
 
 class Torch(Adapter):
@@ -30,65 +31,56 @@ class Torch(Adapter):
     pointers = (Pointer("last_checkpoint"),)  # detectron2's and MMEngine's.
 
     def claims(self, probe: Probe) -> bool:
-        return not probe.is_folder or bool(parse_name(probe.name).spans and _weights_files(probe))
+        return not probe.is_folder
 
     def read(self, probe: Probe) -> Checkpoint:
-        if probe.is_folder:
-            return self._read_folder(probe)
-        draft = Draft.of_file(probe, probe.document().encoding)
-        draft.place()
-        if not is_optimizer(draft.state) and not is_scheduler(draft.state):
-            draft.learn(draft.state)
-        if lookup(draft.state, "optimizer_history") or lookup(draft.state, "state", "timestamp"):
-            from ckpttool.adapters import toolkits
+        return draft_of(probe).finish()
 
-            toolkits.read_fairseq(draft)
-            toolkits.read_composer(draft)
-        if shard := re.search(r"-0*(\d+)-of-0*(\d+)\.", probe.name):
-            draft.notes.append(f"this is shard {shard[1]} of {shard[2]}; give the folder to read the whole model")
-        return draft.finish()
-
-    def _read_folder(self, folder: Probe) -> Checkpoint:
-        """Such as `step_100/` with `model.pt` and `optimizer.pt`."""
-        draft = Draft(folder, "torch-folder")
-        leading = _weights_files(folder)
-        for name in leading:
-            draft.state[name if stem_of(name) in draft.state else stem_of(name)] = draft.read(folder / name).tree
-        read_state_files(
-            draft, (n for n, bare in _bare_names(folder).items() if n not in leading and _STATE_FILE.fullmatch(bare))
-        )
-        draft.place()
-        for tree in draft.state.values():
-            draft.learn(tree)
-        read_config(draft, folder)
-        return draft.finish()
-
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        from ckpttool.adapters.toolkits import fairseq_goal
-
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History | None:
+        # timm saves its arguments, and calls the score that it ranks by `eval_<name>` in summary.csv.
+        watched = lookup(checkpoints[-1].config, "eval_metric") if checkpoints else None
+        if not isinstance(watched, str):
+            return None
         history = general_history(folder, checkpoints)
-        watched = (fairseq_goal(each.config) for each in checkpoints if lookup(each.state, "optimizer_history"))
-        return replace(history, goals=(*history.goals, *list(filter(None, watched))[-1:]))
+        return replace(history, goals=tuple(dict.fromkeys((Goal(f"eval_{watched}"), *history.goals))))
 
 
-def _weights_files(folder: Probe) -> list[str]:
-    named = [name for name in folder.listing.files if _WEIGHTS_FILE.fullmatch(name)]
-    if named or not _ONE_SAVE.fullmatch(folder.name):
-        return named
-    return [
-        n for n, bare in _bare_names(folder).items() if _MODEL_FILE.fullmatch(bare) and not _STATE_FILE.fullmatch(bare)
-    ]
+def tree_of(probe: Probe) -> Any:
+    """What a file holds; None for a folder, and for a file that cannot be read."""
+    document = probe.document_or_none()
+    return None if document is None else document.tree
 
 
-def _bare_names(folder: Probe) -> dict[str, str]:
-    """The files' names without the folder's own count, which `epoch_7/model_epoch_7.pt` repeats."""
-    names = {name: name for name in folder.listing.files}
-    if (count := re.search(r"\d+$", folder.name)) is None:
-        return names
-    own_count = re.compile(rf"[-_=]?(?<!\d)0*{int(count[0])}(?=\.[a-z]+$)")
-    bare = {name: own_count.sub("", name) for name in names}
-    # With files of other counts too, the folder is a run.
-    return names if any(has_checkpoint_ending(n) and re.search(r"\d\.", n) for n in bare.values()) else bare
+def draft_of(file: Probe) -> Draft:
+    """A file read by the general rules. Its format is its encoding."""
+    draft = _with_other_ranks(file) if holds_dtensors(file.document()) else None
+    draft = draft or Draft.of_file(file, file.document().encoding)
+    if holds_dtensors(file.document()) and draft.state is file.document().tree:
+        text = "its DTensors are one rank's pieces; give rank 0's file, with the other ranks' beside it, to join them"
+        draft.notes.append(Note("ranks_not_joined", text))
+    draft.place()
+    if not is_optimizer(draft.state) and not is_scheduler(draft.state):
+        draft.learn(draft.state)
+    if shard := re.search(r"-0*(\d+)-of-0*(\d+)\.", file.name):
+        text = f"this is shard {shard[1]} of {shard[2]}; give the folder to read the whole model"
+        draft.notes.append(Note("one_shard", text))
+    return draft
+
+
+def _with_other_ranks(file: Probe) -> Draft | None:
+    """Rank 0's file leads a set of DTensor files. None for another rank's, and for a lone file that lacks pieces."""
+    rank, draft = rank_of(file.name), Draft(file, file.document().encoding)
+    if rank not in (0, None):
+        return None
+    sets = rank_sets(file.parent.listing.files).values() if rank == 0 else ()
+    others = next((names[1:] for names in sets if names[0] == file.name), [])
+    try:
+        draft.state = read_ranks(draft, [file, *(file.parent / name for name in others)])
+    except CheckpointError:
+        if others:
+            raise
+        return None
+    return draft
 
 
 ADAPTER = Torch()

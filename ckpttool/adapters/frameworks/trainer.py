@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.common.progress import scores_in
+from ckpttool.adapters.common.subfolders import Host, sharded_among, with_subfolders
 from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.frameworks.accelerate import SHARDED_FOLDER
+from ckpttool.adapters.frameworks.deepspeed.adapter import latest_tag
 from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, named_adapters, numbered_folders, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
@@ -18,26 +21,37 @@ from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log, Mode
+from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import number_in
 from ckpttool.model.tree import lookup
 
 STATE_FILE = "trainer_state.json"
 _FOLDER = re.compile(r"checkpoint-(\d{1,18})")
+_OWN_FILES = frozenset({STATE_FILE, "training_args.bin"})
+_DEEPSPEED_TAG = re.compile(r"global_step\d+")
 _UNFINISHED = f"it has no {STATE_FILE}, which is written last"
 
 
-class Trainer(Adapter):
+class Trainer(Host):
     name = "hf-trainer"
     markers = (STATE_FILE,)
     own_files = (
         *PRETRAINED_FILES, "latest", "zero_to_fp32.py", "pytorch_model_fsdp.bin", "rank*-of-*-optimizer.pt",
-        "optimizer.pt_*", "*/adapter_config.json", "*/adapter_model.*",
+        "optimizer.pt_*", "global_step*/*_states.pt", "*/adapter_config.json", "*/adapter_model.*",
     )  # fmt: skip
 
     def claims(self, probe: Probe) -> bool:
-        return bool({STATE_FILE, "training_args.bin"} & probe.files) and bool(
-            weight_sets(probe) or named_adapters(probe)
-        )
+        if _OWN_FILES.isdisjoint(probe.files):
+            return False
+        return bool(weight_sets(probe) or self.subfolders(probe) or named_adapters(probe))
+
+    def subfolders(self, folder: Probe) -> Mapping[str, Adapter]:
+        if _OWN_FILES.isdisjoint(folder.files):
+            return {}
+        tags = list(filter(_DEEPSPEED_TAG.fullmatch, folder.listing.folders))
+        if len(tags) > 1:  # Each save_model() into one folder adds a tag.
+            tags = [tag for tag in tags if tag == latest_tag(folder)]
+        return sharded_among(folder, [*filter(SHARDED_FOLDER.fullmatch, folder.listing.folders), *tags])
 
     def read(self, probe: Probe) -> Checkpoint:
         draft = Draft(probe, self.name)
@@ -49,7 +63,7 @@ class Trainer(Adapter):
                 _read_progress(draft)
         elif _FOLDER.fullmatch(probe.name):
             draft.unfinished = _UNFINISHED
-        return draft.finish()
+        return with_subfolders(draft.finish(), probe, self.subfolders(probe))
 
     def saves(self, folder: Probe) -> Iterable[Save]:
         return numbered_folders(folder, _FOLDER, STATE_FILE, "checkpoint-N")
@@ -62,7 +76,7 @@ class Trainer(Adapter):
             try:
                 states.append((folder.path / STATE_FILE, read_json_object(folder.path / STATE_FILE)))
             except CheckpointError as error:
-                notes.append(str(error))
+                notes.append(Note.of(error))
         # Each state repeats the history before it, so the newest and the final one say all that there is.
         states = states[:1] + states[1:][-1:] if STATE_FILE in folder.files else states[:1]
         logs = tuple(Log(path, "step", _rows(state)) for path, state in states)
@@ -95,7 +109,8 @@ def _read_progress(draft: Draft) -> None:
     has_ended = not _FOLDER.fullmatch(draft.probe.name) and any("train_runtime" in entry for entry in entries)
     if has_ended and isinstance(best, str) and lookup(draft.state, "training_args", "load_best_model_at_end") is True:
         name = re.split(r"[/\\]", best.rstrip("/\\"))[-1]
-        draft.notes.append(f"training ended at step {draft.step} and went back to the best weights, those of {name}")
+        text = f"training ended at step {draft.step} and went back to the best weights, those of {name}"
+        draft.notes.append(Note("best_weights_reloaded", text))
         draft.step = parse_name(name).count
         draft.epoch = next((number_in(e.get("epoch")) for e in entries if e.get("step") == draft.step), None)
     if draft.step is not None:

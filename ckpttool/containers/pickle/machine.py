@@ -51,6 +51,8 @@ class PickleMachine:
         self.blob, self.path, self.max_memory = blob, blob.path, max_memory
         self.builders: Mapping[str, Builder] = {}
         self.on_record: Callable[[PickledObject], None] = lambda record: None
+        # What a builder's result becomes when it is given a state.
+        self.with_state: Callable[[Any, Any], Any] = lambda target, state: NotImplemented
         self.persistent: Callable[[Any], Any] = lambda key: PickledObject(Global("pickle", "persistent_id"), (key,))
         self.names: dict[str, Global] = {}
         self.opcodes: set[bytes] = set()
@@ -318,6 +320,10 @@ class PickleMachine:
             self.on_record(target)
         elif type(target) is OrderedState and isinstance(state, dict):
             target.attributes.update(state)
+        elif (built := self.with_state(target, state)) is not NotImplemented:
+            self._stack[-1] = built
+            if built is not target:  # Later references are to the object with its state.
+                self._memo.update({key: built for key, value in self._memo.items() if value is target})
         else:
             raise TypeError("state is given to something that is not an object")
 

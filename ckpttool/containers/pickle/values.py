@@ -89,14 +89,20 @@ def fill_value(machine: PickleMachine, record: PickledObject) -> None:
         record.value = args[0]
     elif str(callee) == "collections.defaultdict":
         record.value = record.items = {}  # Its items arrive later, into this same dict.
-    elif str(callee) == "torch.Size" and args and isinstance(args[0], (tuple, list)):
-        record.value = args[0]
-    elif str(callee) == "torch.device" and all(isinstance(part, (str, int)) for part in args):
-        record.value = ":".join(map(str, args))
-    elif str(callee) == "torch.torch_version.TorchVersion" and args and isinstance(args[0], str):
-        record.value = args[0]
+    elif package == "torch":
+        record.value = _torch_value(str(callee), args) if record.value is None else record.value
     elif str(callee) == "jax._src.array._reconstruct_array":
         record.value = _array(machine, *args[2][-4:])
+
+
+def _torch_value(name: str, args: tuple[Any, ...]) -> Any:
+    if name == "torch.Size" and args and isinstance(args[0], (tuple, list)):
+        return args[0]
+    if name == "torch.device" and all(isinstance(part, (str, int)) for part in args):
+        return ":".join(map(str, args))
+    if name == "torch.torch_version.TorchVersion" and args and isinstance(args[0], str):
+        return args[0]
+    return None
 
 
 def _numpy_value(machine: PickleMachine, name: str, record: PickledObject) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,9 @@ from ckpttool.model.limits import MAX_NESTING, over_limit
 from ckpttool.model.tensor import Source, Tensor
 from ckpttool.model.tree import PickledObject, lookup, resolve
 from ckpttool.sources.dense import checked_sizes
+
+# Where several optimizers are chained, as for dense and expert layers, each has a number before its names.
+_OPTIMIZER_NAME = re.compile(r"((?:chained_\d+\.)*optimizer)\.(.+)")
 
 
 class Place(NamedTuple):
@@ -67,7 +71,7 @@ def _places(path: Path, stored: Any) -> Iterator[tuple[tuple[str, tuple[int, ...
 
 def _item(path: Path, name: str, entry: Any, way: Any, places: dict[tuple[str, tuple[int, ...]], Place]) -> Item:
     if way is None:  # Flattened by the script, as Megatron does: only the optimizer's names can be told apart.
-        way = name.split(".", 1) if name.startswith("optimizer.") else (name,)
+        way = match.groups() if (match := _OPTIMIZER_NAME.fullmatch(name)) else (name,)
     if not isinstance(name, str) or not way or not all(isinstance(key, (str, int)) for key in way):
         raise TypeError("a name is not text")
     if len(way) > MAX_NESTING:

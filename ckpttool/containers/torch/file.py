@@ -15,6 +15,7 @@ from ckpttool.containers.torch.weights_only import pickle_use
 from ckpttool.containers.zip import Member, read_small
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import corrupt, require_within, unsupported
+from ckpttool.model.notes import Note
 from ckpttool.model.tree import PickledObject
 from ckpttool.storage.blobs import slice_of
 
@@ -25,13 +26,19 @@ _MANY_RECORDS = 2000
 
 def _machine(blob: Blob, max_memory: int) -> PickleMachine:
     machine = PickleMachine(blob, max_memory)
+    tensors = TensorBuilders(machine)
     machine.builders = {
         **python_builders(machine),
-        **TensorBuilders(machine).table(),
+        **tensors.table(),
         **torchscript.BUILDERS,
         "torch.storage._load_from_bytes": partial(_embedded_storage, machine),
     }
-    machine.on_record = partial(fill_value, machine)
+
+    def on_record(record: PickledObject) -> None:
+        fill_value(machine, record)
+        tensors.fill_old_tensor(record)
+
+    machine.on_record, machine.with_state = on_record, tensors.with_state
     return machine
 
 
@@ -86,13 +93,13 @@ def _zip_notes(members: Mapping[str, Member], root: str, scripted: bool) -> tupl
     name, notes = main.path.name, []
     filled = [member for key, member in members.items() if key.startswith(f"{root}data/") and member.size]
     if main.crc is None:
-        notes.append(f"{name} was saved without checksums, so changed bytes cannot be detected")
+        notes.append(Note("no_checksums", f"{name} was saved without checksums, so changed bytes cannot be detected"))
     elif filled and all(member.crc is None for member in filled):
-        notes.append(f"{name} has no checksums on its tensors, as under skip_data(): they may never have been written")
+        text = f"{name} has no checksums on its tensors, as under skip_data(): they may never have been written"
+        notes.append(Note("no_checksums", text))
     if scripted and any(key.startswith(f"{root}constants/") for key in members):
-        notes.append(
-            f"{name} also has tensors that are constants of its code, as frozen weights are; they are not read"
-        )
+        text = f"{name} also has tensors that are constants of its code, as frozen weights are; they are not read"
+        notes.append(Note("constants_not_read", text))
     return tuple(notes)
 
 
@@ -174,4 +181,5 @@ def read_plain(file: Blob, max_memory: int) -> Document:
 
 def _trailing(file: Blob, end: int) -> tuple[str, ...]:
     extra = file.size - end
-    return (f"{file.path.name} has {extra:,} more bytes after its first object; they are not read",) if extra else ()
+    text = f"{file.path.name} has {extra:,} more bytes after its first object; they are not read"
+    return (Note("trailing_bytes", text),) if extra else ()

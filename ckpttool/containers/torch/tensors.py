@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -29,6 +30,9 @@ STORAGE_DTYPES = {
 }  # fmt: skip
 _PACKED_BITS = {DType.QUINT4X2: 4, DType.QUINT2X4: 2}
 _SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+_OLD_TENSOR_CLASS = re.compile(
+    r"torch\.(nn\.parameter\.Parameter|autograd\.variable\.Variable|(cuda\.)?[A-Z][a-z]+Tensor)"
+)
 _STORAGE = Global("torch", "Storage")
 _REQUIRES_GRAD = {"requires_grad": True}
 
@@ -136,6 +140,25 @@ class TensorBuilders:
             return NotImplemented
         added = {"parameter": True, "requires_grad": bool(requires_grad), **({"state": state} if state else {})}
         return replace(tensor, attributes={**(tensor.attributes or {}), **added})
+
+    def with_state(self, target: Any, state: Any) -> Any:
+        """torch 0.3 and earlier made a tensor or a parameter first, and gave it one of three states afterwards."""
+        if not isinstance(target, Tensor) or not isinstance(state, tuple) or len(state) not in (3, 4, 5):
+            return NotImplemented
+        if len(state) == 3:  # Flags and hooks, which change no value.
+            return target
+        values = self.dense(*state) if len(state) == 4 else self._tensor(state[0])
+        return replace(values, attributes=target.attributes)
+
+    def fill_old_tensor(self, record: PickledObject) -> None:
+        """For the classes of that age that are made empty, or around a tensor, and are no function of ours."""
+        if type(record.callee) is not Global or not _OLD_TENSOR_CLASS.fullmatch(record.class_name):
+            return
+        given = resolve(record.args[0]) if record.args else None
+        start = given if isinstance(given, Tensor) else self.uninitialized()
+        tensor = start if record.state is None else self.with_state(start, record.state)
+        if isinstance(tensor, Tensor) and tensor.has_data:
+            record.value = tensor
 
     def subclass(self, rebuild: Any, cls: Any, args: Any, state: Any) -> Any:
         tensor = resolve(self.machine.call(rebuild, args))

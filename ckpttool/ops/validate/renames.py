@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ckpttool.compute.renaming import Renaming
 
 Shapes = Mapping[str, tuple[int, ...] | None]
+_Edit = tuple[list[str], list[str], list[str], list[str]]
 _MAX_RULES = 3
 _SAMPLES = 8
 _MAX_COMPARED = 5000
@@ -33,7 +33,7 @@ def suggest_renaming(have: Shapes, want: Shapes) -> str | None:
     if not best or 2 * (score - start) < fixable:
         return None
     extent = "every name" if score == len(have) == len(want) else f"{score - start:,} of the names"
-    return f"`ckpttool convert {_flags(best)}` would fix {extent}"
+    return f"`ckpttool convert {best.flags()}` would fix {extent}"
 
 
 def _fitting(renaming: Renaming, have: Shapes, want: Shapes) -> int:
@@ -46,16 +46,11 @@ def _fitting(renaming: Renaming, have: Shapes, want: Shapes) -> int:
 def _next_steps(so_far: Renaming, have: Shapes, want: Shapes) -> Iterator[Renaming]:
     """Rules read off a few stray names and the missing names that are most like them, the simplest first."""
     renamed = {so_far.apply(name): shape for name, shape in have.items()}
-    stray = sorted((name for name in renamed if name not in want), key=_backwards)
-    missing = sorted((name for name in want if name not in renamed), key=_backwards)[:_MAX_COMPARED]
-    edits = []
-    for name in stray[: _MAX_COMPARED : max(min(len(stray), _MAX_COMPARED) // _SAMPLES, 1)]:
-        options = [_edit(name, other) for other in missing if want[other] in (renamed[name], None)]
-        edits += sorted(options, key=lambda edit: len(edit[1]) + len(edit[2]))[:3]
+    edits = _nearest_edits(renamed, want)
     for before, old, new, _ in edits:
         if not before and not new and not so_far.unwrap and not so_far.rename:
             yield replace(so_far, strip_prefix=(*so_far.strip_prefix, ".".join(old) + "."))
-    if stray:
+    if not renamed.keys() <= want.keys():
         yield replace(so_far, unwrap=True)
     rules = [rule for edit in edits if (rule := _rule(*edit))]
     # A prefix is often missing from a model's body, and not from its head.
@@ -64,12 +59,22 @@ def _next_steps(so_far: Renaming, have: Shapes, want: Shapes) -> Iterator[Renami
     yield from (replace(so_far, rename=(*so_far.rename, rule)) for rule in rules)
 
 
+def _nearest_edits(have: Shapes, want: Shapes) -> list[_Edit]:
+    stray = sorted((name for name in have if name not in want), key=_backwards)
+    missing = sorted((name for name in want if name not in have), key=_backwards)[:_MAX_COMPARED]
+    edits = []
+    for name in stray[: _MAX_COMPARED : max(min(len(stray), _MAX_COMPARED) // _SAMPLES, 1)]:
+        options = [_edit(name, other) for other in missing if want[other] in (have[name], None)]
+        edits += sorted(options, key=lambda edit: len(edit[1]) + len(edit[2]))[:3]
+    return edits
+
+
 def _backwards(name: str) -> str:
     """Sorted by their ends, two lists of names stay in step whatever their prefixes are."""
     return name[::-1]
 
 
-def _edit(name: str, other: str) -> tuple[list[str], list[str], list[str], list[str]]:
+def _edit(name: str, other: str) -> _Edit:
     """The parts before the difference, those of each name within it, and those after it."""
     old, new = name.split("."), other.split(".")
     after = _shared_start(old[::-1], new[::-1])
@@ -92,9 +97,3 @@ def _rule(before: list[str], old: list[str], new: list[str], after: list[str]) -
     if not after:
         return f"{start}{source}$", lead + target
     return start + (f"{source}\\." if old else ""), lead + (f"{target}." if new else "")
-
-
-def _flags(renaming: Renaming) -> str:
-    flags = [f"--strip-prefix {shlex.quote(prefix)}" for prefix in renaming.strip_prefix]
-    flags += ["--unwrap"] * renaming.unwrap
-    return " ".join([*flags, *(f"--rename {shlex.quote(f'{pattern}={text}')}" for pattern, text in renaming.rename)])

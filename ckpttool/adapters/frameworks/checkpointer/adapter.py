@@ -60,7 +60,7 @@ class CheckpointerFolders(Adapter):
         return _is_marked(state) or (_is_marked(probe / layout.WEIGHTS_FILE) and state.document_or_none() is None)
 
     def read(self, probe: Probe) -> Checkpoint:
-        draft = Draft(probe, self.name)
+        draft = Draft(probe, self.name, loads_every_name=True)
         checksums = None
         draft.state["model"] = {}
         with draft.part("ema", "optimizer", "scheduler", "rng", "other"):

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import Any
 
-from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.common.subfolders import ShardedFormat, with_host_facts
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.frameworks.hf.folder import read_config
-from ckpttool.adapters.hosts import host_history, with_lightning_facts
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
-from ckpttool.model.history import History
 from ckpttool.model.tree import mapping_of
 
 _METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__(\d{1,9})\.metadata")
 _DATA = re.compile(r"__(\d{1,9})_\d+\.distcp")
 _UNSHARDED_FILES = ("meta.pt", "common.pt")  # Where Lightning and Megatron keep the rest of the state.
+_COMMON_STATE = "common_state/shard_0_1"
 
 
-class Dcp(Adapter):
+class Dcp(ShardedFormat):
     name = "dcp"
     priority = 10  # A data file starts like one that torch.save wrote.
     markers = (_METADATA, "__*.metadata")
@@ -46,10 +46,10 @@ class Dcp(Adapter):
         else:
             _read_state(draft, names)
         draft.files += [probe.path / name for name in probe.listing.files if _DATA.fullmatch(name)]
-        return with_lightning_facts(draft.finish())
+        return with_host_facts(draft.finish())
 
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        return host_history(folder, checkpoints)
+    def checks_within(self, checkpoint: Checkpoint) -> Iterable[Finding]:
+        return self.checks(checkpoint) if any(file.suffix == ".distcp" for file in checkpoint.files) else ()
 
     def checks(self, checkpoint: Checkpoint) -> Iterable[Finding]:
         from ckpttool.containers.torch.distributed import Chunk
@@ -98,14 +98,28 @@ def _read_state(draft: Draft, metadata_names: list[str]) -> None:
     for name in filter(folder.files.__contains__, _UNSHARDED_FILES):
         with draft.part("optimizer", "scheduler", "rng", "other"):
             tree = draft.read(folder / name).tree
-            for key, value in (mapping_of(tree) or {name: tree}).items():
-                draft.state[f"{name}/{key}" if key in draft.state else key] = value
+            _add_to(draft.state, name, tree)
+    _lift_common_state(draft.state)
     draft.place()
     reader.report_damage()
     with draft.part("other"):  # A counter that was saved as a tensor is in a chunk, which may be damaged.
         draft.learn(draft.state)
         draft.learn(draft.state.get("app"))  # The key that torch's tutorial gives to all of the training state.
     read_config(draft, folder)
+
+
+def _add_to(state: dict[Any, Any], name: str, tree: Any) -> None:
+    for key, value in (mapping_of(tree) or {name: tree}).items():
+        state[f"{name}/{key}" if key in state else key] = value
+
+
+def _lift_common_state(state: Any) -> None:
+    """Newer Megatron keeps what `common.pt` held among the chunks, in a list of one."""
+    held = state.get(_COMMON_STATE) if isinstance(state, dict) else None
+    tree = held[0] if isinstance(held, list) and len(held) == 1 else held
+    if isinstance(tree, dict):
+        del state[_COMMON_STATE]
+        _add_to(state, "common_state", tree)
 
 
 ADAPTER = Dcp()

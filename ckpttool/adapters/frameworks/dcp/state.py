@@ -13,6 +13,7 @@ from ckpttool.containers.torch.distributed import Chunk, Item, Place, read_archi
 from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import PickleUse, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt, truncated, unsupported
+from ckpttool.model.notes import Note
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.sources.sharded import Tile, Tiled, coverage_fault
 from ckpttool.storage.blobs import slice_of
@@ -60,7 +61,8 @@ class StateReader:
                 repeated |= any(chunk[:2] in known for chunk in item.chunks)
                 first.chunks += [chunk for chunk in item.chunks if chunk[:2] not in known]
         if repeated:
-            self.draft.notes.append("each rank saved by itself; a value that several saved is read from the lowest")
+            text = "each rank saved by itself; a value that several saved is read from the lowest"
+            self.draft.notes.append(Note("lowest_rank_read", text))
         return list(merged.values())
 
     def _open_files(self, items: list[Item]) -> None:

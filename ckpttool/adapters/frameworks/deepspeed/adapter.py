@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from ckpttool.adapters.base import Adapter, Pointer, Save
-from ckpttool.adapters.common.logs import tracked_save
+from ckpttool.adapters.base import Pointer, Save
+from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.common.subfolders import ShardedFormat, has_sharded_subfolders, host_history, with_host_facts
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.hosts import host_history, with_lightning_facts
 from ckpttool.adapters.probe import Probe
+from ckpttool.containers.text.files import read_text
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History
@@ -22,9 +24,10 @@ _TAG = re.compile(r"global_step(\d{1,18})")
 _RANK_FILE = re.compile(r"(\w*mp_rank_\d+_(model|optim)|layer_\d+(-model_\d+)?-model)_states\.pt")
 
 
-class DeepSpeed(Adapter):
+class DeepSpeed(ShardedFormat):
     name = "deepspeed"
     priority = 5
+    holds_whole_saves = True
     markers = ("*model_states.pt",)
     own_files = ("*_states.pt", "zero_to_fp32.py")
     pointers = (Pointer(LATEST),)  # load_checkpoint() goes to the tag that it names, newest or not.
@@ -39,7 +42,7 @@ class DeepSpeed(Adapter):
     def read(self, probe: Probe) -> Checkpoint:
         from ckpttool.adapters.frameworks.deepspeed.zero_state import read_zero
 
-        draft = Draft(probe, self.name)
+        draft = Draft(probe, self.name, expects_placeholders=True)
         files = [probe / name for name in probe.listing.files if _RANK_FILE.fullmatch(name)] or [probe]
         draft.files += [file.path for file in files]
         try:
@@ -57,25 +60,27 @@ class DeepSpeed(Adapter):
             draft.unfinished = (
                 f"some ranks' files are missing, and {LATEST}, which is written last, names an older save"
             )
-        return with_lightning_facts(draft.finish())
+        return with_host_facts(draft.finish())
 
     def saves(self, folder: Probe) -> Iterable[Save]:
-        from ckpttool.adapters.frameworks.nested import is_wrapper
-
         tags = [match for name in folder.listing.folders if (match := _TAG.fullmatch(name))]
-        if tags and not is_wrapper(folder) and any(is_tag(folder / match[0]) for match in tags):
+        if tags and not has_sharded_subfolders(folder) and any(is_tag(folder / match[0]) for match in tags):
             for match in tags:
                 unfinished = "it is empty" if _is_empty(folder / match[0]) else None
                 yield Save(folder.path / match[0], "global_stepN", step=int(match[1]), unfinished=unfinished)
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        history, tag = host_history(folder, checkpoints), latest_tag(folder)
+        history, tag = host_history(folder, checkpoints) or general_history(folder, checkpoints), latest_tag(folder)
         # load_checkpoint() goes to the tag that this file names, newest or not.
         return history if tag is None else replace(history, goals=(*history.goals, Goal(best=tag)))
 
     def checks(self, checkpoint: Checkpoint) -> Iterable[Finding]:
         if lookup(checkpoint.state, "optimizer", "rank_0") is not None and not checkpoint.problems:
             yield Finding("zero_partitions", "pass", "every rank's piece is present, and they add up to the parameters")
+
+    def checks_within(self, checkpoint: Checkpoint) -> Iterable[Finding]:
+        for state in checkpoint.state.values():
+            yield from self.checks(replace(checkpoint, state=state))
 
 
 def is_tag(folder: Probe) -> bool:
@@ -93,7 +98,9 @@ def _is_empty(folder: Probe) -> bool:
 
 
 def latest_tag(folder: Probe) -> str | None:
-    return tracked_save(folder, LATEST)
+    with suppress(CheckpointError):
+        return read_text(folder.path / LATEST).strip() or None
+    return None
 
 
 def _is_past_latest(folder: Probe) -> bool:

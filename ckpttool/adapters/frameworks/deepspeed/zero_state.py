@@ -12,6 +12,7 @@ from ckpttool.adapters.frameworks.deepspeed.zero_weights import merge_weights, m
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.document import parsing
 from ckpttool.model.errors import DamagedError, UnreadableError, corrupt
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.plain_values import number_in, to_plain
 from ckpttool.model.tree import OrderedState, children, lookup
@@ -73,7 +74,8 @@ def _read_stored(draft: Draft, first: Any, models: list[Probe], _optimizers: lis
     draft.state["module"] = first["module"]
     if first.get("param_shapes"):
         why = "there are no optim_states files" if draft.probe.is_folder else "give the folder to get those"
-        draft.notes.append(f"these are the stored weights, not the float32 ones that ZeRO trains: {why}")
+        text = f"these are the stored weights, not the float32 ones that ZeRO trains: {why}"
+        draft.notes.append(Note("stored_weights", text))
 
 
 def _read_merged(draft: Draft, first: Any, models: list[Probe], optimizers: list[Probe]) -> None:
@@ -99,7 +101,8 @@ def _read_merged(draft: Draft, first: Any, models: list[Probe], optimizers: list
         states.append({"frozen_param_fragments": lookup(tree, "frozen_param_fragments")})
     weights = merge_weights(folder, states, shares)
     draft.state["module"] = OrderedState(weights)
-    draft.notes.append(f"the trained weights are merged in float32 from {plural(ranks, 'rank')}")
+    text = f"the trained weights are merged in float32 from {plural(ranks, 'rank')}"
+    draft.notes.append(Note("merged_from_ranks", text))
     _keep_the_rest(draft, first, set(placeholders(folder, states[0], is_sliced)))
 
 
@@ -118,13 +121,17 @@ def _keep_the_rest(draft: Draft, first: Any, empty: set[str]) -> None:
     """What `zero_to_fp32` leaves out: stage 1's frozen parameters, and those that no optimizer was given."""
     rest = {name: value for name, value in children(first["module"]) if name not in draft.state["module"]}
     if lost := [name for name in rest if name in empty]:
-        draft.notes.append(f"no values were saved for {some(lost, 1)}, so the model lacks them")
+        text = f"no values were saved for {some(lost, 1)}, so the model lacks them"
+        draft.notes.append(Note("weights_not_saved", text))
     if kept := {name: value for name, value in rest.items() if name not in empty}:
         draft.state["unmerged"] = {"module": kept}
     if names := [name for name in stored_weights(first) if name in kept]:
         draft.notes.append(
-            f"as with zero_to_fp32, the model lacks the untrained {some(names, 1)} (role other); "
-            "give the model_states file's own path to get all the weights as stored"
+            Note(
+                "untrained_left_out",
+                f"as with zero_to_fp32, the model lacks the untrained {some(names, 1)} (role other); "
+                "give the model_states file's own path to get all the weights as stored",
+            )
         )
 
 

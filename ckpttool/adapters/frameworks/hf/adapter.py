@@ -10,6 +10,7 @@ from ckpttool.adapters.frameworks.hf.shards import read_shards, weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
+from ckpttool.model.notes import Note
 
 
 class HuggingFace(Adapter):
@@ -23,6 +24,8 @@ class HuggingFace(Adapter):
         if probe.is_folder:
             return bool(weight_sets(probe))
         is_json = probe.head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+        if probe.name.endswith(".msgpack.index.json"):  # Flax's.
+            return False
         return is_json and (b'"weight_map"' in probe.head or ".index." in probe.name)
 
     def read(self, probe: Probe) -> Checkpoint:
@@ -33,11 +36,12 @@ class HuggingFace(Adapter):
         for key in ("training_state", "trainer_state"):
             draft.learn(draft.state.get(key))
         if inner := [name for name in probe.listing.folders if _holds_weights(probe / name)]:
-            draft.notes.append(f"the weights in the subfolders {', '.join(inner)} are not read; give each one's path")
+            text = f"the weights in the subfolders {', '.join(inner)} are not read; give each one's path"
+            draft.notes.append(Note("subfolders_not_read", text))
         return draft.finish()
 
     def _read_index(self, index: Probe) -> Checkpoint:
-        draft = Draft(index, "hf")
+        draft = Draft(index, "hf", loads_every_name=True)
         draft.state["model"] = read_shards(draft, index)
         if read_config(draft, index.parent):
             draft.state["config"] = draft.config

@@ -8,16 +8,15 @@ from pathlib import Path
 
 from ckpttool.adapters.base import Save
 from ckpttool.adapters.common.filenames import parse_name, stem_of
-from ckpttool.adapters.common.role_hints import hint_of
+from ckpttool.adapters.common.folder_files import FolderFiles
+from ckpttool.adapters.common.role_hints import role_named
+from ckpttool.adapters.common.save_folders import name_kind
 from ckpttool.adapters.draft import Draft
-from ckpttool.adapters.frameworks.hf.shards import read_weights, weight_sets
+from ckpttool.adapters.frameworks.hf.shards import parse_weight_name, read_weights, weight_sets
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text.files import read_json_object
-from ckpttool.model.checkpoint import Problem
-from ckpttool.model.errors import CheckpointError, DamagedError
-from ckpttool.model.tensor import Role
+from ckpttool.model.errors import CheckpointError
 
-PLACEHOLDERS = "placeholder_weights"
 ACCELERATE_MARK = "random_states_0.pkl"
 CONFIG_FILES = ("config.json", "adapter_config.json")
 _STATE_FILE = re.compile(
@@ -36,7 +35,8 @@ PRETRAINED_FILES = (
     "configuration_*.py", "modeling_*.py", "tokenization_*.py", "processing_*.py", "image_processing_*.py",
     "modules.json", "config_sentence_transformers.json", "[0-9]_*/config.json", "[0-9]_Dense/*model.*",
 )  # fmt: skip
-_ROLES: dict[object, Role] = {"optimizer": "optimizer", "scheduler": "scheduler", "rng": "rng", "ema": "ema"}
+# DeepSpeed leaves these beside the subfolder that it saves into.
+_DEEPSPEED_FILES = ("latest", "zero_to_fp32.py", "zero_to_torch.py")
 
 
 def read_pretrained(draft: Draft) -> None:
@@ -51,16 +51,26 @@ def read_pretrained(draft: Draft) -> None:
     for name in [name for name in CONFIG_FILES[:: -1 if is_adapter else 1] if name in folder.files][:1]:
         if read_config(draft, folder, name):
             draft.state["config"] = draft.config
-    read_state_files(draft, filter(_STATE_FILE.fullmatch, folder.listing.files))
+    read_state_files(draft, _state_files(folder))
     draft.files += side_files(folder)
+    draft.files += [folder.path / name for name in _DEEPSPEED_FILES if name in folder.files and folder.listing.folders]
     for name in () if keys else named_adapters(folder):
         keys.append(name)
         draft.state[name] = read_weights(draft, folder / name)
         draft.files.append(folder.path / name / "adapter_config.json")
         with draft.part("other"):
             draft.config = draft.config or read_json_object(draft.files[-1])
+    draft.loads_every_name = "config.json" in folder.files
     draft.place({(key,): f"{key}." if len(keys) > 1 else "" for key in keys})
-    _report_placeholders(draft)
+
+
+def _state_files(folder: Probe) -> list[str]:
+    """Those with the usual names. In the folder of one save, any that is named as training state is."""
+    names = set(filter(_STATE_FILE.fullmatch, folder.listing.files))
+    if name_kind(folder.name) == "save":
+        files = FolderFiles.of(folder)
+        names.update(name for key in files.state for name in files.sets[key] if parse_weight_name(name) is None)
+    return [name for name in folder.listing.files if name in names]
 
 
 def read_config(draft: Draft, folder: Probe, name: str = CONFIG_FILES[0]) -> bool:
@@ -71,22 +81,6 @@ def read_config(draft: Draft, folder: Probe, name: str = CONFIG_FILES[0]) -> boo
             draft.config = read_json_object(folder.path / name)
             return True
     return False
-
-
-def role_named(name: str) -> Role | None:
-    """The role of what a file or subfolder holds, where its name says that it is training state."""
-    return _ROLES.get(hint_of(name))
-
-
-def _report_placeholders(draft: Draft) -> None:
-    """Saved under ZeRO-3 or FSDP without being gathered, a model has its names but nothing in them."""
-    weights = [tensor for tensor in draft.tensors if tensor.role == "model" and tensor.name.endswith("weight")]
-    if len(empty := [tensor.name for tensor in weights if tensor.shape == (0,)]) * 2 > len(weights):
-        detail = f"{len(empty):,} of its weights, such as {empty[0]}, are empty placeholders for sharded ones"
-        error = DamagedError(
-            draft.probe.path, PLACEHOLDERS, detail, "Give the sharded checkpoint that was saved with it"
-        )
-        draft.problems.append(Problem(error, ("model",), unreadable=False))
 
 
 def named_adapters(folder: Probe) -> list[str]:

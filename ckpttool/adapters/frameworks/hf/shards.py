@@ -14,6 +14,7 @@ from ckpttool.containers import manifest
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError, UnreadableError, corrupt
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import some
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import OrderedState, mapping_of, resolve
@@ -73,7 +74,8 @@ def read_weights(draft: Draft, folder: Probe, number: int = 0) -> Any:
         raise RefusedError(folder.path, "ambiguous", detail, "Give the path of the one to read")
     if others:
         names = ", ".join(other.name for other in others)
-        draft.notes.append(f"read {chosen.name}, not {names}; give a file's own path to read that one")
+        text = f"read {chosen.name}, not {names}; give a file's own path to read that one"
+        draft.notes.append(Note("other_weights", text))
     with draft.part("model"):
         if chosen.kind == "shard":
             detail = "there are shards but no index, which is written last"
@@ -85,7 +87,8 @@ def read_weights(draft: Draft, folder: Probe, number: int = 0) -> Any:
         document = draft.read(folder / chosen.name)
         restored = manifest.restore(document) if manifest.has_manifest(document) else None
         if restored is not None and any(tensor.role != "model" for tensor in restored.tensors):
-            draft.notes.append(f"{chosen.name} holds training state too; give its own path to read that")
+            text = f"{chosen.name} holds training state too; give its own path to read that"
+            draft.notes.append(Note("state_not_read", text))
             draft.metadata |= restored.metadata
             return {tensor.name: tensor for tensor in restored.tensors if tensor.role == "model"}
         draft.metadata |= document.metadata

@@ -6,14 +6,15 @@ import math
 import re
 from contextlib import suppress
 
-from ckpttool.adapters.base import Adapter, Pointer
-from ckpttool.adapters.common.filenames import parse_name
-from ckpttool.adapters.common.logs import MEGATRON_TRACKER, tracked_save
+from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.draft import Draft, missing_file
+from ckpttool.adapters.frameworks.megatron.tracker import TRACKER, why_unfinished
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import number_in
+from ckpttool.model.ranks import InPieces
 from ckpttool.model.tree import lookup
 
 _RANK = re.compile(r"mp_rank(_\d+)+")
@@ -21,15 +22,22 @@ _MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
 _OPTIMIZER_FILES = ("distrib_optim.pt", "optim.pt")
 _DEGREES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
 
-# It holds a step. verl writes the same file, and names its folders in the second way.
-TRACKER = Pointer(
-    MEGATRON_TRACKER, lambda text: [f"iter_{text.strip():0>7}", f"global_step_{text.strip()}"], is_commit=True
+_NOT_JOINED = Note(
+    "ranks_not_joined", "each rank's piece of the model is listed under its name; --join-ranks joins them"
 )
+
+
+class _Ranks(InPieces):
+    def joined(self) -> Checkpoint:
+        from ckpttool.adapters.frameworks.megatron.joining import joined
+
+        notes = tuple(note for note in self.notes if getattr(note, "code", None) != _NOT_JOINED.code)
+        return joined(Checkpoint(**{**vars(self), "notes": notes}))
 
 
 class Megatron(Adapter):
     name = "megatron"
-    priority = -50
+    priority = -4
     markers = _MODEL_FILES
     own_files = ("mp_rank_*/*optim*.pt", "mp_rank_*/model_rng.pt", "mp_rank_*/train_dataloader_dprank*.pt")
     pointers = (TRACKER,)
@@ -48,17 +56,15 @@ class Megatron(Adapter):
         draft.place()
         draft.learn(trees[ranks[0]])
         if len(ranks) > 1:
-            draft.notes.append("each rank's piece of the model is listed under its name; the pieces are not joined")
+            draft.notes.append(_NOT_JOINED)
         wanted = math.prod(number_in(lookup(draft.config, name)) or 1 for name in _DEGREES)
         if len(ranks) < wanted:
             detail = f"it was saved by {wanted:,} model-parallel ranks, and has the folders of {len(ranks):,}"
             remedy = "Wait if it is still being saved; otherwise gather the files of every node in this folder"
             draft.problems.append(Problem(DamagedError(probe.path, "missing_shard", detail, remedy)))
-        own = parse_name(probe.name).step
-        tracked = parse_name(tracked_save(probe.parent, MEGATRON_TRACKER) or "").step
-        if own is not None and tracked is not None and own > tracked:
-            draft.unfinished = f"{MEGATRON_TRACKER}, which is written last, names an older save"
-        return draft.finish()
+        draft.unfinished = why_unfinished(probe)
+        checkpoint = draft.finish()
+        return _Ranks(**vars(checkpoint)) if len(ranks) > 1 else checkpoint
 
 
 def _ranks(folder: Probe) -> list[str]:
