@@ -16,10 +16,23 @@ def transform_options(command: Command) -> Command:
     """Passes `transform`."""
 
     def wrapper(
-        dtype: Any, keep_dtype: Any, on_overflow: Any, densify: bool, tie: Any, transpose: Any, **rest: Any
+        dtype: Any,
+        keep_dtype: Any,
+        on_overflow: Any,
+        densify: bool,
+        dequantize: bool,
+        tie: Any,
+        transpose: Any,
+        **rest: Any,
     ) -> Any:
         transform = Transform(
-            densify=densify, transpose=transpose, tie=tie, dtype=dtype, keep_dtype=keep_dtype, on_overflow=on_overflow
+            densify=densify,
+            dequantize=dequantize,
+            transpose=transpose,
+            tie=tie,
+            dtype=dtype,
+            keep_dtype=keep_dtype,
+            on_overflow=on_overflow,
         )
         return command(transform=transform, **rest)
 
@@ -31,6 +44,7 @@ def transform_options(command: Command) -> Command:
         click.option("--dtype", metavar="T", help="Cast floats to this type, such as bfloat16 or float16."),
         click.option("--keep-dtype", multiple=True, metavar="GLOB", help="Do not cast what matches (repeatable)."),
         click.option("--on-overflow", type=click.Choice(get_args(Overflow)), default="refuse", help=overflow_help),
+        click.option("--dequantize", is_flag=True, help="Write quantized weights as the floats that they stand for."),
         click.option("--densify", is_flag=True, help="Turn sparse and quantized tensors into plain ones."),
         click.option("--tie", multiple=True, type=Pair(), metavar="NEW=EXISTING", help=tie_help),
         click.option("--transpose", multiple=True, metavar="GLOB", help="Transpose what matches (repeatable)."),

@@ -12,6 +12,9 @@ atol_option = click.option(
 rtol_option = click.option(
     "--rtol", type=float, default=0.0, metavar="X", help="The relative tolerance. Both default to 0."
 )
+max_rel_l2_option = click.option(
+    "--max-rel-l2", type=float, metavar="X", help="A tensor is close if |A - B| / |A| is at most X, such as 0.1."
+)
 allow_option = click.option(
     "--allow", multiple=True, callback=comma_separated, metavar="rename,cast", help="Accept other names or dtypes."
 )

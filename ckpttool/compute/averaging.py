@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ckpttool.compute.cast import Cast, cast_tensor
+from ckpttool.compute.cast import cast_tensor, unrounded
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.limits import MIB
@@ -63,15 +63,10 @@ class Mean(Source):
 def mean_of(tensors: Sequence[Tensor], weights: Sequence[float], like: Tensor) -> Tensor:
     """The mean of float or complex tensors of one shape, with the name and dtype of `like`."""
     # A weight of zero leaves its tensor out, where multiplying would let a NaN or an Inf through.
-    terms = tuple((t.source, t.dtype, w) for t, w in zip(tensors, weights, strict=True) if t.source and w)
+    terms = tuple(
+        (t.source, t.dtype, w) for t, w in zip(map(unrounded, tensors), weights, strict=True) if t.source and w
+    )
     if like.dtype.category == "complex":
         return replace(like, source=Mean(terms, like.dtype))
     exact = replace(like, dtype=DType.FLOAT64, source=Mean(terms, DType.FLOAT64))
     return cast_tensor(exact, like.dtype, on_overflow="refuse")
-
-
-def unrounded(tensor: Tensor) -> Tensor:
-    """A mean as float64, so that casting it does not round twice. Any other tensor as it is."""
-    if isinstance(tensor.source, Cast) and isinstance(tensor.source.stored, Mean):
-        return replace(tensor, dtype=DType.FLOAT64, source=tensor.source.stored)
-    return tensor

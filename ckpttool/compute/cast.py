@@ -62,6 +62,13 @@ def cast_tensor(tensor: Tensor, dtype: DType, *, on_overflow: Overflow = "inf") 
     return replace(tensor, dtype=dtype, source=Cast(tensor.source, tensor.dtype, dtype, on_overflow), layout="dense")
 
 
+def unrounded(tensor: Tensor) -> Tensor:
+    """A computed tensor, such as a mean, before it was rounded, so that a cast does not round it twice."""
+    if isinstance(tensor.source, Cast):
+        return replace(tensor, dtype=tensor.source.source, source=tensor.source.stored)
+    return tensor
+
+
 def can_overflow(source: DType, target: DType) -> bool:
     return LARGEST[source] > LARGEST[target]
 

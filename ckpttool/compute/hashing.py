@@ -10,7 +10,7 @@ from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor, untied
-from ckpttool.sources.quantized import dequantized
+from ckpttool.sources.blocks import as_elements
 from ckpttool.sources.strided import Strided
 
 _LARGEST_CHUNK_BYTES = 100 * MIB
@@ -33,7 +33,9 @@ def _in_large_chunks(tensor: Tensor) -> Tensor:
 def hash_tensors(tensors: Sequence[Tensor], resources: Resources) -> list[str | None]:
     """Each tensor's SHA-256, or None where it has no data. Tied tensors are read once."""
     distinct = untied(tensor for tensor in tensors if tensor.has_data)
-    results = map_spans(_digest, [Row((_in_large_chunks(t),)) for t in distinct], resources, "hashing", whole=True)
+    results = map_spans(
+        _digest, [Row((_in_large_chunks(as_elements(t)),)) for t in distinct], resources, "hashing", whole=True
+    )
     digests = {distinct[index].memory or distinct[index]: digest for index, digest in results}
     return [digests.get(tensor.memory or tensor) for tensor in tensors]
 
@@ -44,8 +46,8 @@ def fingerprint(tensors: Sequence[Tensor], digests: Sequence[str | None], resour
     if not model or any(digest is None for _, digest in model.values()):
         return None
     # A quantized tensor's integers say nothing without their scales, so the values that they stand for count too.
-    quantized = [tensor for tensor, _ in model.values() if tensor.layout == "quantized"]
-    values = dict(zip(quantized, hash_tensors([dequantized(t) for t in quantized], resources), strict=True))
+    quantized = [tensor for tensor, _ in model.values() if tensor.layout == "quantized" and tensor.dtype.block == 1]
+    values = dict(zip(quantized, hash_tensors([t.dequantized() for t in quantized], resources), strict=True))
     total = hashlib.sha256()
     for name in sorted(model):  # By code point, which is also the order of the UTF-8 bytes.
         tensor, digest = model[name]

@@ -13,7 +13,6 @@ from ckpttool.model.numbers import decode
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
 from ckpttool.sources.dense import in_stored_order
-from ckpttool.sources.quantized import dequantized
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -136,8 +135,9 @@ def _count_bins(span: Span) -> list[int]:
 
 def describe(groups: Sequence[Sequence[Tensor]], resources: Resources) -> list[Statistics | None]:
     """The statistics of each group of tensors taken together. None where there are no values, or only raw bits."""
+    groups = [[tensor.dequantized() for tensor in group] for group in groups]
     readable = [all(t.has_data and t.dtype.category != "bits" for t in group) for group in groups]
-    members = [(index, dequantized(t)) for index, group in enumerate(groups) if readable[index] for t in group]
+    members = [(index, t) for index, group in enumerate(groups) if readable[index] for t in group]
     totals = [Statistics() for _ in groups]
     for row, part in map_spans(
         _summarise, [Row(in_stored_order(tensor)) for _, tensor in members], resources, "measuring"

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
-from ckpttool.compute.averaging import unrounded
-from ckpttool.compute.cast import Cast, Overflow, Overflowed, cast_tensor
+from ckpttool.compute.cast import Cast, Overflow, Overflowed, cast_tensor, unrounded
 from ckpttool.compute.selection import matches
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.model.blob import Blob
@@ -18,7 +17,6 @@ from ckpttool.model.phrases import some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Source, Tensor
 from ckpttool.sources.dense import view
-from ckpttool.sources.quantized import dequantized
 from ckpttool.sources.strided import Strided
 
 _SHORT_NAMES = {
@@ -33,6 +31,7 @@ class Transform:
     """Changes to values and shapes, applied after selection and renaming, in the order of these fields."""
 
     densify: bool = False  # Sparse and quantized tensors become plain ones.
+    dequantize: bool = False  # Only the quantized ones do.
     transpose: Sequence[str] = ()  # Globs of the matrices to transpose.
     tie: Sequence[tuple[str, str]] = ()  # Each a new name, and the existing tensor that it is to share.
     dtype: str | None = None  # The float type to cast floats to.
@@ -52,6 +51,10 @@ class Transform:
         elif self.keep_dtype:
             raise usage("--keep-dtype names exceptions to a cast, and there is no cast", "Add --dtype")
 
+    @property
+    def decodes(self) -> bool:
+        return self.densify or self.dequantize
+
 
 NO_TRANSFORM = Transform()
 
@@ -66,21 +69,32 @@ def _float_type(text: str) -> DType:
 
 
 def transform_tensors(
-    tensors: Sequence[Tensor], former_names: Sequence[str], transform: Transform, path: Path, max_memory: int
+    tensors: Sequence[Tensor],
+    former_names: Sequence[str],
+    transform: Transform,
+    path: Path,
+    max_memory: int,
+    parts: Collection[Hashable] = (),
 ) -> list[Tensor]:
-    """The tensors in the same order, followed by the new names of ties. `former_names` are those before renaming."""
+    """The tensors in the same order, followed by the new names of ties. `former_names` are those before renaming.
+
+    `parts` is the memory of the codes and scales of quantized weights, which are neither cast nor transposed.
+    """
     result = [densified(tensor) if transform.densify else tensor for tensor in tensors]
     named = _matching(result, former_names, transform.transpose, "--transpose", path)
     if named and not any(len(result[index].shape) > 1 for index in named):
         raise RefusedError(path, "no_match", "--transpose matches no matrix", _SEE_NAMES)
     for index in named:
+        if result[index].memory in parts:
+            detail = f"--transpose matches {result[index].name}, which is part of a quantized weight"
+            raise RefusedError(path, "cannot_transpose", detail, "Add --dequantize, or narrow the glob")
         result[index] = _transposed(result[index], path, max_memory)
     for new, existing in transform.tie:
         result.append(_tied(result, former_names, new, existing, path))
     if transform.dtype is None:
         return result
     kept = [result[index] for index in _matching(result, former_names, transform.keep_dtype, "--keep-dtype", path)]
-    exempt = {tensor.memory or tensor for tensor in kept}  # One name exempts all that are tied to it.
+    exempt = {*parts, *(tensor.memory or tensor for tensor in kept)}  # One name exempts all that are tied to it.
     dtype = BY_NAME[transform.dtype]
     return [t if (t.memory or t) in exempt else _cast(t, dtype, transform.on_overflow, path) for t in result]
 
@@ -88,7 +102,7 @@ def transform_tensors(
 def densified(tensor: Tensor) -> Tensor:
     if tensor.layout.startswith("sparse"):
         return replace(tensor, layout="dense")
-    return dequantized(tensor)
+    return tensor.dequantized()
 
 
 def _matching(
@@ -203,12 +217,14 @@ def _overflows(span: Span) -> bool:
     return False
 
 
-def overflow_error(tensors: Sequence[Tensor], path: Path, resources: Resources) -> RefusedError:
+def overflow_error(tensors: Sequence[Tensor], path: Path, resources: Resources) -> RefusedError | None:
     """Names every tensor that a cast refuses. It reads them all, so it is called only once one has been met."""
     guarded = [t for t in tensors if isinstance(t.source, Cast) and t.source.on_overflow == "refuse"]
     results = map_spans(_overflows, [Row((tensor,)) for tensor in guarded], resources, "finding overflow")
     found = list(dict.fromkeys(guarded[index] for index, overflows in results if overflows))
+    if not found:
+        return None
     names = some([tensor.name for tensor in found], 12)
-    detail = f"values too large for {(found or guarded)[0].dtype} are in {names}"
+    detail = f"values too large for {found[0].dtype} are in {names}"
     remedy = "Exempt them with --keep-dtype GLOB, choose a wider --dtype, or pass --on-overflow clamp or inf"
     return RefusedError(path, "overflow", detail, remedy)

@@ -16,6 +16,7 @@ from ckpttool.model.numbers import decode
 
 Role = Literal["model", "ema", "optimizer", "scheduler", "rng", "other"]
 ROLES: tuple[Role, ...] = get_args(Role)
+MODEL: tuple[Role, ...] = ("model",)
 Layout = Literal[
     "dense", "quantized", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "meta", "opaque"
 ]
@@ -103,7 +104,12 @@ class Tensor:
     @property
     def scheme(self) -> str | None:
         """The quantization that its values are stored in, such as "Q4_K"."""
-        return self.source.scheme if self.source else (self.attributes or {}).get("scheme")
+        return (self.source.scheme if self.source else None) or (self.attributes or {}).get("scheme")
+
+    @property
+    def stored_as(self) -> str:
+        """Its dtype, or its scheme where the dtype does not say that it is quantized."""
+        return str(self.dtype) if self.dtype.category == "quantized" else self.scheme or str(self.dtype)
 
     def dequantized(self) -> Tensor:
         """A quantized tensor as the float32 values that it stands for. What cannot be decoded stays as it is."""

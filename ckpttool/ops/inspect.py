@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ckpttool.compute.renaming import wrappers_in
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
+from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import to_plain
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import ROLES, Role, Tensor, tied_groups, untied
 from ckpttool.ops.opening import load_checkpoint
+from ckpttool.ops.quantized_summary import QuantizedSummary, summarise
 from ckpttool.storage.files import PathLike, file_size
+from ckpttool.storage.outages import stops_at_outage
 
 if TYPE_CHECKING:
     from ckpttool.compute.statistics import Statistics
@@ -43,6 +46,8 @@ class Inspection:
     state: Any = None  # The tree as plain data, if it was asked for.
     has_statistics: bool = False
     has_hashes: bool = False
+    weights: tuple[Tensor, ...] = ()  # The selected model's, with one tensor for each quantized weight.
+    quantization: QuantizedSummary | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -60,6 +65,7 @@ class Inspection:
             "metrics": checkpoint.metrics,
             "config": checkpoint.config,
             "parameters": self.parameters,
+            "quantization": self.quantization and self.quantization.to_json(),
             "parts": checkpoint.parts,
             "bytes_by_role": self.bytes_by_role,
             "optimizers": [asdict(optimizer) for optimizer in checkpoint.optimizers],
@@ -95,6 +101,7 @@ class Inspection:
         return fields
 
 
+@stops_at_outage
 def inspect(
     path: PathLike | Checkpoint = ".",
     *,
@@ -102,35 +109,27 @@ def inspect(
     hash: bool = False,
     state: bool = False,
     folded: bool = False,
+    base: PathLike | Checkpoint | None = None,
+    merge_lora: bool = False,
     selection: Selection = DEFAULT_SELECTION,
     resources: Resources = DEFAULT_RESOURCES,
 ) -> Inspection:
     """Describe a checkpoint. Tensor values are read only for `stats` and `hash`.
 
     `state` adds the whole tree as plain data. `folded` groups the tensors of repeated layers, and then gives
-    statistics for each group instead of each tensor.
+    statistics for each group instead of each tensor. The statistics of a quantized weight are of its values, and are
+    given with its codes. A LoRA adapter is merged into `base`, or with `merge_lora` into the base that it names.
     """
-    checkpoint = path if isinstance(path, Checkpoint) else load_checkpoint(path, resources)
-    selected = select_tensors(checkpoint, selection, ROLES)
-    for problem in checkpoint.problems:
-        if problem.unreadable and set(problem.roles) & set(selected.roles):
-            raise problem.error
-    selected.require_matches(checkpoint)
-    tensors = selected.tensors
-    named = fold(tensors, lambda t: t.name, _kind) if folded else [(tensor.name, [tensor]) for tensor in tensors]
+    checkpoint = _opened(path, base, merge_lora, resources)
+    tensors, logical = _select(checkpoint, selection)
+    listed = logical if folded and not hash else tensors
+    named = fold(listed, lambda t: t.name, _kind) if folded else [(tensor.name, [tensor]) for tensor in listed]
 
-    statistics: list[Statistics | None] = [None] * len(named)
-    digests: dict[Tensor, str | None] = {}
-    fingerprint = None
-    if hash:
-        digests, fingerprint = _hashes(checkpoint, tensors, selection, resources)
-    if stats:  # Last, as the allocator keeps its threads' temporaries, and a hash may need the room.
-        from ckpttool.compute.statistics import describe
+    digests, fingerprint = _hashes(checkpoint, tensors, selection, resources) if hash else ({}, None)
+    # Last, as the allocator keeps its threads' temporaries, and a hash may need the room.
+    statistics = _statistics(checkpoint, [members for _, members in named], resources) if stats else [None] * len(named)
 
-        statistics = describe([members for _, members in named], resources)
-
-    model = [tensor for tensor in tensors if tensor.role == "model"]
-    distinct = untied(tensors)
+    model = [tensor for tensor in logical if tensor.role == "model"]
     return Inspection(
         checkpoint,
         tuple(
@@ -138,15 +137,64 @@ def inspect(
             for (name, members), measured in zip(named, statistics, strict=True)
         ),
         sum(file_size(file) for file in checkpoint.files if file.exists()),
-        sum(tensor.numel for tensor in distinct if tensor.role == "model"),
-        _bytes_by_role(distinct),
+        sum(tensor.numel for tensor in untied(model)),
+        _bytes_by_role(untied(tensors)),
         tuple(tuple(tensor.name for tensor in group) for group in tied_groups(model)),
         wrappers_in(tensor.name for tensor in model),
         fingerprint,
         to_plain(checkpoint.state) if state else None,
         stats,
         hash,
+        tuple(model),
+        summarise(model, checkpoint.quantization),
     )
+
+
+def _opened(
+    path: PathLike | Checkpoint, base: PathLike | Checkpoint | None, merge_lora: bool, resources: Resources
+) -> Checkpoint:
+    checkpoint = path if isinstance(path, Checkpoint) else load_checkpoint(path, resources)
+    if base is not None or merge_lora:
+        from ckpttool.ops.logical import merged_or_itself
+
+        return merged_or_itself(checkpoint, base, merge_lora, resources)
+    if errors := checkpoint.quantization.errors:
+        text = f"{errors[0].detail}, so its codes and scales are counted as they are stored"
+        return replace(checkpoint, notes=(*checkpoint.notes, Note(errors[0].cause, text)))
+    return checkpoint
+
+
+def _select(checkpoint: Checkpoint, selection: Selection) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """The stored tensors, and the logical ones. A glob may name a quantized weight, or any of its parts."""
+    selected, quantization = select_tensors(checkpoint, selection, ROLES), checkpoint.quantization
+    for problem in checkpoint.problems:
+        if problem.unreadable and set(problem.roles) & set(selected.roles):
+            raise problem.error
+    if not quantization.weights:
+        selected.require_matches(checkpoint)
+        return selected.tensors, selected.tensors
+    logical = select_tensors(replace(checkpoint, tensors=quantization.grouped(checkpoint.tensors)), selection, ROLES)
+    if set(selected.unmatched) & set(logical.unmatched):
+        selected.require_matches(checkpoint)
+    if selected.unmatched:  # It is the name of a weight that no stored tensor has.
+        chosen = {tensor.source for tensor in logical.tensors}
+        parts = {part.source for each in quantization.weights if each.values.source in chosen for part in each.parts}
+        parts.update(tensor.source for tensor in selected.tensors)
+        everything = select_tensors(checkpoint, replace(selection, select=()), ROLES)
+        return tuple(tensor for tensor in everything.tensors if tensor.source in parts), logical.tensors
+    return selected.tensors, selected.tensors if logical.unmatched else logical.tensors
+
+
+def _statistics(
+    checkpoint: Checkpoint, groups: Sequence[Sequence[Tensor]], resources: Resources
+) -> Sequence[Statistics | None]:
+    """A weight's codes stand for its values, and its other parts for none."""
+    from ckpttool.compute.statistics import describe
+
+    quantization = checkpoint.quantization
+    meant = {part.memory: replace(part, source=None) for part in quantization.parts}
+    meant |= {weight.parts[0].memory: weight.values for weight in quantization.weights}
+    return describe([[meant.get(tensor.memory, tensor) for tensor in group] for group in groups], resources)
 
 
 def _hashes(
@@ -165,7 +213,7 @@ def _hashes(
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.role, tensor.dtype, tensor.shape, tensor.layout
+    return tensor.role, tensor.stored_as, tensor.shape, tensor.layout
 
 
 def _bytes_by_role(tensors: list[Tensor]) -> dict[Role, int]:

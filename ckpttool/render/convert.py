@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ckpttool.model.folding import fold
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
 from ckpttool.ops.convert.operation import Conversion
 from ckpttool.render import units
@@ -14,6 +15,7 @@ from ckpttool.render.screen import Screen, Styled, Table
 _INDENT = 10
 _MOST_OBJECTS = 12
 _LONGEST_NAME = 70
+_BY_FLAG = {"include": "", "target": ""}
 _OUTCOMES = {
     "plain": "now plain data, so that loading runs no code (--keep-objects keeps them)",
     "kept": "kept as they were",
@@ -45,12 +47,16 @@ def conversion_notes(result: Conversion) -> list[str]:
         f"warning: the output pickles {some(classes, 4)}, so loading it needs weights_only=False and runs "
         "the code that they name"
     )
-    return [*result.notes, *[warning] * bool(classes)]
+    return [*result.notes, *[Note("pickled_objects", warning)] * bool(classes)]
 
 
 def _details(result: Conversion) -> Iterator[tuple[str, str]]:
     sources = [str(path) for path in result.sources]
     yield "from" if len(sources) == 1 else "mean of", some(sources, 10)
+    if result.base:
+        yield "base", str(result.base)
+    if result.dequantized:
+        yield "decoded", some(result.dequantized, 6)
     if result.cast:
         dtypes = Counter(str(tensor.dtype) for tensor in result.tensors).most_common()
         now = ", ".join(f"{count:,} {dtype}" for dtype, count in dtypes)
@@ -85,7 +91,7 @@ def _omissions(result: Conversion) -> Iterator[str]:
         own = [each for each in tensors if (each.role, each.reason) == (role, reason)]
         text = f"{plural(len(own), f'{role} tensor')} ({units.size(sum(each.bytes for each in own))})"
         names = f": {some(list(dict.fromkeys(_brief(each.name) for each in own)), 3)}"
-        yield text + (f", by --{reason}{names}" if reason != "include" else names if role == "other" else "")
+        yield text + (_BY_FLAG.get(reason, f", by --{reason}") + names * (reason != "include" or role == "other"))
     for kind in ("value", "file"):
         if listed := [each.name for each in result.omitted if each.kind == kind]:
             yield f"the {kind}{'s' * (len(listed) > 1)} {some(listed, 8)}"

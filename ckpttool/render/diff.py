@@ -114,8 +114,8 @@ def _tables(diff: Diff, top: int | None, everything: bool, block: str) -> list[_
 
     def is_explained(entry: TensorDiff) -> bool:
         """The summary says all that there is to say of it."""
-        plain = entry.status == "same" or (entry.status == "renamed" and entry.matched_by == "prefix")
-        return plain or (entry.status == "cast" and diff.verdict == "equivalent")
+        plain = entry.status == "same" or (entry.status == "renamed" and entry.matched_by != "value")
+        return plain or (entry.status == "cast" and (diff.verdict == "equivalent" or entry.matched_by == "convention"))
 
     roles = any(entry.role != "model" for entry in diff.tensors)
     changes = [entry for entry in diff.tensors if is_measured(entry)]
@@ -172,8 +172,8 @@ def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> tuple[str, Styl
     if alarms := [f"{count:,} new {kind}" for count, kind in counts if count]:
         return ", ".join(alarms), "bad"
     remarks = ["close"] if worst.status == "close" else []
-    if worst.a and worst.b and worst.a.dtype is not worst.b.dtype:
-        remarks.append(f"{worst.a.dtype} -> {worst.b.dtype}")
+    if worst.a and worst.b and worst.a.stored_as != worst.b.stored_as:
+        remarks.append(f"{worst.a.stored_as} -> {worst.b.stored_as}")
     return ", ".join(remarks), "dim"
 
 
@@ -203,14 +203,14 @@ def _others(entries: Sequence[TensorDiff], everything: bool, roles: bool) -> _Pa
 def _detail(entry: TensorDiff, names: bool = True) -> str:
     a, b = entry.a, entry.b
     if a is None or b is None:
-        return " ".join(f"{tensor.dtype} {units.shape(tensor.shape)}" for tensor in (a, b) if tensor)
+        return " ".join(f"{tensor.stored_as} {units.shape(tensor.shape)}" for tensor in (a, b) if tensor)
     details = []
     if names and entry.matched_by != "name":
         details.append(
             f"tied to {b.name if a.name == entry.name else a.name}" if entry.matched_by == "tie" else f"-> {b.name}"
         )
-    if a.dtype is not b.dtype:
-        details.append(f"{a.dtype} -> {b.dtype}")
+    if a.stored_as != b.stored_as:
+        details.append(f"{a.stored_as} -> {b.stored_as}")
     if a.shape != b.shape:
         details.append(f"{units.shape(a.shape)} -> {units.shape(b.shape)}")
         if entry.compared:

@@ -15,6 +15,7 @@ from ckpttool.model.folding import fold
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.ops.inspect import Inspection, TensorGroup
+from ckpttool.ops.quantized_summary import QuantizedSummary
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
 
@@ -26,6 +27,15 @@ _MAIN_CONFIG = (
     "num_hidden_layers", "n_layer", "n_layers", "num_layers", "hidden_size", "n_embd", "d_model", "dim",
     "num_attention_heads", "n_head", "n_heads", "num_heads", "vocab_size", "lr", "learning_rate", "batch_size",
 )  # fmt: skip
+# The same for a config of dotted keys.
+_MAIN_KEYS = (
+    "general.architecture",
+    "general.name",
+    ".block_count",
+    ".embedding_length",
+    ".head_count",
+    ".context_length",
+)
 # Every torch file names these, so they say nothing about this one.
 _TENSOR_PLUMBING = ("torch._utils._rebuild_", "collections.OrderedDict", "_codecs.encode")
 
@@ -50,13 +60,15 @@ def show_inspection(screen: Screen, inspection: Inspection, everything: bool = F
 
 def _header(inspection: Inspection, most: int) -> Iterator[tuple[str, str]]:
     checkpoint = inspection.checkpoint
-    model = [tensor for tensor in inspection.tensors if tensor.role == "model"]
+    model = inspection.weights
     if model:
         short = f"{units.count(inspection.parameters)} ({inspection.parameters:,})"
         total = short if inspection.parameters >= 1000 else str(inspection.parameters)
         yield "parameters", f"{total} in {plural(len(model), 'tensor')}, {_dtypes(model)}"
     else:
         yield "parameters", "none: no model weights" + (" are selected" if checkpoint.parameters else " were found")
+    if inspection.quantization:
+        yield from _quantization(inspection.quantization, most)
     yield "models", some(checkpoint.parts, 2 * most)
     yield "progress", ", ".join(_counters(checkpoint))
     yield "metrics", some([f"{k}={units.number(v)}" for k, v in checkpoint.metrics.items()], most)
@@ -69,10 +81,20 @@ def _header(inspection: Inspection, most: int) -> Iterator[tuple[str, str]]:
         yield "fingerprint", inspection.fingerprint or "none: it needs the values of all of a model's tensors"
 
 
+def _quantization(summary: QuantizedSummary, most: int) -> Iterator[tuple[str, str]]:
+    text = f"{plural(len(summary.weights), 'weight')} in {some(list(summary.schemes), most)}"
+    if summary.bits_per_weight and summary.bits_overall:
+        text += (
+            f": {summary.bits_per_weight:.3g} bits a weight with the scales, {summary.bits_overall:.3g} over the model"
+        )
+    yield "quantized", text
+    yield "left plain", some([name for name, _ in fold(summary.plain, str)], most) or "no matrix"
+
+
 def _dtypes(model: Sequence[Tensor]) -> str:
     counts: Counter[str] = Counter()
     for tensor in untied(model):
-        counts[tensor.dtype] += tensor.numel
+        counts[tensor.stored_as] += tensor.numel
     if len(counts) == 1:
         return str(next(iter(counts)))
     return some([f"{dtype} {units.count(count)}" for dtype, count in counts.most_common()], 4)
@@ -86,7 +108,7 @@ def _counters(checkpoint: Checkpoint) -> Iterator[str]:
 
 def _config(config: Mapping[str, Any], most: int) -> str:
     simple = [key for key, value in config.items() if isinstance(value, (str, int, float)) and len(str(value)) <= 50]
-    main = [key for key in _MAIN_CONFIG if key in simple]
+    main = [key for key in _MAIN_CONFIG if key in simple] or [key for key in simple if str(key).endswith(_MAIN_KEYS)]
     keys = main if len(main) > 3 and most < 100 else [*main, *(k for k in simple if k not in main and k[:1] != "_")]
     shown = [f"{key}={config[key]}" for key in keys[:most]]
     rest = len(config) - len(shown)
@@ -169,7 +191,7 @@ def _show_groups(screen: Screen, inspection: Inspection, groups: Sequence[Tensor
     rows = []
     for group in groups:
         first = group.tensors[0]
-        dtype, shape, elements = described(first.dtype, first.layout, first.shape, len(group.tensors))
+        dtype, shape, elements = described(first.stored_as, first.layout, first.shape, len(group.tensors))
         row = [first.role if roles else "", group.name or '""', dtype, shape]
         row += _statistics(screen, group) if inspection.has_statistics else [elements]
         if hashes:

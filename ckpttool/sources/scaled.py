@@ -134,7 +134,8 @@ class Scaled(Decoded):
         matrix, row = np.divmod(np.arange(first, first + count), height)
         wanted = matrix * -(-height // block[0]) + row // block[0]
         low, high = int(wanted[0]), int(wanted[-1])
-        return read_floats(grid, low * across, np.empty((high - low + 1, across), "<f4")).take(wanted - low, axis=0)
+        rows: Array = read_floats(grid, low * across, np.empty((high - low + 1, across), "<f4"))[wanted - low]
+        return rows
 
 
 def spread(values: Array, grid: Array, group: int, column_groups: Tensor | None = None) -> tuple[Array, Array, Array]:

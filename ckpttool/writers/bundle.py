@@ -56,6 +56,9 @@ class Bundle:
     source_files: tuple[Path, ...] = ()
     part: str | None = None  # The model that was picked from several.
     cast_to: DType | None = None
+    base: Path | None = None  # The model that the source, an adapter, was merged into. It has the config.
+    config_changes: Mapping[str, Any] = field(default_factory=dict)
+    dequantized: bool = False  # No config may then call the weights quantized.
 
     @property
     def weights(self) -> list[Tensor]:

@@ -13,9 +13,10 @@ from ckpttool.compute.renaming import wrappers_in
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.containers.tree_json import tensor_leaves
 from ckpttool.model.errors import CheckpointError, RefusedError, usage
+from ckpttool.model.notes import Note
 from ckpttool.model.tensor import Tensor, tied_groups, untied
 from ckpttool.model.tree import PickledObject, children, key_text
-from ckpttool.storage.files import as_path, exists, files_under, is_dir, lexists, list_folder
+from ckpttool.storage.files import as_path, exists, files_under, is_dir, is_same_file, lexists, list_folder
 from ckpttool.writers import hf_side_files
 from ckpttool.writers.bundle import Bundle, ForeignObject, Omission, Packaging, cannot_hold
 from ckpttool.writers.hf_side_files import PIPELINE_INDEX, Sides
@@ -55,6 +56,8 @@ class _Folder:
     omitted: list[Omission] = field(default_factory=list)
 
     def add_model(self, weights: Sequence[Tensor], sides: Sides, prefix: str = "") -> None:
+        if self.bundle.dequantized:
+            hf_side_files.drop_quantization(sides)
         self.files += hf_side_files.side_plans(sides, prefix, self.destination, self.bundle.cast_to)
         self.skipped += sides.skipped
         stored = list(weights) if self.packaging.tied == "all" else _without_tied_heads(weights, sides.config)
@@ -148,11 +151,11 @@ def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
             output.add_training_state()
         output.add_model(bundle.weights, hf_side_files.find_sides(bundle, packaging))
         if parts := bundle.facts.get("parts"):
-            notes.append(f"the source has several models ({', '.join(parts)}); pick one with --part")
+            text = f"the source has several models ({', '.join(parts)}); pick one with --part"
+            notes.append(Note("several_models", text))
     if wrappers := wrappers_in(tensor.name for tensor in bundle.weights):
-        notes.append(
-            f"from_pretrained will not find the names that have {' and '.join(wrappers)} in them; add --unwrap"
-        )
+        text = f"from_pretrained will not find the names that have {' and '.join(wrappers)} in them; add --unwrap"
+        notes.append(Note("wrapped_names", text))
     unread = [path for path in output.skipped if path not in bundle.source_files and path != destination]
     omitted = [Omission("other", path.name, "target", kind="file") for path in unread]
     return Plan(
@@ -160,8 +163,7 @@ def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
         folder=destination,
         files=output.files,
         remove=output.remove,
-        omitted=output.omitted
-        + ([] if folder is not None and hf_side_files.is_same_file(folder, destination) else omitted),
+        omitted=output.omitted + ([] if folder is not None and is_same_file(folder, destination) else omitted),
         objects=output.objects,
         notes=notes,
     )

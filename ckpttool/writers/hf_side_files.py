@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ckpttool.adapters.lora.adapter import has_lora_layers
+from ckpttool.adapters.quantized.settings import SETTINGS_FILES, SETTINGS_KEYS, settings_in, without_settings
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError
-from ckpttool.storage.files import as_path, files_under, is_dir, is_folder, is_remote, lexists, list_folder, open_file
+from ckpttool.storage.files import (
+    as_path,
+    files_under,
+    is_dir,
+    is_folder,
+    is_same_file,
+    lexists,
+    list_folder,
+    open_file,
+)
 from ckpttool.writers.bundle import Bundle, Packaging
 from ckpttool.writers.plan import FilePlan, copied_file
 
@@ -25,15 +35,25 @@ _NOT_A_SIDE_FILE = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|pkl|h5|msgpack|onnx|onnx_data|gguf|ot|tflite|distcp|metadata)|.*\.index(\.[\w-]+)?\.json"
     r"|trainer_state\.json|latest|zero_to_fp32\.py|events\.out\.tfevents.*"
 )
+_VOCABULARY_FILE = re.compile(r"tokenizer\.json|tekken\.json|.*\.(model|tiktoken)|vocab\.(json|txt)")
+_TOKENIZER_FILE = re.compile(
+    rf"{_VOCABULARY_FILE.pattern}|(tokenizer_config|special_tokens_map|added_tokens)\.json|merges\.txt"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/.*"
+)
+_USAGE_FILE = re.compile(r"(generation|\w*processor)_config\.json")
 _CONFIG_DTYPES = (DType.FLOAT64, DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)  # What a model can be built in.
 
 
 @dataclass
 class Sides:
     config: dict[str, Any]
-    config_file: Path | None  # Where the config was read from.
+    config_file: Path | None  # Where the config was read from, unless it has been changed since.
     files: dict[str, Path] = field(default_factory=dict)  # By their names in the output.
     skipped: list[Path] = field(default_factory=list)
+
+    def change(self, config: dict[str, Any]) -> None:
+        if config != self.config:
+            self.config, self.config_file = config, None
 
     @property
     def config_name(self) -> str:
@@ -48,11 +68,15 @@ class Sides:
 
 def source_folder(bundle: Bundle) -> Path | None:
     """The folder whose side files are the source's: itself, its chosen part's, or that of a weights file."""
-    if is_dir(bundle.path):
-        part = bundle.path / bundle.part if bundle.part else None
-        return part if part and (bundle.path / PIPELINE_INDEX).exists() and part.is_dir() else bundle.path
-    has_config = any((bundle.path.parent / name).exists() for name in _CONFIGS)
-    return bundle.path.parent if has_config and _OWN_WEIGHTS.fullmatch(bundle.path.name) else None
+    return _folder_of(bundle.base or bundle.path, bundle.part)
+
+
+def _folder_of(path: Path, part_name: str | None = None) -> Path | None:
+    if is_dir(path):
+        part = path / part_name if part_name else None
+        return part if part and (path / PIPELINE_INDEX).exists() and part.is_dir() else path
+    has_config = any((path.parent / name).exists() for name in _CONFIGS)
+    return path.parent if has_config and _OWN_WEIGHTS.fullmatch(path.name) else None
 
 
 def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
@@ -66,10 +90,43 @@ def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
         detail = "there is no config.json for it, and from_pretrained needs one"
         raise RefusedError(folder or bundle.path, "no_config", detail, "Give the model's with --config FILE")
     sides = Sides(read_json_object(file) if file else dict(carried), file)
+    _require_same_kind(bundle, sides)
     # What lies in a folder of another kind is its framework's bookkeeping.
     if folder is not None and (config_in(folder) or any(map(_OWN_WEIGHTS.fullmatch, list_folder(folder).files))):
         add_side_files(sides, folder)
+    if bundle.base is not None and (adapter := _folder_of(bundle.path)):
+        _add_adapter_tokenizer(sides, adapter)
+    if not bundle.dequantized and settings_in(carried) and not settings_in(sides.config):
+        sides.change({**sides.config, **{key: carried[key] for key in SETTINGS_KEYS if key in carried}})
+    sides.change({**sides.config, **bundle.config_changes})
     return sides
+
+
+def _require_same_kind(bundle: Bundle, sides: Sides) -> None:
+    """Under a whole model's config, from_pretrained would find none of an adapter's names, and only warn."""
+    is_adapter = "peft_type" in (bundle.facts.get("config") or {}) or has_lora_layers(t.name for t in bundle.weights)
+    if is_adapter and "peft_type" not in sides.config:
+        detail = "it is an adapter, and under a whole model's config it would load as a random model"
+        remedy = "Merge it with --base MODEL or --merge-lora, or give its own adapter_config.json to keep it an adapter"
+        raise RefusedError(bundle.path, "adapter_not_merged", detail, remedy)
+    if bundle.base is not None and "peft_type" in sides.config:
+        detail = "the merged weights are a whole model, and this is an adapter's config"
+        raise RefusedError(sides.config_file, "config_mismatch", detail, "Leave out --config")
+
+
+def _add_adapter_tokenizer(sides: Sides, adapter: Path) -> None:
+    """Training may have added tokens or a chat template. Files of two tokenizers are never mixed."""
+    own = Sides({}, None)
+    add_side_files(own, adapter)
+    if any(map(_VOCABULARY_FILE.fullmatch, own.files)):
+        sides.files = {name: path for name, path in sides.files.items() if not _TOKENIZER_FILE.fullmatch(name)}
+    wanted = (name for name in own.files if _TOKENIZER_FILE.fullmatch(name) or _USAGE_FILE.fullmatch(name))
+    sides.files |= {name: own.files[name] for name in wanted}
+
+
+def drop_quantization(sides: Sides) -> None:
+    sides.change(without_settings(sides.config))
+    sides.files = {name: path for name, path in sides.files.items() if name not in SETTINGS_FILES}
 
 
 def config_in(folder: Path, prefer_adapter: bool = False) -> Path | None:
@@ -109,15 +166,6 @@ def side_plans(sides: Sides, prefix: str, destination: Path, cast_to: DType | No
 def copy_plans(files: Mapping[str, Path], destination: Path) -> list[FilePlan]:
     absent = {name: path for name, path in files.items() if not is_same_file(destination / name, path)}
     return [copied_file(name, open_file(path)) for name, path in absent.items()]
-
-
-def is_same_file(first: Path, second: Path) -> bool:
-    if is_remote(first) or is_remote(second):
-        return first == second
-    try:
-        return os.path.samefile(first, second)
-    except OSError:
-        return False
 
 
 def _is_utf8_json(path: Path) -> bool:

@@ -6,6 +6,7 @@ import click
 from click.core import ParameterSource
 
 from ckpttool.cli.convert_options import output_options, transform_options
+from ckpttool.cli.lora_options import lora_options
 from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import metric_option, metrics_file_option, mode_option, pattern_option, run_argument
@@ -33,6 +34,7 @@ _WITHOUT_OUT = {
 @metrics_file_option
 @click.option("--out", "-o", metavar="DST", help="Convert the winner to here; with several metrics, a folder.")
 @output_options
+@lora_options
 @selection_options
 @renaming_options
 @transform_options

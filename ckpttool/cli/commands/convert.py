@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from ckpttool.cli.convert_options import output_options, transform_options
+from ckpttool.cli.lora_options import lora_options
 from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.ops.convert.operation import convert
@@ -15,6 +16,7 @@ from ckpttool.render.convert import conversion_notes, show_conversion
 @click.argument("source", metavar="[SRC", default=".")
 @click.argument("destination", metavar="[DST]]", required=False)
 @output_options
+@lora_options
 @selection_options
 @renaming_options
 @transform_options
@@ -29,6 +31,8 @@ def command(source: str, destination: str | None, output: Output, **arguments: A
       ckpttool convert run@best release/ --to hf --config config.json
       ckpttool convert model.pt small.safetensors --unwrap --dtype bfloat16
       ckpttool convert my-model/ resharded/ --to hf --max-shard-size 2GB
+      ckpttool convert run@best ship/ --to hf --merge-lora --dtype bfloat16
+      ckpttool convert model-Q4_K_M.gguf plain/ --to hf --dequantize
       ckpttool convert last.pt last.safetensors --include all --verify
     """
     result = convert(source, destination, **arguments)

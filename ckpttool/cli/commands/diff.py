@@ -1,15 +1,14 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import click
 
-from ckpttool.cli.diff_options import allow_option, atol_option, rtol_option
+from ckpttool.cli.diff_options import allow_option, atol_option, max_rel_l2_option, rtol_option
+from ckpttool.cli.lora_options import lora_options
 from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
-from ckpttool.compute.renaming import Renaming
-from ckpttool.compute.selection import Selection
-from ckpttool.model.resources import Resources
 from ckpttool.ops.diff import diff
 from ckpttool.render.diff import DEFAULT_TOP, diff_markdown, show_diff
 
@@ -19,6 +18,7 @@ from ckpttool.render.diff import DEFAULT_TOP, diff_markdown, show_diff
 @click.argument("b")
 @atol_option
 @rtol_option
+@max_rel_l2_option
 @allow_option
 @click.option("--quick", is_flag=True, help="Stop at the first difference.")
 @click.option(
@@ -26,24 +26,11 @@ from ckpttool.render.diff import DEFAULT_TOP, diff_markdown, show_diff
 )
 @click.option("--all", "everything", is_flag=True, help="List every tensor and every other change, unfolded.")
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a CI summary or a pull request.")
+@lora_options
 @selection_options
 @renaming_options
 @common_options
-def command(
-    a: str,
-    b: str,
-    atol: float,
-    rtol: float,
-    allow: tuple[str, ...],
-    quick: bool,
-    top: int | None,
-    everything: bool,
-    markdown: bool,
-    selection: Selection,
-    renaming: Renaming,
-    output: Output,
-    resources: Resources,
-) -> int:
+def command(top: int | None, everything: bool, markdown: bool, output: Output, **arguments: Any) -> int:
     """Say whether checkpoints A and B hold the same weights, in any two formats, and what changed if not.
 
     Exits 0 if they are identical, close (within the tolerances) or equivalent in a way that --allow names, and 1 if
@@ -53,21 +40,12 @@ def command(
     Examples:
       ckpttool diff base/ finetuned/
       ckpttool diff model.pt exported/ --allow rename,cast
+      ckpttool diff original/ model-Q4_K_M.gguf --max-rel-l2 0.1 --allow rename,cast
       ckpttool diff run@1000 run@latest --select '*.mlp.*' --top 20
       ckpttool diff first.ckpt resumed.ckpt --include all --atol 1e-6 --quick
     """
     output.require_no_json(markdown)
-    result = diff(
-        a,
-        b,
-        atol=atol,
-        rtol=rtol,
-        allow=allow,
-        quick=quick,
-        selection=selection,
-        renaming=renaming,
-        resources=resources,
-    )
+    result = diff(**arguments)
     if markdown:
         output.markdown(diff_markdown(result, top, everything))
     else:

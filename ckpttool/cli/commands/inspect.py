@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from ckpttool.cli.lora_options import lora_options
 from ckpttool.cli.options import common_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
@@ -21,10 +22,19 @@ from ckpttool.storage.files import as_path
 @click.option("--all", "everything", is_flag=True, help="List every tensor, and the rest of the saved state.")
 @click.option("--stats", is_flag=True, help="Add min, max, mean, std, zeros, NaN, Inf and a histogram.")
 @click.option("--hash", "hashes", is_flag=True, help="Add SHA-256 hashes and the model's fingerprint.")
+@lora_options
 @selection_options
 @common_options
 def command(
-    path: str, everything: bool, stats: bool, hashes: bool, selection: Selection, output: Output, resources: Resources
+    path: str,
+    everything: bool,
+    stats: bool,
+    hashes: bool,
+    base: str | None,
+    merge_lora: bool,
+    selection: Selection,
+    output: Output,
+    resources: Resources,
 ) -> None:
     """Show what is in the checkpoint at PATH, on one screen. On a run folder, list its checkpoints.
 
@@ -36,13 +46,21 @@ def command(
     """
     target = load_target(path, resources)
     if isinstance(target, tuple):
-        if not target or stats or hashes or selection != DEFAULT_SELECTION:
+        if not target or stats or hashes or base is not None or merge_lora or selection != DEFAULT_SELECTION:
             raise is_a_run(as_path(path), target)
         _list_runs(as_path(path), target, everything, output)
         return
     folded = not (everything or output.as_json)
     result = inspect(
-        target, stats=stats, hash=hashes, state=everything, folded=folded, selection=selection, resources=resources
+        target,
+        stats=stats,
+        hash=hashes,
+        state=everything,
+        folded=folded,
+        base=base,
+        merge_lora=merge_lora,
+        selection=selection,
+        resources=resources,
     )
     output.result(result, partial(show_inspection, everything=everything))
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.diff_options import allow_option, atol_option, rtol_option
+from ckpttool.cli.diff_options import allow_option, atol_option, max_rel_l2_option, rtol_option
+from ckpttool.cli.lora_options import lora_options
 from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import metrics_file_option, mode_option, pattern_option
@@ -24,14 +25,16 @@ from ckpttool.render.report import show_report
 @metrics_file_option
 @atol_option
 @rtol_option
+@max_rel_l2_option
 @allow_option
+@lora_options
 @selection_options
 @renaming_options
 @common_options
 def command(output: Output, **arguments: Any) -> None:
     """Write one HTML file that works offline: on the run folder RUN, or on how checkpoint B differs from A.
 
-    Exits 0 once the page is written, whatever it says. --atol, --rtol and --allow are for A and B, as in diff.
+    Exits 0 once the page is written, whatever it says. The flags from --atol to --merge-lora are those of diff.
     Needs the extra ckpttool[report].
 
     \b

@@ -16,8 +16,8 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Source, Tensor
+from ckpttool.sources.blocks import as_elements
 from ckpttool.sources.dense import in_stored_order
-from ckpttool.sources.quantized import dequantized
 
 _ELEMENTS_AT_ONCE = 1 << 19
 _GLANCE_BYTES = 1 << 14
@@ -53,7 +53,8 @@ def compare(
         known = len(numbers)
         places.append(numbers.setdefault((a.memory or a, b.memory or b), known))
         if places[-1] == known:
-            rows += [Row(parts, known) for _, parts in in_bands(*in_stored_order(dequantized(a), dequantized(b)))]
+            values = (as_elements(each.dequantized()) for each in (a, b))
+            rows += [Row(parts, known) for _, parts in in_bands(*in_stored_order(*values))]
     found: list[Comparison | None] = [None] * len(numbers)
     numbers.clear()
     equal: list[tuple[Row, range]] = []

@@ -15,18 +15,22 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.history import Mode
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.tensor import MODEL, Tensor
 from ckpttool.ops import latest_best
 from ckpttool.ops.convert import paths as convert_paths
 from ckpttool.ops.convert.operation import Conversion, Job
+from ckpttool.ops.convert.quantized import dequantized_if_asked
 from ckpttool.ops.listing import find_runs
+from ckpttool.ops.logical import require_decoded
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path
+from ckpttool.storage.outages import stops_at_outage
 from ckpttool.writers.bundle import DEFAULT_PACKAGING, Packaging, Target
 
 _Weights = dict[tuple[str, str], Tensor]  # By role, and by name as it will be written.
 
 
+@stops_at_outage
 def average(
     sources: PathLike | Sequence[PathLike | Checkpoint],
     destination: PathLike,
@@ -61,7 +65,8 @@ def average(
     chosen = _choose(given, last, best, metric, mode, patterns, metrics_file, resources)
     shares = _shares(weights, len(chosen))
     notes = [] if dry_run else convert_paths.recover_around(path)
-    checkpoints = [each if isinstance(each, Checkpoint) else load_checkpoint(each, resources) for each in chosen]
+    stored = [each if isinstance(each, Checkpoint) else load_checkpoint(each, resources) for each in chosen]
+    checkpoints = [_plain(each, transform, packaging) for each in stored]
     newest = _newest(checkpoints) if last is None and best is None else checkpoints[-1]
     models = [_weights_of(checkpoint, selection, renaming, transform) for checkpoint in checkpoints]
     reference = models[next(index for index, each in enumerate(checkpoints) if each is newest)]
@@ -76,7 +81,7 @@ def average(
     dense = [densified(t) if transform.densify and t.role in ("model", "ema") else t for t in newest.tensors]
     tensors = tuple(means.get((t.where, t.source), t).placed(t.role, t.name, t.where) for t in dense)
     job = Job(path, target, selection, renaming, transform, packaging, force, verify, dry_run, resources)
-    return job.run(replace(newest, tensors=tensors, metrics={}), made_from=checkpoints, notes=notes)
+    return job.run(replace(newest, tensors=tensors, metrics={}), made_from=stored, notes=notes)
 
 
 def _choose(
@@ -123,6 +128,20 @@ def _newest(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
     return max(reversed(checkpoints), key=lambda each: [getattr(each, name) for name in counters])
 
 
+def _plain(checkpoint: Checkpoint, transform: Transform, packaging: Packaging) -> Checkpoint:
+    """The mean of codes under the mean of scales would be neither model, nor their mean."""
+    if not transform.decodes and checkpoint.quantization:
+        checkpoint.require_whole(MODEL)
+        checkpoint.quantization.require_decodable()
+        raise _quantized(checkpoint, checkpoint.quantization.weights[0].values)
+    return dequantized_if_asked(checkpoint, transform, packaging)
+
+
+def _quantized(checkpoint: Checkpoint, weight: Tensor) -> RefusedError:
+    detail = f"{weight.name} is quantized ({weight.scheme}), and codes cannot be averaged"
+    return RefusedError(checkpoint.path, "cannot_average", detail, "Add --dequantize to average the values")
+
+
 def _weights_of(checkpoint: Checkpoint, selection: Selection, renaming: Renaming, transform: Transform) -> _Weights:
     selected = select_tensors(with_packed_weights(checkpoint), selection)
     checkpoint.require_whole([role for role in selected.roles if role in ("model", "ema")])
@@ -134,6 +153,9 @@ def _weights_of(checkpoint: Checkpoint, selection: Selection, renaming: Renaming
             detail, remedy = f"{tensor.name} is packed in a quantized layer", "Average the models before quantizing"
             raise RefusedError(checkpoint.path, "cannot_average", detail, remedy)
         tensor = densified(tensor) if transform.densify else tensor
+        if tensor.layout == "quantized" and not transform.decodes:
+            raise _quantized(checkpoint, tensor)
+        require_decoded(checkpoint.path, [tensor])
         if tensor.layout != "dense" or tensor.dtype.category == "bits":
             can_densify = tensor.has_data and tensor.layout != "dense"
             detail = f"{tensor.name} is {tensor.layout} {tensor.dtype}, and cannot be averaged"

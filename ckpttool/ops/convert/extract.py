@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ckpttool.ops.convert.operation import Conversion, convert
 from ckpttool.ops.latest_best import Pick, Picks
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path
+from ckpttool.storage.outages import stops_at_outage
 from ckpttool.writers.bundle import Target
 from ckpttool.writers.emit import emit, require_room
 from ckpttool.writers.hf_side_files import config_in
@@ -34,6 +36,7 @@ class Extraction:
         return self.picks.to_json() | lists | {"dry_run": any(each.dry_run for each in self.conversions)}
 
 
+@stops_at_outage
 def extract(
     picks: Picks,
     destination: PathLike,
@@ -69,9 +72,9 @@ def extract(
 
     def write(checkpoint: Checkpoint, path: Path, target: Target, dry_run: bool) -> Conversion:
         result = convert(checkpoint, path, to=target, force=force, dry_run=dry_run, resources=resources, **options)
-        if target == "hf" or not checkpoint.config:
+        if target == "hf" or not result.config:
             return result
-        config = _config_plan(checkpoint, result.path)
+        config = _config_plan(result.config, result.path)
         convert_paths.protect_sources(config, checkpoint.files, "is only its config")
         if dry_run:
             require_room(config, force=force)
@@ -84,7 +87,7 @@ def extract(
     return Extraction(picks, planned if dry_run else tuple(write(*job, dry_run=False) for job in jobs))
 
 
-def _config_plan(checkpoint: Checkpoint, weights: Path) -> Plan:
+def _config_plan(config: Mapping[str, Any], weights: Path) -> Plan:
     name = f"{stem_of(weights.name)}.config.json"
-    text = json.dumps(checkpoint.config, indent=2, default=str) + "\n"
+    text = json.dumps(config, indent=2, default=str) + "\n"
     return Plan(path=weights.parent / name, folder=weights.parent, files=[copied_file(name, text.encode())])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,18 @@ from ckpttool.compute.transforms import NO_TRANSFORM, Transform, overflow_error,
 from ckpttool.containers.tree_json import unwritable
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import BY_NAME
-from ckpttool.model.errors import RefusedError
+from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Role, Tensor
 from ckpttool.ops.convert import paths as convert_paths
+from ckpttool.ops.convert import quantized
+from ckpttool.ops.convert.original import as_original
 from ckpttool.ops.convert.state import Shaper
+from ckpttool.ops.logical import Base, Merge, merge_adapter, schemes_of, translation_of
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path, require_writable
+from ckpttool.storage.outages import stops_at_outage
 from ckpttool.writers.bundle import DEFAULT_PACKAGING, Bundle, ForeignObject, Omission, Packaging, Target
 from ckpttool.writers.emit import emit, require_room
 from ckpttool.writers.plan import Plan
@@ -45,6 +50,9 @@ class Conversion:
     notes: tuple[str, ...] = ()
     verified: bool = False
     dry_run: bool = False
+    base: Path | None = None  # The model that the source, an adapter, was merged into.
+    dequantized: tuple[str, ...] = ()  # The schemes that were decoded.
+    config: Mapping[str, Any] | None = field(default=None, repr=False)  # Of the weights as they are written.
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -61,14 +69,19 @@ class Conversion:
             "notes": self.notes,
             "verified": self.verified,
             "dry_run": self.dry_run,
+            "base": self.base,
+            "dequantized": self.dequantized,
         }
 
 
+@stops_at_outage
 def convert(
     source: PathLike | Checkpoint = ".",
     destination: PathLike | None = None,
     *,
     to: Target | None = None,
+    base: Base = None,
+    merge_lora: bool = False,
     selection: Selection = DEFAULT_SELECTION,
     renaming: Renaming = NO_RENAMING,
     transform: Transform = NO_TRANSFORM,
@@ -83,6 +96,8 @@ def convert(
     `destination` defaults to a name beside the source, and `to` to what the destination's extension says. Nothing is
     replaced without `force`. `verify` reads the output back and compares every value before it is put in place.
     However the call ends, the destination is as it was or complete.
+
+    A LoRA adapter is merged into `base`, or with `merge_lora` into the base that it names.
     """
     path = None if destination is None else as_path(destination)
     target = convert_paths.choose_target(to, path)
@@ -94,7 +109,10 @@ def convert(
         path = convert_paths.default_destination(checkpoint.path, target, _is_whole(selection))
         notes = [] if dry_run else convert_paths.recover_around(path)
     job = Job(path, target, selection, renaming, transform, packaging, force, verify, dry_run, resources)
-    return job.run(checkpoint, notes=notes)
+    merge = merge_adapter(checkpoint, base, merge_lora, resources, may_dequantize=transform.decodes)
+    if merge is not None and (_is_whole(selection) or selection.ema):
+        raise usage("a merged model has only weights", "Leave out --include and --ema", checkpoint.path)
+    return job.run(merge.checkpoint if merge else checkpoint, merge=merge, notes=notes)
 
 
 def _is_whole(selection: Selection) -> bool:
@@ -117,34 +135,35 @@ class Job:
     dry_run: bool
     resources: Resources
 
-    def run(self, checkpoint: Checkpoint, *, made_from: Sequence[Checkpoint] = (), notes: Sequence[str]) -> Conversion:
+    def run(
+        self,
+        stored: Checkpoint,
+        *,
+        made_from: Sequence[Checkpoint] = (),
+        merge: Merge | None = None,
+        notes: Sequence[str],
+    ) -> Conversion:
         """`made_from` lists the sources of a checkpoint that was computed from several."""
         require_writable(self.destination)
         convert_paths.require_applicable(self.packaging, self.target)
-        if self.target != "torch" and not _is_whole(self.selection):  # Those carry packed weights where they lie.
-            checkpoint = with_packed_weights(checkpoint)
-        selected = select_tensors(checkpoint, self.selection)
-        checkpoint.require_whole(selected.roles)
-        selected.require_matches(checkpoint)
+        sources = made_from or [stored]
+        checkpoint, selected, remarks = self._select(stored)
+        decoded = self._decoded_schemes([merge.base] if merge else sources)
         try:
             bundle, omitted = self._bundle(checkpoint, selected)
+            bundle = replace(bundle, dequantized=bool(decoded))
+            if merge is not None:
+                bundle = replace(bundle, base=merge.base.path, config_changes=merge.config_changes)
             writer = importlib.import_module(f"ckpttool.writers.{self.target}")
             plan: Plan = writer.plan(bundle, self.destination, self.packaging)
         except RecursionError as error:
             raise unwritable("values that are nested too deeply to write") from error
         omitted += plan.omitted
         cast = sum(old.dtype is not new.dtype for old, new in zip(selected.tensors, bundle.tensors, strict=False))
-        sources = made_from or [checkpoint]
-        if loss := "is an average" if made_from else _loss(checkpoint, plan, omitted, cast):
+        computed = "is an average" if made_from else "is merged" if merge else "is dequantized" if decoded else None
+        if loss := computed or _loss(checkpoint, plan, omitted, cast):
             convert_paths.protect_sources(plan, (file for each in sources for file in each.files), loss)
-        if self.dry_run:
-            require_room(plan, force=self.force)
-        else:
-            try:
-                emit(plan, self.resources, force=self.force, verify=self.verify)
-            except Overflowed as error:
-                raise overflow_error(bundle.tensors, checkpoint.path, self.resources) from error
-        unfinished = [f"{each.path} is an unfinished save: {each.unfinished}" for each in sources if each.unfinished]
+        self._write(plan, bundle)
         return Conversion(
             sources=tuple(each.path for each in sources),
             path=plan.path,
@@ -156,16 +175,52 @@ class Job:
             objects=tuple(plan.objects),
             removed=tuple(plan.folder / name for name in plan.remove),
             cast=cast,
-            notes=(*notes, *unfinished, *checkpoint.notes, *plan.notes),
+            notes=(*notes, *_unfinished(sources), *checkpoint.notes, *remarks, *plan.notes),
             verified=self.verify and not self.dry_run,
             dry_run=self.dry_run,
+            base=bundle.base,
+            dequantized=decoded,
+            config=checkpoint.config,
         )
+
+    def _decoded_schemes(self, sources: Sequence[Checkpoint]) -> tuple[str, ...]:
+        schemes = (scheme for each in sources if self.transform.decodes for scheme in schemes_of(each))
+        return tuple(dict.fromkeys(schemes))
+
+    def _select(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Selected, list[Note]]:
+        """The checkpoint as it is to be written, the tensors that are chosen from it, and what to say of those."""
+        if self.transform.decodes:  # A lost shard is the cause, where the scales in it would only be missed.
+            checkpoint.require_whole(self.selection.roles(("model",)))
+        checkpoint = quantized.dequantized_if_asked(checkpoint, self.transform, self.packaging)
+        if self.target != "torch" and not _is_whole(self.selection):  # Those carry packed weights where they lie.
+            checkpoint = with_packed_weights(checkpoint)
+        selected = select_tensors(checkpoint, self.selection)
+        checkpoint.require_whole(selected.roles)
+        selected.require_matches(checkpoint)
+        quantized.require_no_blocks(checkpoint.path, selected.tensors, self.transform)
+        keeps_config = self.target == "hf" or _is_whole(self.selection)
+        notes = list(quantized.quantization_notes(checkpoint, selected.tensors, self.transform, keeps_config))
+        if self.target == "hf" and (translation := translation_of(checkpoint)):
+            return as_original(checkpoint, selected, translation, builds_config=self.packaging.config is None)
+        return checkpoint, selected, notes
+
+    def _write(self, plan: Plan, bundle: Bundle) -> None:
+        if self.dry_run:
+            require_room(plan, force=self.force)
+            return
+        try:
+            emit(plan, self.resources, force=self.force, verify=self.verify)
+        except Overflowed as error:
+            if every_tensor := overflow_error(bundle.tensors, bundle.path, self.resources):
+                raise every_tensor from error
+            raise
 
     def _bundle(self, checkpoint: Checkpoint, selected: Selected) -> tuple[Bundle, list[Omission]]:
         path, whole = checkpoint.path, _is_whole(self.selection)
         renamed = rename_tensors(selected.tensors, self.renaming, path)
         former = [tensor.name for tensor in selected.tensors]
-        tensors = transform_tensors(renamed, former, self.transform, path, self.resources.max_memory)
+        parts = quantized.protected_parts(checkpoint, self.transform)
+        tensors = transform_tensors(renamed, former, self.transform, path, self.resources.max_memory, parts)
         shaper = Shaper(checkpoint, tensors, self.selection, self.renaming)
         state = shaper.whole() if whole else shaper.flat(with_companions=self.target == "torch")
         if not tensors and not (whole and state):
@@ -185,6 +240,11 @@ class Job:
             cast_to=BY_NAME.get(self.transform.dtype or ""),
         )
         return bundle, omitted
+
+
+def _unfinished(sources: Sequence[Checkpoint]) -> list[Note]:
+    unfinished = (each for each in sources if each.unfinished)
+    return [Note("unfinished_save", f"{each.path} is an unfinished save: {each.unfinished}") for each in unfinished]
 
 
 def _facts(checkpoint: Checkpoint, roles: Sequence[Role], tensors: Sequence[Tensor]) -> dict[str, Any]:

@@ -15,9 +15,16 @@ from ckpttool.writers.bundle import Packaging, Target
 from ckpttool.writers.plan import Plan
 
 TARGETS: tuple[Target, ...] = get_args(Target)
-ENDINGS: dict[Target, str] = {"safetensors": ".safetensors", "torch": ".pt", "hf": "-hf", "nnabla": ".h5"}
+ENDINGS: dict[Target, str] = {
+    "safetensors": ".safetensors",
+    "torch": ".pt",
+    "hf": "-hf",
+    "nnabla": ".h5",
+    "npz": ".npz",
+}
 _BY_SUFFIX: dict[str, Target] = {
     ".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch", ".h5": "nnabla",
+    ".npz": "npz",
 }  # fmt: skip
 
 
@@ -32,7 +39,7 @@ def choose_target(to: Target | None, destination: Path | None, fallback: Target 
 
 def require_file_name(destination: PathLike, target: Target) -> None:
     """`Path` drops a trailing slash, which would turn `out/` into a file called `out`."""
-    if target in ("safetensors", "torch") and str(destination).endswith(("/", os.sep)):
+    if target in ("safetensors", "torch", "npz") and str(destination).endswith(("/", os.sep)):
         path = as_path(destination)
         raise usage(f"the {target} target is one file", f"Name it, such as {path / 'model'}{ENDINGS[target]}", path)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from ckpttool.compute.compare.pairs import comparable, compare, takes_tolerance
@@ -13,21 +13,49 @@ from ckpttool.compute.renaming import NO_RENAMING, Renaming
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
+from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.ops.diff import wording
 from ckpttool.ops.diff.fields import changed_fields, is_saved, same_layout
 from ckpttool.ops.diff.pairing import Pair, pair_tensors
-from ckpttool.ops.diff.records import Allowance, Diff, Status, TensorDiff, Verdict
-from ckpttool.ops.diff.sides import choose_sides
+from ckpttool.ops.diff.records import Allowance, Diff, FieldDiff, Status, TensorDiff, Verdict
+from ckpttool.ops.diff.sides import Side, choose_sides
+from ckpttool.ops.logical import Base, is_adapter, merged_or_itself
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.sources.quantized import Quantized
 from ckpttool.storage.files import PathLike
+from ckpttool.storage.outages import stops_at_outage
 
 _DIFFERENT: tuple[Status, ...] = ("changed", "added", "removed", "reshaped")
+_RENAMED = ("prefix", "value", "convention")
 _EQUAL = Distance()
 
 
+@dataclass(frozen=True)
+class _Limits:
+    """How far apart two tensors may be and still be close."""
+
+    elements: Tolerance | None = None
+    rel_l2: float | None = None
+
+
+@dataclass(frozen=True)
+class _Fields:
+    changed: list[FieldDiff]
+    deciding: list[FieldDiff]  # Those that count against the verdict.
+    saw_all: bool
+    notes: list[Note]
+
+
+@dataclass(frozen=True)
+class _Judged:
+    entries: list[wording.Entry]
+    casts_to_a: set[TensorDiff]
+    complete: bool
+
+
+@stops_at_outage
 def diff(
     a: PathLike | Checkpoint,
     b: PathLike | Checkpoint,
@@ -35,84 +63,113 @@ def diff(
     atol: float = 0.0,
     rtol: float = 0.0,
     allow: Collection[str] = (),
+    max_rel_l2: float | None = None,
     quick: bool = False,
+    base: Base = None,
+    merge_lora: bool = False,
     selection: Selection = DEFAULT_SELECTION,
     renaming: Renaming = NO_RENAMING,
     resources: Resources = DEFAULT_RESOURCES,
 ) -> Diff:
     """Compare two checkpoints by value, whatever their formats. `Diff.ok` says whether they pass as the same.
 
-    Floats are close if |a - b| <= atol + rtol * |b|. `allow` takes "rename" and "cast". `quick` stops at the first
-    difference. `selection` and `renaming` apply to both sides. Raises `CheckpointError` where it cannot tell.
+    Floats are close if |a - b| <= atol + rtol * |b|, and a tensor also if |A - B| / |A| <= `max_rel_l2`. `allow` takes
+    "rename" and "cast". `quick` stops at the first difference. `selection` and `renaming` apply to both sides.
+    Quantized weights count as the values that they stand for. A side that is a LoRA adapter is merged into `base`, or
+    with `merge_lora` into the base that it names. Raises `CheckpointError` where it cannot tell.
     """
-    tolerance, allowed = _tolerance(atol, rtol), _allowed(allow)
-    first, second = (each if isinstance(each, Checkpoint) else load_checkpoint(each, resources) for each in (a, b))
+    limits, allowed = _limits(atol, rtol, max_rel_l2), _allowed(allow)
+    first, second = _opened(a, b, base, merge_lora, resources)
     sides = choose_sides(first, second, selection, renaming)
-    pairs = pair_tensors(*sides, resources)
-    if not pairs:
-        detail = f"no tensor is selected here or in {second.path}, so there is nothing to compare"
-        raise RefusedError(first.path, "no_tensors", detail, "See what they hold with `ckpttool inspect`")
+    fields = _changed_fields(first, second, sides, selection)
+    judged = _judge_all(sides, limits, quick, bool(fields.deciding), resources)
+    tensors = [entry for entry, _ in judged.entries]
 
-    notes = [*sides[0].notes, *sides[1].notes]
-    everything = selection.include == "all"
-    with_state = everything and same_layout(first, second)
-    fields, saw_all = changed_fields(first, second, state=with_state)
-    deciding = [field for field in fields if everything and is_saved(field, first, second)]
-    if everything and not with_state:
-        notes.append("the layouts differ, so of the state besides tensors only step, metrics and config are compared")
-    elif not everything and {"optimizer", "scheduler", "rng", "other"}.intersection(selection.roles(())):
-        notes.append("only tensors are compared; --include all compares learning rates and the other values too")
-
-    settled = quick and (bool(deciding) or any(_judge(pair, None, None).status in _DIFFERENT for pair in pairs))
-    results = [None] * len(pairs) if settled else _compare(pairs, tolerance, quick, resources)
-    judged = [_judge(pair, result, tolerance) for pair, result in zip(pairs, results, strict=True)]
-    complete = not any(_skipped(pair, result) for pair, result in zip(pairs, results, strict=True))
-    entries = [
-        (entry, result.distance if result else None)
-        for entry, result in zip(judged, results, strict=True)
-        if complete or entry.status != "unchecked"
-    ]
-    casts_to_a = {
-        entry for entry, each in zip(judged, results, strict=True) if each and each.cast_to_a and not each.cast_to_b
-    }
-    del pairs, results  # With very many tensors, the words below need their room.
-    tensors = [entry for entry, _ in entries]
-
-    differs = not complete or bool(deciding) or any(entry.status in _DIFFERENT for entry in tensors)
+    differs = not judged.complete or bool(fields.deciding) or any(entry.status in _DIFFERENT for entry in tensors)
     needs = () if differs else _needs(tensors)
-    verdict: Verdict = "close" if any(entry.status == "close" for entry in tensors) else "identical"
-    if differs or ("rename" not in allowed and any(entry.matched_by == "value" for entry in tensors)):
-        verdict = "different"
-    elif needs:
-        verdict = "equivalent"
+    verdict: Verdict = "different" if differs else _verdict(tensors, needs, allowed)
     if verdict != "different":
-        _require_checked(tensors, first, second)
-        if not saw_all:
-            detail = f"its state or that of {second.path} is too large or too deep to compare whole"
-            raise UnreadableError(first.path, "limit_exceeded", detail, "Name the roles to compare with --include")
+        _require_checked(tensors, fields, first, second)
+    whole = not (selection.select or selection.exclude)
     return Diff(
         first,
         second,
         verdict,
         verdict != "different" and allowed.issuperset(needs),
-        wording.summary(
-            entries, deciding, casts_to_a, complete=complete, whole=not (selection.select or selection.exclude)
-        ),
+        wording.summary(judged.entries, fields.deciding, judged.casts_to_a, complete=judged.complete, whole=whole),
         tuple(tensors),
-        tuple(fields),
+        tuple(fields.changed),
         needs,
         (_covered([(e.a, e.compared) for e in tensors]), _covered([(e.b, e.compared) for e in tensors])),
-        (sum(t.numel for t in untied(sides[0].tensors)), sum(t.numel for t in untied(sides[1].tensors))),
-        complete,
-        (*notes, *wording.notes(entries, *sides)),
+        (_elements(sides[0]), _elements(sides[1])),
+        judged.complete,
+        (*sides[0].notes, *sides[1].notes, *fields.notes, *wording.notes(judged.entries, *sides)),
     )
 
 
-def _tolerance(atol: float, rtol: float) -> Tolerance | None:
-    for name, value in (("atol", atol), ("rtol", rtol)):
+def _opened(
+    a: PathLike | Checkpoint, b: PathLike | Checkpoint, base: Base, merge_lora: bool, resources: Resources
+) -> list[Checkpoint]:
+    both = [each if isinstance(each, Checkpoint) else load_checkpoint(each, resources) for each in (a, b)]
+    if base is None and not merge_lora:
+        return both
+    if not any(map(is_adapter, both)):
+        raise usage("neither checkpoint is a LoRA adapter", "Leave out --base and --merge-lora", both[0].path)
+    return [merged_or_itself(each, base, merge_lora, resources) if is_adapter(each) else each for each in both]
+
+
+def _changed_fields(a: Checkpoint, b: Checkpoint, sides: Sequence[Side], selection: Selection) -> _Fields:
+    everything, notes = selection.include == "all", []
+    with_state = everything and same_layout(a, b)
+    if any(side.aliases for side in sides):  # Their configs have no key in common.
+        a, b = replace(a, config=None), replace(b, config=None)
+        notes.append(Note("configs_not_compared", "the configs are of two conventions, and are not compared"))
+    fields, saw_all = changed_fields(a, b, state=with_state)
+    if everything and not with_state:
+        text = "the layouts differ, so of the state besides tensors only step, metrics and config are compared"
+        notes.append(Note("layouts_differ", text))
+    elif not everything and {"optimizer", "scheduler", "rng", "other"}.intersection(selection.roles(())):
+        text = "only tensors are compared; --include all compares learning rates and the other values too"
+        notes.append(Note("only_tensors", text))
+    return _Fields(list(fields), [field for field in fields if everything and is_saved(field, a, b)], saw_all, notes)
+
+
+def _judge_all(sides: tuple[Side, Side], limits: _Limits, quick: bool, settled: bool, resources: Resources) -> _Judged:
+    """`settled` says that something other than the tensors already differs."""
+    pairs = pair_tensors(*sides, resources)
+    if not pairs:
+        detail = f"no tensor is selected here or in {sides[1].checkpoint.path}, so there is nothing to compare"
+        raise RefusedError(sides[0].checkpoint.path, "no_tensors", detail, "See what they hold with `ckpttool inspect`")
+    results: Sequence[Comparison | None] = [None] * len(pairs)
+    if not (quick and (settled or any(_judge(pair, None, limits).status in _DIFFERENT for pair in pairs))):
+        # A distance is known only at the end of its tensor.
+        results = _compare(pairs, limits.elements, quick and limits.rel_l2 is None, resources)
+    complete = not any(map(_skipped, pairs, results))
+    entries, casts_to_a = [], set()
+    for pair, result in zip(pairs, results, strict=True):
+        entry = _judge(pair, result, limits)
+        if complete or entry.status != "unchecked":
+            entries.append((entry, result.distance if result else None))
+        if result and result.cast_to_a and not result.cast_to_b:
+            casts_to_a.add(entry)
+    return _Judged(entries, casts_to_a, complete)
+
+
+def _verdict(tensors: Sequence[TensorDiff], needs: Collection[str], allowed: Collection[str]) -> Verdict:
+    if "rename" not in allowed and any(entry.matched_by == "value" for entry in tensors):
+        return "different"
+    return "equivalent" if needs else "close" if any(entry.status == "close" for entry in tensors) else "identical"
+
+
+def _elements(side: Side) -> int:
+    return sum(tensor.numel for tensor in untied(side.tensors))
+
+
+def _limits(atol: float, rtol: float, max_rel_l2: float | None) -> _Limits:
+    for name, value in (("atol", atol), ("rtol", rtol), ("max-rel-l2", max_rel_l2 or 0)):
         if not 0 <= value < math.inf:
             raise usage(f"--{name} {value} is not a tolerance", "Give a finite number, 0 or more")
-    return Tolerance(atol, rtol) if atol or rtol else None
+    return _Limits(Tolerance(atol, rtol) if atol or rtol else None, max_rel_l2)
 
 
 def _allowed(allow: Collection[str]) -> frozenset[str]:
@@ -157,14 +214,14 @@ def _compare(
     return [results.get(index) for index in range(len(pairs))]
 
 
-def _judge(pair: Pair, result: Comparison | None, tolerance: Tolerance | None) -> TensorDiff:
+def _judge(pair: Pair, result: Comparison | None, limits: _Limits) -> TensorDiff:
     a, b = pair.a, pair.b
     tensor = a or b
     assert tensor is not None
     known = tensor.role, pair.name, pair.name_b
     if a is None or b is None:
         return TensorDiff(*known, "added" if a is None else "removed", a, b)
-    status = _status(a, b, pair, result, tolerance)
+    status = _status(a, b, pair, result, limits)
     if result is None or not result.complete:
         return TensorDiff(*known, status, a, b, pair.matched_by)
     found = result.distance or _EQUAL
@@ -174,44 +231,55 @@ def _judge(pair: Pair, result: Comparison | None, tolerance: Tolerance | None) -
     return TensorDiff(*known, status, a, b, pair.matched_by, *counts, *found.statistics(), found.new_nan, found.new_inf)
 
 
-def _status(a: Tensor, b: Tensor, pair: Pair, result: Comparison | None, tolerance: Tolerance | None) -> Status:
+def _status(a: Tensor, b: Tensor, pair: Pair, result: Comparison | None, limits: _Limits) -> Status:
     if a.shape != b.shape:
         return "reshaped"
     if result is None and (a.numel or comparable(a, b)):
         return "changed" if _cannot_be_equal(a, b) else "unchecked"
     found = (result and result.distance) or _EQUAL
+    if found.changed and _is_near(a, b, result, limits.rel_l2):
+        return "close"
     if result is not None and result.differs:
         return "changed"
     if a.dtype is not b.dtype:
-        return "close" if tolerance and takes_tolerance(a.dtype, b.dtype) and not found.beyond else "cast"
+        return "close" if limits.elements and takes_tolerance(a.dtype, b.dtype) and not found.beyond else "cast"
     if found.changed:
         return "close"
-    return "renamed" if pair.matched_by in ("prefix", "value") else "same"
+    return "renamed" if pair.matched_by in _RENAMED else "same"
+
+
+def _is_near(a: Tensor, b: Tensor, result: Comparison | None, max_rel_l2: float | None) -> bool:
+    if max_rel_l2 is None or not (result and result.complete and result.distance and takes_tolerance(a.dtype, b.dtype)):
+        return False
+    return result.distance.statistics()[1] <= max_rel_l2
 
 
 def _cannot_be_equal(a: Tensor, b: Tensor) -> bool:
     """Values beside none, or raw bits beside another dtype."""
     if a.has_data and b.has_data:
-        return not comparable(a, b)
+        return not comparable(a, b) and a.dtype.block == b.dtype.block == 1
     return (a.has_data or b.has_data) and "meta" in (a.layout, b.layout)
 
 
 def _needs(tensors: Sequence[TensorDiff]) -> tuple[Allowance, ...]:
     needs: list[Allowance] = []
-    if any(entry.matched_by in ("prefix", "value") for entry in tensors):
+    if any(entry.matched_by in _RENAMED for entry in tensors):
         needs.append("rename")
     if any(entry.status == "cast" for entry in tensors):
         needs.append("cast")
     return tuple(needs)
 
 
-def _require_checked(tensors: Sequence[TensorDiff], a: Checkpoint, b: Checkpoint) -> None:
+def _require_checked(tensors: Sequence[TensorDiff], fields: _Fields, a: Checkpoint, b: Checkpoint) -> None:
     if unchecked := [entry for entry in tensors if entry.status == "unchecked"]:
         first = unchecked[0]
-        side = b if first.a and first.a.has_data else a
+        side = b if first.a and first.a.has_data and first.a.dtype.block == 1 else a
         names = first.name + (f" and {len(unchecked) - 1:,} more have" if len(unchecked) > 1 else " has")
         detail = f"{names} no values that can be read, so the two cannot be called the same"
         raise UnreadableError(side.path, "no_data", detail, "Compare the rest with --exclude")
+    if not fields.saw_all:
+        detail = f"its state or that of {b.path} is too large or too deep to compare whole"
+        raise UnreadableError(a.path, "limit_exceeded", detail, "Name the roles to compare with --include")
 
 
 def _covered(counts: Sequence[tuple[Tensor | None, int]]) -> int:

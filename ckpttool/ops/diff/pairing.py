@@ -14,7 +14,6 @@ from ckpttool.model.tensor import ROLES, Tensor
 from ckpttool.ops.diff.records import MatchedBy
 from ckpttool.ops.diff.sides import Side
 from ckpttool.ops.diff.ties import left_out_ties
-from ckpttool.sources.quantized import dequantized
 
 _Key = Callable[[Tensor], Hashable]
 _SEPARATOR = re.compile(r"[./]")
@@ -31,10 +30,7 @@ class Pair(NamedTuple):
 
 def pair_tensors(a: Side, b: Side, resources: Resources) -> list[Pair]:
     """The selected pairs, and the tensors without a counterpart: A's in their order, then those only in B."""
-    partners: dict[Tensor, Tensor] = {}
-    for role in ROLES:
-        ours, theirs = ([t for t in side.tensors if t.role == role] for side in (a, b))
-        partners |= _by_name(ours, theirs, any_prefix=role in ("model", "ema"))
+    partners = _named_partners(a, b)
     by_value = _by_value(_left(a, partners), _left(b, _reversed(partners)), resources)
     partners |= by_value
     backwards = _reversed(partners)
@@ -45,7 +41,7 @@ def pair_tensors(a: Side, b: Side, resources: Resources) -> list[Pair]:
     for tensor in a.tensors:
         if (other := partners.get(tensor)) is not None:
             if _wanted(a, tensor, b, other):
-                how: MatchedBy = "value" if tensor in by_value else "name" if tensor.name == other.name else "prefix"
+                how = "value" if tensor in by_value else _how_named(a, tensor, b, other)
                 pairs.append(Pair(tensor, other, how, tensor.name, other.name))
         elif (other := ties_a.get(tensor)) is not None:
             pairs.append(Pair(tensor, other, "tie", tensor.name, other.name))
@@ -55,6 +51,26 @@ def pair_tensors(a: Side, b: Side, resources: Resources) -> list[Pair]:
         other = ties_b.get(tensor)
         pairs.append(Pair(other, tensor, None if other is None else "tie", tensor.name, tensor.name))
     return pairs
+
+
+def _named_partners(a: Side, b: Side) -> dict[Tensor, Tensor]:
+    partners: dict[Tensor, Tensor] = {}
+    for role in ROLES:
+        ours, theirs = ({_aliased(side, t): t for t in side.tensors if t.role == role} for side in (a, b))
+        found = _by_name(list(ours), list(theirs), any_prefix=role in ("model", "ema"))
+        partners |= {ours[first]: theirs[second] for first, second in found.items()}
+    return partners
+
+
+def _aliased(side: Side, tensor: Tensor) -> Tensor:
+    alias = side.aliases.get(tensor.name)
+    return tensor if alias is None else tensor.placed(tensor.role, alias, tensor.where)
+
+
+def _how_named(a: Side, ours: Tensor, b: Side, theirs: Tensor) -> MatchedBy:
+    if ours.name == theirs.name:
+        return "name"
+    return "convention" if ours.name in a.aliases or theirs.name in b.aliases else "prefix"
 
 
 def _reversed(partners: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
@@ -78,15 +94,20 @@ def _by_name(a: Sequence[Tensor], b: Sequence[Tensor], any_prefix: bool) -> dict
     # Where `module` is a layer's real name, removing it makes two names one.
     distinct = all(len({bare[t] for t in side}) == len(side) for side in (a, b))
     keys = bare if distinct else {t: t.name for t in bare}
-    partners: dict[Tensor, Tensor] = {}
-    if any_prefix and (found := _outer_prefix({keys[t] for t in a}, {keys[t] for t in b})):
-        start_a, start_b = found
-        ours, theirs = [t for t in a if keys[t].startswith(start_a)], [t for t in b if keys[t].startswith(start_b)]
-        partners = _join(ours, theirs, lambda t: keys[t][len(start_a) :], lambda t: keys[t][len(start_b) :])
+    partners = _under_prefix(a, b, keys) if any_prefix else {}
     for key in (lambda t: t.name), bare.__getitem__:
         taken = set(partners.values())
         partners |= _join([t for t in a if t not in partners], [t for t in b if t not in taken], key, key)
     return partners
+
+
+def _under_prefix(a: Sequence[Tensor], b: Sequence[Tensor], keys: dict[Tensor, str]) -> dict[Tensor, Tensor]:
+    found = _outer_prefix({keys[t] for t in a}, {keys[t] for t in b})
+    if found is None:
+        return {}
+    start_a, start_b = found
+    ours, theirs = [t for t in a if keys[t].startswith(start_a)], [t for t in b if keys[t].startswith(start_b)]
+    return _join(ours, theirs, lambda t: keys[t][len(start_a) :], lambda t: keys[t][len(start_b) :])
 
 
 def _join(a: Sequence[Tensor], b: Sequence[Tensor], key_a: _Key, key_b: _Key) -> dict[Tensor, Tensor]:
@@ -126,7 +147,7 @@ def _by_value(a: list[Tensor], b: list[Tensor], resources: Resources) -> dict[Te
     a, b = ([t for t in side if t.has_data and _kind(t) in shared] for side in (a, b))
     if not a:
         return {}
-    digests = dict(zip((*a, *b), hash_tensors([dequantized(t) for t in (*a, *b)], resources), strict=True))
+    digests = dict(zip((*a, *b), hash_tensors([t.dequantized() for t in (*a, *b)], resources), strict=True))
     partners: dict[Tensor, Tensor] = {}
     # Untrained biases and norms are all alike, so the longest common ending of their names decides first.
     for depth in (3, 2, 1, 0):

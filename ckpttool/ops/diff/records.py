@@ -11,7 +11,7 @@ from ckpttool.model.tensor import Role, Tensor
 Verdict = Literal["identical", "close", "equivalent", "different"]
 Status = Literal["same", "close", "changed", "added", "removed", "reshaped", "renamed", "cast", "unchecked"]
 Allowance = Literal["rename", "cast"]
-MatchedBy = Literal["name", "prefix", "value", "tie"]
+MatchedBy = Literal["name", "prefix", "value", "tie", "convention"]
 Section = Literal["progress", "metrics", "config", "state"]
 
 
@@ -41,6 +41,7 @@ class TensorDiff:
             "max_abs": self.max_abs, "rel_l2": self.rel_l2, "cosine": self.cosine, "changed": self.changed,
             "compared": self.compared, "new_nan": self.new_nan, "new_inf": self.new_inf, "matched_by": self.matched_by,
             "dtype": a and a.dtype, "dtype_b": b and b.dtype, "shape": a and a.shape, "shape_b": b and b.shape,
+            "scheme": a and a.scheme, "scheme_b": b and b.scheme,
         }  # fmt: skip
 
 

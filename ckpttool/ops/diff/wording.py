@@ -8,11 +8,13 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ckpttool.compute.compare.records import Distance
 from ckpttool.compute.renaming import unwrapped
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
-from ckpttool.model.tensor import Role
+from ckpttool.model.tensor import Role, Tensor
 from ckpttool.ops.diff.outline import outline
 from ckpttool.ops.diff.records import FieldDiff, TensorDiff
 from ckpttool.ops.diff.sides import Side
+from ckpttool.ops.logical import schemes_in
 
 Entry = tuple[TensorDiff, Distance | None]
 
@@ -45,19 +47,52 @@ def summary(
     if not complete:
         first = next((f"{t.name} is {k}" for t, k in zip(tensors, kinds, strict=True) if k not in _SAME_VALUES), None)
         return f"stopped at the first difference: {first or f'changes in {sections}'}"
+    if clauses := list(_quantization(entries, kinds)):
+        clauses += [f"changes in {sections}"] * bool(fields)
+        return "; ".join((*_alarms(tensors), *clauses))
     if all(kind in _SAME_VALUES for kind in kinds):
         text = "; ".join((_sameness(tensors, to_a, whole), *_alarms(tensors)))  # A cast can overflow.
         return f"{text}, but changes in {sections}" if fields else text
     clauses = list(_changes(entries, kinds))
     if prefixes := _prefixes(tensors):
         clauses.append(f"matched after removing {prefixes}")
-    if fields:
-        clauses.append(f"changes in {sections}")
+    clauses += [f"changes in {sections}"] * bool(fields)
     return "; ".join((*_alarms(tensors), *clauses))
 
 
+def _quantization(entries: Sequence[Entry], kinds: Sequence[str]) -> Iterator[str]:
+    """The scheme, its error and its worst weight. Nothing unless the sides differ in weights of two schemes."""
+    recoded = [each for each in entries if _is_recoded(each[0])]
+    moved = [entry for entry, _ in recoded if entry.status in ("changed", "close") and entry.rel_l2 is not None]
+    if not moved:
+        return
+    sides = {"A": schemes_in(e.a for e, _ in recoded if e.a), "B": schemes_in(e.b for e, _ in recoded if e.b)}
+    schemes = " and ".join(f"{label} is {some(names)}" for label, names in sides.items() if names)
+    worst = max(moved, key=lambda entry: math.inf if math.isnan(entry.rel_l2 or 0) else entry.rel_l2 or 0)
+    yield (
+        f"{schemes}: {percent(_overall(recoded))} error over {plural(len(recoded), 'quantized weight')},"
+        f" at worst {percent(worst.rel_l2 or 0)} in {_some([worst.name])}"
+    )
+    yield from _besides_quantization(entries, kinds)
+
+
+def _besides_quantization(entries: Sequence[Entry], kinds: Sequence[str]) -> Iterator[str]:
+    if "close" in kinds and all(kind in _SAME_VALUES for kind in kinds):
+        yield "within the tolerances"
+    others = [(entry, kind) for (entry, _), kind in zip(entries, kinds, strict=True) if not _is_recoded(entry)]
+    for kind in _KINDS:
+        if kind not in _SAME_VALUES and (names := [entry.name for entry, each in others if each == kind]):
+            yield f"{'also ' * (kind == 'changed')}{kind}: {_some(names, 2)}"
+
+
+def _is_recoded(entry: TensorDiff) -> bool:
+    a, b = entry.a, entry.b
+    is_measured = entry.changed is not None and entry.status != "reshaped"
+    return bool(a and b and is_measured and a.scheme != b.scheme)
+
+
 def _kind(entry: TensorDiff) -> str:
-    if entry.status == "same" or (entry.status == "renamed" and entry.matched_by == "prefix"):
+    if entry.status == "same" or (entry.status == "renamed" and entry.matched_by != "value"):
         return "unchanged"
     return "not compared" if entry.status == "unchecked" else entry.status
 
@@ -71,14 +106,7 @@ def _tensors(count: int) -> str:
 
 
 def _sameness(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff], whole: bool) -> str:
-    steps = []
-    if prefixes := _prefixes(tensors):
-        steps.append(f"removing {prefixes}")
-    if renamed := sum(entry.matched_by == "value" for entry in tensors):
-        steps.append(f"renaming {_tensors(renamed)}")
-    casts = [(entry.a if entry in to_a else entry.b) for entry in tensors if entry.status == "cast"]
-    if casts:
-        steps.append(f"casting to {' and '.join(sorted({str(tensor.dtype) for tensor in casts if tensor}))}")
+    steps = list(_steps(tensors, to_a))
     text = "same weights" if all(entry.role == "model" for entry in tensors) else "same tensors"
     if not whole:
         text = f"same values in the {_tensors(len(tensors))} selected"
@@ -88,6 +116,17 @@ def _sameness(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff], whole
         largest = max(entry.max_abs or 0 for entry in close)
         text += f"{',' if steps else ''} within the tolerances ({_tensors(len(close))} off by at most {largest:.2g})"
     return text
+
+
+def _steps(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff]) -> Iterator[str]:
+    if prefixes := _prefixes(tensors):
+        yield f"removing {prefixes}"
+    if renamed := sum(entry.matched_by == "value" for entry in tensors):
+        yield f"renaming {_tensors(renamed)}"
+    if any(entry.matched_by == "convention" for entry in tensors):
+        yield "undoing the converter's names and row order"
+    if casts := [(entry.a if entry in to_a else entry.b) for entry in tensors if entry.status == "cast"]:
+        yield f"casting to {' and '.join(sorted({str(tensor.dtype) for tensor in casts if tensor}))}"
 
 
 def _prefixes(tensors: Sequence[TensorDiff]) -> str:
@@ -121,21 +160,24 @@ def _changes(entries: Sequence[Entry], kinds: Sequence[str]) -> Iterator[str]:
         roles.setdefault(entry[0].role, []).append((entry, kind))
     main = "model" if "model" in roles else next(iter(roles))
     members = roles.pop(main)
-    present = {kind for _, kind in members}
-    labels = {} if len(present) == 1 else outline((_bare(entry), kind) for (entry, _), kind in members)
-    for kind in _KINDS:
-        if kind in present:
-            found = [entry for entry, each in members if each == kind]
-            if len(members) == 1:
-                names = _some([found[0][0].name])
-            elif len(present) == 1:
-                names = f"all {len(found):,} {f'{main} ' if roles or main != 'model' else ''}tensors"
-            else:
-                names = _some(labels.get(kind) or [entry.name for entry, _ in found])
-            yield f"{kind}: {names}{_extent(found) if kind == 'changed' else ''}"
+    yield from _by_modules(members, f"{main} " if roles or main != "model" else "")
     for role, members in roles.items():
         counts = Counter(kind for _, kind in members)
         yield f"{role}: {', '.join(f'{counts[kind]:,} {kind}' for kind in _KINDS if counts[kind])}"
+
+
+def _by_modules(members: Sequence[tuple[Entry, str]], role: str) -> Iterator[str]:
+    present = {kind for _, kind in members}
+    labels = {} if len(present) == 1 else outline((_bare(entry), kind) for (entry, _), kind in members)
+    for kind in filter(present.__contains__, _KINDS):
+        found = [entry for entry, each in members if each == kind]
+        if len(members) == 1:
+            names = _some([found[0][0].name])
+        elif len(present) == 1:
+            names = f"all {len(found):,} {role}tensors"
+        else:
+            names = _some(labels.get(kind) or [entry.name for entry, _ in found])
+        yield f"{kind}: {names}{_extent(found) if kind == 'changed' else ''}"
 
 
 def _bare(entry: TensorDiff) -> str:
@@ -143,33 +185,44 @@ def _bare(entry: TensorDiff) -> str:
 
 
 def _extent(entries: Sequence[Entry]) -> str:
+    share = _overall(entries)
+    return f" ({percent(share)})" if 0 < share < math.inf else ""
+
+
+def _overall(entries: Sequence[Entry]) -> float:
     """The relative L2 distance of the float tensors together. A step counter would swamp the weights."""
     total = Distance()
     for entry, distance in entries:
         if distance and entry.a and entry.a.dtype.category not in ("int", "bool") and entry.matched_by != "tie":
             total.add(distance)
-    share = total.statistics()[1]
-    return f" ({percent(share)})" if 0 < share < math.inf else ""
+    return total.statistics()[1]
 
 
-def notes(entries: Sequence[Entry], a: Side, b: Side) -> Iterator[str]:
+def notes(entries: Sequence[Entry], a: Side, b: Side) -> Iterator[Note]:
     tensors = [entry for entry, _ in entries]
-    for label, attribute in (("A", "a"), ("B", "b")):
-        stored = [(entry.name, getattr(entry, attribute)) for entry in tensors if entry.matched_by == "tie"]
-        if ties := [f"{name} (tied to {tensor.name})" for name, tensor in stored if tensor.name != name]:
-            yield f"{label} leaves out {_some(ties, 2)}, which is no difference"
-        if empty := [entry.name for entry in tensors if (t := getattr(entry, attribute)) and not t.has_data]:
-            yield f"{label} has no values for {_some(empty, 2)}"
-    if bits := [
-        e.name for e, distance in entries if distance and not distance.changed and e.status in ("same", "renamed")
-    ]:
-        yield f"{_some(bits, 2)}: equal values in other bits (the sign of a zero, or a NaN's payload)"
-    if layouts := [e.name for e in tensors if e.a and e.b and e.compared and e.a.layout != e.b.layout]:
-        yield f"{_some(layouts, 2)}: stored in another layout, and compared by value"
-    for label, side in (("A", a), ("B", b)):
+    yield from _left_out("A", [(entry, entry.a) for entry in tensors if entry.a])
+    yield from _left_out("B", [(entry, entry.b) for entry in tensors if entry.b])
+    yield from _stored_otherwise(entries)
+    for label, side, other in (("A", a, b), ("B", b, a)):
         parts = side.checkpoint.parts
-        if parts and len(parts) > len((b if side is a else a).checkpoint.parts) and _holds_several(side):
-            yield f"{label} holds several models ({_some(parts)}); --part KEY compares one"
+        if len(parts) > len(other.checkpoint.parts) and _holds_several(side):
+            yield Note("several_models", f"{label} holds several models ({_some(parts)}); --part KEY compares one")
+
+
+def _left_out(label: str, own: Sequence[tuple[TensorDiff, Tensor]]) -> Iterator[Note]:
+    if ties := [f"{e.name} (tied to {t.name})" for e, t in own if e.matched_by == "tie" and t.name != e.name]:
+        yield Note("tie_left_out", f"{label} leaves out {_some(ties, 2)}, which is no difference")
+    if empty := [entry.name for entry, tensor in own if not tensor.has_data]:
+        yield Note("no_data", f"{label} has no values for {_some(empty, 2)}")
+
+
+def _stored_otherwise(entries: Sequence[Entry]) -> Iterator[Note]:
+    equal = [(entry, distance) for entry, distance in entries if entry.status in ("same", "renamed")]
+    if bits := [e.name for e, distance in equal if distance and not distance.changed]:
+        text = f"{_some(bits, 2)}: equal values in other bits (the sign of a zero, or a NaN's payload)"
+        yield Note("other_bits", text)
+    if layouts := [e.name for e, _ in entries if e.a and e.b and e.compared and e.a.layout != e.b.layout]:
+        yield Note("other_layout", f"{_some(layouts, 2)}: stored in another layout, and compared by value")
 
 
 def _holds_several(side: Side) -> bool:

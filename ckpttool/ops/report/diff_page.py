@@ -88,7 +88,7 @@ def _tensors(entries: Sequence[TensorDiff], groups: Mapping[TensorDiff, int]) ->
             None if entry.max_abs is None else Number(f"{entry.max_abs:.3g}", entry.max_abs),
             None if entry.cosine is None else Number(f"{entry.cosine:.4f}", entry.cosine),
             None if share is None else Number(percent(share), share),
-            " \u2192 ".join(dict.fromkeys(str(side.dtype) for side in sides)),
+            " \u2192 ".join(dict.fromkeys(side.stored_as for side in sides)),
             " \u2192 ".join(dict.fromkeys(str(list(side.shape)) for side in sides)),
         )
         rows.append(TableRow(cells, entry.status, _TONES.get(mark_of(entry), "plain"), groups.get(entry)))

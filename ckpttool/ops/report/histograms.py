@@ -15,7 +15,6 @@ from ckpttool.ops.diff import TensorDiff
 from ckpttool.ops.diff.wording import percent
 from ckpttool.ops.report.html.content import Histogram
 from ckpttool.ops.report.layers import qualified
-from ckpttool.sources.quantized import dequantized
 
 _FEWEST_BINS, _MOST_BINS = 9, 51
 _ELEMENTS_AT_ONCE = 1 << 16
@@ -24,7 +23,7 @@ _ELEMENTS_AT_ONCE = 1 << 16
 def histogram_of(entry: TensorDiff, resources: Resources) -> Histogram | None:
     """For a pair of one shape. None if it has no finite, real values."""
     assert entry.a is not None and entry.b is not None
-    pair = dequantized(entry.a), dequantized(entry.b)
+    pair = entry.a.dequantized(), entry.b.dequantized()
     if any(tensor.dtype.category in ("complex", "bits") for tensor in pair):
         return None
     before, after = (each or Statistics() for each in describe([(tensor,) for tensor in pair], resources))

@@ -14,18 +14,20 @@ from ckpttool.model.history import Mode
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.ops.diff import diff
 from ckpttool.ops.listing import find_runs
+from ckpttool.ops.logical import Base
 from ckpttool.ops.opening import load_checkpoint, locate
 from ckpttool.ops.report.diff_page import diff_chapter
 from ckpttool.ops.report.records import LeftOut, Report
 from ckpttool.ops.report.run_page import run_chapters
-from ckpttool.storage.files import PathLike, as_path, is_folder, os_errors
+from ckpttool.storage.files import PathLike, as_path, is_folder, is_same_file, os_errors
+from ckpttool.storage.outages import stops_at_outage
 from ckpttool.storage.writing import require_vacant
-from ckpttool.writers.hf_side_files import is_same_file
 from ckpttool.writers.one_file import write_whole
 
 _SIGNATURE = b'<meta name="generator" content="ckpttool '
 
 
+@stops_at_outage
 def report(
     a: PathLike | Checkpoint = ".",
     b: PathLike | Checkpoint | None = None,
@@ -40,6 +42,9 @@ def report(
     atol: float = 0.0,
     rtol: float = 0.0,
     allow: Collection[str] = (),
+    max_rel_l2: float | None = None,
+    base: Base = None,
+    merge_lora: bool = False,
     selection: Selection = DEFAULT_SELECTION,
     renaming: Renaming = NO_RENAMING,
     resources: Resources = DEFAULT_RESOURCES,
@@ -58,7 +63,14 @@ def report(
     _require_extra()
     omitted: list[LeftOut] = []
     if b is None:
-        for_pairs = {"--atol": atol, "--rtol": rtol, "--allow": allow}
+        for_pairs = {
+            "--atol": atol,
+            "--rtol": rtol,
+            "--allow": allow,
+            "--max-rel-l2": max_rel_l2,
+            "--base": base,
+            "--merge-lora": merge_lora,
+        }
         _require_unused(for_pairs, "a run", "give two checkpoints")
         for_values = {"selecting tensors": selection != DEFAULT_SELECTION, "renaming tensors": renaming}
         _require_unused({} if drift else for_values, "a run's report, which reads no weights", "add --drift")
@@ -79,6 +91,9 @@ def report(
             atol=atol,
             rtol=rtol,
             allow=allow,
+            max_rel_l2=max_rel_l2,
+            base=base,
+            merge_lora=merge_lora,
             selection=selection,
             renaming=renaming,
             resources=resources,

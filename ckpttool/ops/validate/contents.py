@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ckpttool.adapters.registry import adapter_of
-from ckpttool.compute.scan import NonFinite, can_be_nonfinite, scan
+from ckpttool.compute.scan import NonFinite, Scan, can_be_nonfinite, scan
 from ckpttool.compute.selection import matches
 from ckpttool.containers.zip import Member
 from ckpttool.model.checkpoint import Checkpoint
@@ -44,7 +44,12 @@ def check_framework_rules(checkpoint: Checkpoint) -> Iterator[Check]:
 
 
 def check_values(
-    checkpoint: Checkpoint, tensors: Sequence[Tensor], allowed: Sequence[str], quick: bool, resources: Resources
+    checkpoint: Checkpoint,
+    tensors: Sequence[Tensor],
+    allowed: Sequence[str],
+    quick: bool,
+    resources: Resources,
+    on_scan: Callable[[Checkpoint, Scan], None] | None = None,
 ) -> Iterator[Check]:
     """The CRCs of the whole checkpoint, and NaN and Inf in `tensors` but for those that an `allowed` glob matches."""
     crcs, values = Outcomes(checkpoint.path, "crc"), Outcomes(checkpoint.path, "nonfinite")
@@ -62,24 +67,30 @@ def check_values(
         yield stopped.error(error)
         yield other.skipped("unreadable", "the data could not be read to its end")
         return
-    if found.crc_errors:
-        first, *rest = found.crc_errors
-        failure = crcs.error(first)
-        also = f" {plural(len(rest), 'more record')} changed too." if rest else ""
-        details = tuple(f"{error.path}: {error.detail}" for error in found.crc_errors)
-        yield replace(failure, message=failure.message + also, details=details)
-    else:
-        yield clean[0]
+    if on_scan is not None:
+        on_scan(checkpoint, found)
+    yield _crc_failure(crcs, found) if found.crc_errors else clean[0]
+    yield _nonfinite(values, checkpoint, found, allowed, clean[1])
+
+
+def _crc_failure(outcomes: Outcomes, found: Scan) -> Check:
+    first, *rest = found.crc_errors
+    failure = outcomes.error(first)
+    also = f" {plural(len(rest), 'more record')} changed too." if rest else ""
+    details = tuple(f"{error.path}: {error.detail}" for error in found.crc_errors)
+    return replace(failure, message=failure.message + also, details=details)
+
+
+def _nonfinite(outcomes: Outcomes, checkpoint: Checkpoint, found: Scan, allowed: Sequence[str], clean: Check) -> Check:
     bad = [each for each in found.nonfinite if not any(matches(each.tensor.name, glob) for glob in allowed)]
     if bad:
         kinds = " and ".join(kind for kind in ("NaN", "Inf") if any(getattr(each, kind.lower()) for each in bad))
         message = f"{kinds} in {plural(len(bad), 'tensor')}: {some([each.tensor.name for each in bad])}"
-        yield values.failed("nonfinite", message, map(_counts, bad))
-    elif found.nonfinite:
-        message = f"{clean[1].message}, but for {len(found.nonfinite):,} that --allow-nonfinite names"
-        yield replace(clean[1], message=message, details=(*clean[1].details, *map(_counts, found.nonfinite)))
-    else:
-        yield clean[1]
+        return outcomes.failed("nonfinite", message, map(_counts, bad))
+    if not found.nonfinite:
+        return clean
+    message = f"{clean.message}, but for {len(found.nonfinite):,} that --allow-nonfinite names"
+    return replace(clean, message=message, details=(*clean.details, *map(_counts, found.nonfinite)))
 
 
 def _counts(found: NonFinite) -> str:
@@ -106,10 +117,12 @@ def _sound_crcs(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
 def _sound_values(outcomes: Outcomes, checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> Check:
     count = sum(map(can_be_nonfinite, tensors))
     clean = f"no NaN or Inf in {plural(count, 'float tensor')}"
-    if unread := [tensor.name for tensor in tensors if not tensor.has_data]:
+    if unread := [tensor.name for tensor in tensors if not tensor.has_data or tensor.dtype.block > 1]:
         return outcomes.skipped("unreadable", f"the values of {some(unread)} cannot be read; {clean}", unread)
     if any(problem.unreadable and {"model", "ema", "optimizer"} & {*problem.roles} for problem in checkpoint.problems):
         return outcomes.skipped("unreadable", f"part of the checkpoint cannot be read; {clean}")
+    if checkpoint.quantization.errors:
+        return outcomes.skipped("unreadable", f"the quantized weights cannot all be decoded; {clean}")
     if not tensors:
         return outcomes.skipped("nothing_selected", "no tensor is selected")
     return outcomes.passed(clean) if count else outcomes.skipped(NOT_APPLICABLE, "no tensor holds floats")

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpttool.compute.scan import Scan
 from ckpttool.compute.selection import Selection, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import ROLES, Role, Tensor
+from ckpttool.ops.logical import grouped, merge_adapter
 from ckpttool.ops.validate.contents import check_framework_rules, check_structure, check_values
 from ckpttool.ops.validate.given_config import check_given_config
 from ckpttool.ops.validate.own_config import check_own_config
 from ckpttool.ops.validate.pretrained import check_wrappers
+from ckpttool.ops.validate.quantized import check_quantization
 from ckpttool.ops.validate.reference import check_against, check_fingerprint
 from ckpttool.ops.validate.results import Check, Outcomes, is_outage
 from ckpttool.ops.validate.resuming import check_resumable
@@ -40,20 +43,48 @@ class Plan:
     allow_nonfinite: Sequence[str]
     selection: Selection
     resources: Resources
+    base: Checkpoint | CheckpointError | None = None
+    merge_lora: bool = False
+    on_scan: Callable[[Checkpoint, Scan], None] | None = None  # Is told what the reading of the values found.
 
     def checks(self, checkpoint: Checkpoint) -> Iterator[Check]:
         yield from check_structure(checkpoint)
         yield from check_framework_rules(checkpoint)
-        yield from check_values(checkpoint, self._values(checkpoint), self.allow_nonfinite, self.quick, self.resources)
-        yield from check_own_config(checkpoint)
+        merged = yield from self._merged(checkpoint)
+        yield from self._value_checks(merged)
+        yield from check_own_config(grouped(merged))
         yield from check_wrappers(checkpoint)
-        asked: list[tuple[str, Any, Callable[[Outcomes, Checkpoint, Any], Check]]] = [
-            ("config", self.config, lambda _, saved, given: check_given_config(saved, given, self.require)),
-            ("against", self.against, self._against),
-            ("model", self.model, self._model),
-            ("resumable", self.resumable or None, lambda _, saved, __: check_resumable(saved)),
-            ("fingerprint", self.fingerprint, self._fingerprint),
-            ("weights_only", self.weights_only or None, lambda each, saved, _: _check_weights_only(each, saved)),
+        yield from self._asked_checks(checkpoint, merged)
+
+    def _merged(self, checkpoint: Checkpoint) -> Generator[Check, None, Checkpoint]:
+        """The model whose weights are checked from here on: the checkpoint itself unless it fits a base."""
+        if self.base is None and not self.merge_lora:
+            return checkpoint
+        outcomes = Outcomes(checkpoint.path, "base")
+        try:
+            if isinstance(self.base, CheckpointError):
+                raise self.base
+            merge = merge_adapter(checkpoint, self.base, self.merge_lora, self.resources)
+        except CheckpointError as error:
+            yield outcomes.error(error)
+            return checkpoint
+        assert merge is not None
+        yield outcomes.passed(f"its updates to {plural(merge.updated, 'weight')} fit {merge.base.path}")
+        return merge.checkpoint
+
+    def _value_checks(self, checkpoint: Checkpoint) -> Iterator[Check]:
+        tensors, allowed = self._values(checkpoint), self.allow_nonfinite
+        yield from check_values(checkpoint, tensors, allowed, self.quick, self.resources, self.on_scan)
+        yield from check_quantization(checkpoint, tensors, allowed, self.quick, self.resources)
+
+    def _asked_checks(self, checkpoint: Checkpoint, merged: Checkpoint) -> Iterator[Check]:
+        asked: list[tuple[str, Any, Callable[[Outcomes, Any], Check]]] = [
+            ("config", self.config, lambda _, given: check_given_config(checkpoint, given, self.require)),
+            ("against", self.against, lambda each, given: self._against(each, merged, given)),
+            ("model", self.model, lambda each, given: self._model(each, merged, given)),
+            ("resumable", self.resumable or None, lambda _, __: check_resumable(checkpoint)),
+            ("fingerprint", self.fingerprint, lambda each, given: self._fingerprint(each, merged, given)),
+            ("weights_only", self.weights_only or None, lambda each, _: _check_weights_only(each, checkpoint)),
         ]
         for name, given, check in asked:
             outcomes = Outcomes(checkpoint.path, name)
@@ -61,7 +92,7 @@ class Plan:
                 if isinstance(given, CheckpointError):
                     raise given
                 if given is not None:
-                    yield check(outcomes, checkpoint, given)
+                    yield check(outcomes, given)
             except CheckpointError as error:
                 if is_outage(error):
                     raise
@@ -70,7 +101,8 @@ class Plan:
     def _values(self, checkpoint: Checkpoint) -> Sequence[Tensor]:
         has_weights = any(tensor.role in _MUST_BE_FINITE for tensor in checkpoint.tensors)
         try:
-            selected = select_tensors(checkpoint, self.selection, _MUST_BE_FINITE if has_weights else ROLES)
+            logical = replace(checkpoint, tensors=checkpoint.logical_tensors)
+            selected = select_tensors(logical, self.selection, _MUST_BE_FINITE if has_weights else ROLES)
             selected.require_matches(checkpoint)
         except CheckpointError:
             if not checkpoint.problems:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ckpttool.adapters.lora.adapter import has_lora_layers
 from ckpttool.compute.renaming import wrappers_in
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.phrases import plural, some
@@ -74,6 +75,10 @@ def check_wrappers(checkpoint: Checkpoint) -> Iterator[Check]:
     if not has_config_file or not config.keys() & {"model_type", "architectures", "peft_type", "_class_name"}:
         return
     outcomes, names = Outcomes(checkpoint.path, "wrappers"), checkpoint.by_role("model")
+    if "peft_type" not in config and has_lora_layers(names):
+        message = "it holds a LoRA adapter under a whole model's config, so from_pretrained would give a random model"
+        yield outcomes.failed("adapter_not_merged", f"{message}. Merge the adapter with `ckpttool convert --base`.")
+        return
     found = wrappers_in(names)
     # Within a numbered block, `module` is the architecture's own name for a layer, as in LeViT.
     if "module." in found and not any(_OUTER_MODULE.match(name) for name in names):

@@ -1,0 +1,1 @@
+"""Merging a PEFT LoRA adapter into its base model, as `merge_and_unload` does."""

@@ -1,0 +1,138 @@
+"""Finding each quantized weight among a checkpoint's stored tensors. The names say which layers are quantized."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+from ckpttool.adapters.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, mxfp4
+from ckpttool.adapters.quantized.module import Module, unknown_scheme
+from ckpttool.adapters.quantized.settings import method_of, settings_of
+from ckpttool.containers.document import parsing
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.dtypes import DType
+from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
+from ckpttool.model.numbers import FLOAT8_FORMATS
+from ckpttool.model.quantization import Quantization, QuantizedWeight
+from ckpttool.model.tensor import Tensor
+from ckpttool.sources.decoded import Decoded
+
+
+class Scheme(NamedTuple):
+    claims: Callable[[Module], bool]
+    decode: Callable[[Module], Decoded]
+    require_known: Callable[[Module], None] | None = None
+
+
+# By `quant_method`.
+_SCHEMES = {
+    "fp8": Scheme(fp8.claims, fp8.decode),
+    "fbgemm-fp8": Scheme(fp8.claims, fp8.decode),
+    "gptq": Scheme(gptq.claims, gptq.decode),
+    "awq": Scheme(awq.claims, awq.decode),
+    "bitsandbytes": Scheme(bitsandbytes.claims, bitsandbytes.decode),
+    "compressed-tensors": Scheme(
+        compressed_tensors.claims, compressed_tensors.decode, compressed_tensors.require_known
+    ),
+    "mxfp4": Scheme(mxfp4.claims, mxfp4.decode),
+    "mlx": Scheme(mlx.claims, mlx.decode),
+}
+_SELF_DESCRIBING = ("bitsandbytes", "mxfp4", "fp8")
+_MODULE = re.compile(r"(.*\.|)weight\.(?:absmax|quant_state\.\w+)|(.*_)(?:blocks|scales)|(.*\.|)[^.]*", re.DOTALL)
+_ACTIVATION_SCALE = re.compile(
+    r"(.*\.)?((input|output|activation|[qkv]|kv)_(global_scale|scale|scale_ub|zero_point)|scale_input)"
+)
+_CODE_NAMES = ("qweight", "weight_packed")
+_CODE_TYPES = (*FLOAT8_FORMATS, DType.INT8, DType.UINT8, DType.UINT32, DType.INT32)
+_SCALE_NAMES = ("scales", "weight_scale", "weight_scale_inv")
+
+
+def group_weights(checkpoint: Checkpoint) -> Quantization:
+    try:
+        settings = settings_of(checkpoint)
+    except DamagedError as error:
+        return Quantization(errors=(error,))
+    method = method_of(settings)
+    if settings and method not in _SCHEMES:
+        return Quantization(
+            errors=(unknown_scheme(checkpoint.path, method or "a method that the config does not name"),)
+        )
+    weights: list[QuantizedWeight] = []
+    errors: dict[str, CheckpointError] = {}
+    sources: dict[Hashable, Decoded] = {}
+    for module in _modules(checkpoint, settings):
+        try:
+            if weight := _weight_of(module, method, sources):
+                weights.append(weight)
+        except CheckpointError as error:
+            if not isinstance(error, DamagedError) and error.cause != "unknown_quantization":
+                raise  # Such as a store that does not answer.
+            errors.setdefault(error.detail, error)
+    is_whole_model = checkpoint.path not in checkpoint.files or bool(checkpoint.config)
+    stored = (tensor for tensor in checkpoint.tensors if tensor.role in ("model", "ema"))
+    return Quantization(
+        tuple(weights),
+        tuple(tensor for tensor in stored if weights and _ACTIVATION_SCALE.fullmatch(tensor.name)),
+        tuple(errors.values()),
+        method if is_whole_model and _promises_codes(settings) else None,
+    )
+
+
+def _promises_codes(settings: Mapping[str, object]) -> bool:
+    """compressed-tensors also describes models whose weights are still floats, or that quantize only activations."""
+    if method_of(settings) != "compressed-tensors":
+        return True
+    return settings.get("quantization_status") == "compressed" and settings.get("format") != "dense"
+
+
+def _modules(checkpoint: Checkpoint, settings: Mapping[str, object]) -> Iterator[Module]:
+    for tensors in (checkpoint.by_role("model"), checkpoint.by_role("ema")):
+        matches = (match for name in tensors if (match := _MODULE.fullmatch(name)))
+        for prefix in dict.fromkeys(match[match.lastindex or 0] for match in matches):
+            yield Module(checkpoint.path, prefix, tensors, settings)
+
+
+def _weight_of(module: Module, method: str | None, sources: dict[Hashable, Decoded]) -> QuantizedWeight | None:
+    """`sources` lets the weights of layers that are tied be tied too."""
+    candidates = [_SCHEMES[name] for name in ([method] if method else _SELF_DESCRIBING)]
+    if require_known := candidates[0].require_known:
+        require_known(module)
+    scheme = next((each for each in candidates if each.claims(module)), None)
+    if scheme is None:
+        _require_no_codes(module, method)
+        return None
+    try:
+        with parsing(module.path, "the quantization config"):
+            source = scheme.decode(module)
+    except re.error as error:
+        raise module.misfit(f"the quantization config has a faulty pattern ({error})", "config_mismatch") from error
+    source = sources.setdefault((source.label, *(part.memory for part in module.taken)), source)
+    codes = module.taken[0]
+    name = module.name if module.prefix.endswith("_") else f"{module.prefix}weight"
+    return QuantizedWeight(
+        source.as_tensor().placed(codes.role, name, _place(codes, module.prefix, name)),
+        tuple(module.taken),
+        tuple(module.scales),
+    )
+
+
+def _place(codes: Tensor, prefix: str, name: str) -> tuple[object, ...]:
+    """Where the weight would lie in the state tree: beside its codes, under its own key."""
+    key = codes.where[-1] if codes.where else None
+    if not isinstance(key, str) or not codes.name.endswith(key) or len(codes.name) - len(key) > len(prefix):
+        return codes.where
+    return *codes.where[:-1], name[len(codes.name) - len(key) :]
+
+
+def _require_no_codes(module: Module, method: str | None) -> None:
+    """Codes with scales that no scheme claims must not pass for weights."""
+    codes = [part for part in _CODE_NAMES if module.has(part)]
+    codes += ["weight"] * (module.has("weight") and module.peek("weight").dtype in _CODE_TYPES)
+    if not codes or not any(map(module.has, _SCALE_NAMES)):
+        return
+    if method:
+        detail = f"the config says {method}, and names such as {codes[0]} are of another scheme"
+        raise module.misfit(detail, "config_mismatch")
+    detail = f"its layers hold quantized codes ({codes[0]}) and scales, and no config says by which scheme"
+    raise UnreadableError(module.path, "unknown_quantization", detail, "Give the folder that has its config.json")
