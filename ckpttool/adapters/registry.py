@@ -15,8 +15,8 @@ from pathlib import Path
 
 from ckpttool.adapters import frameworks
 from ckpttool.adapters.base import Adapter, Pointer
+from ckpttool.adapters.common.quantized import find_quantized
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.quantized import find_quantized
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import UnreadableError, not_a_checkpoint
 from ckpttool.storage.outages import stops_at_outage

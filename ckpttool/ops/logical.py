@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from ckpttool.adapters.common.quantized.settings import model_config, without_settings
 from ckpttool.adapters.common.translation import Translates, Translation
-from ckpttool.adapters.quantized.settings import model_config, without_settings
 from ckpttool.adapters.registry import all_adapters
 from ckpttool.compute.cast import Overflow, cast_tensor, unrounded
 from ckpttool.model.checkpoint import Checkpoint
@@ -117,7 +117,7 @@ class Merge:
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
-    from ckpttool.adapters.lora.adapter import adapter_config
+    from ckpttool.adapters.common.lora.adapter import adapter_config
 
     return adapter_config(checkpoint) is not None
 
@@ -128,10 +128,10 @@ def merge_adapter(
     """None if neither `base` nor `merge_lora` asks for it."""
     if base is None and not merge_lora:
         return None
-    from ckpttool.adapters.lora.adapter import read_adapter
-    from ckpttool.adapters.lora.config import config_changes
-    from ckpttool.adapters.lora.merge import Merger
-    from ckpttool.adapters.lora.named_base import find_named_base
+    from ckpttool.adapters.common.lora.adapter import read_adapter
+    from ckpttool.adapters.common.lora.config import config_changes
+    from ckpttool.adapters.common.lora.merge import Merger
+    from ckpttool.adapters.common.lora.named_base import find_named_base
 
     checkpoint.require_whole(MODEL)
     adapter = read_adapter(checkpoint)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckpttool.adapters.lora.adapter import has_lora_layers
-from ckpttool.adapters.quantized.settings import SETTINGS_FILES, SETTINGS_KEYS, settings_in, without_settings
+from ckpttool.adapters.common.lora.adapter import has_lora_layers
+from ckpttool.adapters.common.quantized.settings import SETTINGS_FILES, SETTINGS_KEYS, settings_in, without_settings
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
-from ckpttool.adapters.quantized.settings import model_config
+from ckpttool.adapters.common.quantized.settings import model_config
 from ckpttool.compute.transforms import Transform
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint

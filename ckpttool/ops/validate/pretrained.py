@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ckpttool.adapters.lora.adapter import has_lora_layers
+from ckpttool.adapters.common.lora.adapter import has_lora_layers
 from ckpttool.compute.renaming import wrappers_in
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.phrases import plural, some

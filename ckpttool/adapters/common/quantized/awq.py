@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckpttool.adapters.quantized.module import Module
+from ckpttool.adapters.common.quantized.module import Module
 from ckpttool.model.dtypes import DType
 from ckpttool.sources.transposed_codes import PackedAlongOutputs
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckpttool.adapters.lora.adapter import LoraAdapter, Update
-from ckpttool.adapters.lora.orientation import is_stored_transposed
+from ckpttool.adapters.common.lora.adapter import LoraAdapter, Update
+from ckpttool.adapters.common.lora.orientation import is_stored_transposed
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ckpttool.adapters.quantized.module import Module
+from ckpttool.adapters.common.quantized.module import Module
 from ckpttool.model.dtypes import DType
 from ckpttool.sources.scaled import PackedIntegers, Scaled, Step
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ckpttool.adapters.quantized.module import Module
+from ckpttool.adapters.common.quantized.module import Module
 from ckpttool.model.dtypes import DType
 from ckpttool.model.numbers import FLOAT8_FORMATS, decode_one
 from ckpttool.model.tensor import Tensor

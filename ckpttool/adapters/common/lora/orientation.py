@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.adapters.lora.adapter import LoraAdapter
+from ckpttool.adapters.common.lora.adapter import LoraAdapter
 
 _CONV1D_NAMES = ("c_attn", "c_proj", "c_fc", "q_attn")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ckpttool.adapters.lora.adapter import LoraAdapter
+from ckpttool.adapters.common.lora.adapter import LoraAdapter
 from ckpttool.model.errors import RefusedError
 from ckpttool.storage.files import is_remote
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from ckpttool.adapters.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, mxfp4
-from ckpttool.adapters.quantized.module import Module, unknown_scheme
-from ckpttool.adapters.quantized.settings import method_of, settings_of
+from ckpttool.adapters.common.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, mxfp4
+from ckpttool.adapters.common.quantized.module import Module, unknown_scheme
+from ckpttool.adapters.common.quantized.settings import method_of, settings_of
 from ckpttool.containers.document import parsing
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import DType

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.adapters.quantized.module import Module
+from ckpttool.adapters.common.quantized.module import Module
 from ckpttool.model.dtypes import DType
 from ckpttool.sources.transposed_codes import PackedAlongInputs
 

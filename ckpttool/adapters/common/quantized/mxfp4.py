@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckpttool.adapters.quantized.module import Module
+from ckpttool.adapters.common.quantized.module import Module
 from ckpttool.model.dtypes import DType
 from ckpttool.sources.transposed_codes import TransposedFp4
 

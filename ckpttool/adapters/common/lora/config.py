@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.adapters.lora.adapter import LoraAdapter
-from ckpttool.adapters.lora.merge import Merged
+from ckpttool.adapters.common.lora.adapter import LoraAdapter
+from ckpttool.adapters.common.lora.merge import Merged
 
 _HEAD_CLASSES = {
     "SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification",

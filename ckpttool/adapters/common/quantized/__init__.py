@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.adapters.quantized.settings import settings_in
+from ckpttool.adapters.common.quantized.settings import settings_in
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.quantization import UNQUANTIZED, Quantization
 
@@ -16,6 +16,6 @@ def find_quantized(checkpoint: Checkpoint) -> Quantization:
     names = (tensor.name for tensor in checkpoint.tensors if tensor.role in ("model", "ema"))
     if not settings_in(checkpoint.config or {}) and not any(map(_PART.search, names)):
         return UNQUANTIZED
-    from ckpttool.adapters.quantized.grouping import group_weights
+    from ckpttool.adapters.common.quantized.grouping import group_weights
 
     return group_weights(checkpoint)
