@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path, PureWindowsPath
 
+from ckpttool.containers.detect import stand_in
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
 from ckpttool.storage.files import open_file
+
+_POINTER_SIZES = range(120, 150)
 
 
 def open_inside(folder: Path, name: str) -> Blob | None:
@@ -16,11 +19,16 @@ def open_inside(folder: Path, name: str) -> Blob | None:
         detail = f"the checkpoint names {name!r}, which is no file inside its folder"
         raise UnreadableError(folder, "external_reference", detail, "Save it again with its files beside it")
     try:
-        return open_file(folder / name)
+        file = open_file(folder / name)
     except CheckpointError as error:
         if error.cause != "not_found":
             raise
         return None
+    # A clone without Git LFS has a short text in each file's place, which would otherwise pass for a cut file.
+    error = stand_in(file, file.read()) if file.size in _POINTER_SIZES else None
+    if error is not None and error.cause == "git_lfs_pointer":
+        raise error
+    return file
 
 
 def missing_shard(path: Path, what: str) -> DamagedError:

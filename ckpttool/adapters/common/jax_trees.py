@@ -28,11 +28,14 @@ def role_of_path(keys: Keys) -> Role | None:
     return next(filter(None, map(role_of_key, keys)), None)
 
 
-def place_jax_tree(draft: Draft) -> None:
-    """Give the tensors of the draft's state their roles, and learn its step, scores and optimizers."""
+def place_jax_tree(draft: Draft, weights: Keys | None = None) -> None:
+    """Give the tensors of the draft's state their roles, and learn its step, scores and optimizers.
+
+    An adapter that knows where the model is passes `weights`: all under it is then the model, whatever its keys say.
+    """
     found = dict(tensor_leaves(draft.state))
     paths = {where: tuple(map(key_text, where)) for where in found}
-    targets = _optim_targets(draft.state)
+    targets = [weights] if weights else _optim_targets(draft.state)
     roles = {w: None if any(w[: len(t)] == t for t in targets) else role_of_path(keys) for w, keys in paths.items()}
     plain = {paths[where]: found[where] for where in found if roles[where] is None}
     model = _Model(plain, targets)

@@ -138,7 +138,7 @@ def _read_folder(draft: Draft) -> None:
         draft.files.append(folder.path / _PROGRESS_FILE)
         with draft.part("other"):
             draft.state["training_state"] = read_json_object(folder.path / _PROGRESS_FILE)
-    place_jax_tree(draft)
+    place_jax_tree(draft, ("params",))
     if read_config(draft, folder):
         draft.state["config"] = draft.config
     draft.files += side_files(folder)

@@ -16,7 +16,7 @@ from ckpttool.containers.document import parsing
 from ckpttool.containers.flax import dtype_named
 from ckpttool.containers.named_files import missing_shard
 from ckpttool.containers.orbax.stores import Store
-from ckpttool.containers.orbax.zstd import Frame
+from ckpttool.containers.orbax.zstd import Frame, require_uncut_start
 from ckpttool.model.blob import Blob
 from ckpttool.model.crc_kinds import crc32c
 from ckpttool.model.dtypes import BY_NUMPY_CODE, DType
@@ -28,6 +28,7 @@ from ckpttool.sources.sharded import Tile, Tiled
 from ckpttool.sources.small_integers import widened
 from ckpttool.sources.strided import c_strides
 from ckpttool.storage.blobs import MemoryBlob, slice_of
+from ckpttool.storage.local.blob import FileBlob
 
 Sizes = tuple[int, ...]
 METADATA_FILES = (".zarray", "zarr.json")
@@ -159,6 +160,8 @@ class _Array:
             return Tile(corner, extent, view(self._zero(dtype, key), dtype, extent, (0,) * len(extent), 0, max_memory))
         size = math.prod(full) * dtype.itemsize
         if layout.is_compressed:
+            if isinstance(stored, FileBlob):  # Nothing else records the size of a chunk that is a local file.
+                require_uncut_start(stored, f"chunk {key}")
             stored = Frame.of(stored, size, f"chunk {key}")
         elif stored.size != size:
             require_within(stored.path, f"chunk {key}", size, stored.size)

@@ -10,12 +10,13 @@ from pathlib import Path
 import zstandard
 
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import corrupt
+from ckpttool.model.errors import corrupt, require_within
 from ckpttool.model.limits import MIB, over_limit
 from ckpttool.storage.blobs import stream
 from ckpttool.storage.scratch import scratch
 
 _MAX_RATIO = 33_000  # Four bytes stand for a block of 128 KiB at most, so a larger declared size is false.
+_LONGEST_HEADER, _REPEATED_BYTE, _BLOCKS_FOLLOWED = 18, 1, 8
 _INPUT_BYTES = 1 << 16
 _IDLE_BYTES = 48 * MIB  # What all the paused streams may hold.
 
@@ -107,6 +108,21 @@ class _Paused:
 
 
 _paused = _Paused()
+
+
+def require_uncut_start(packed: Blob, name: str) -> None:
+    """A frame does not say its length, but each block does. Following them all would make listing slow."""
+    try:
+        position = zstandard.frame_header_size(packed.read(0, _LONGEST_HEADER))
+    except zstandard.ZstdError as error:
+        require_within(packed.path, name, _LONGEST_HEADER, packed.size)
+        raise corrupt(packed.path, f"{name} does not decode ({error})") from error
+    for _ in range(_BLOCKS_FOLLOWED):
+        header = int.from_bytes(packed.read(position, 3), "little")
+        position += 3 + (1 if header >> 1 & 3 == _REPEATED_BYTE else header >> 3)
+        require_within(packed.path, name, position, packed.size)
+        if header & 1:  # The last block.
+            return
 
 
 def decode_whole(path: Path, packed: bytes, limit: int, name: str) -> bytes:

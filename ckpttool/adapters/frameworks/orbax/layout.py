@@ -15,6 +15,7 @@ AGGREGATE = "checkpoint"  # Older releases keep the tree's structure and its sma
 RUN_METADATA = "metadata"
 TEMPORARY = re.compile(r"\.orbax-checkpoint-tmp(-\d+)?$")
 _NUMBERED = re.compile(r"(?P<prefix>(.*[_-])?)(?P<step>\d{1,18})")
+_SIBLING = re.compile(r"(?i)(seed|fold|trial|run|version|rank|split|exp)[_-]$")
 _MAX_ITEMS = 16
 
 
@@ -51,12 +52,12 @@ def _has_bare_items(folder: Probe) -> bool:
 
 
 def numbered(folder: Probe) -> tuple[str, int] | None:
-    """The series and step that a save's name gives. `seed_1`, from a plain Checkpointer, gives none."""
+    """The series and step that a save's name gives. `seed_1` gives none."""
     match = _NUMBERED.fullmatch(final_name(folder.name))
     if match is None:
         return None
     named = parse_name(match[0])
     says_step = not match["prefix"] or int(match["step"]) in (named.step, named.count)
-    # Only a manager calls an item `default`, and the number in a manager's names is always the step.
-    is_managed = named.epoch is None and "default" in map(final_name, folder.listing.folders)
+    # A manager saves items, and the number in its names is always the step.
+    is_managed = named.epoch is None and not _SIBLING.search(match["prefix"]) and not is_tree(folder)
     return (f"{match['prefix']}N", int(match["step"])) if says_step or is_managed else None
