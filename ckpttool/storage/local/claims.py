@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckpttool.storage.local.steps import erase_one
+from ckpttool.storage.local.steps import ANYTHING, erase_one
 
 BEAT_SECONDS = 30.0
 SILENCE_SECONDS = 600.0  # After so long without a beat, a holder on another node is taken for dead.
@@ -44,7 +44,7 @@ class Claim:
         _held.add(self._real)
         try:
             self.path.mkdir()
-            (self.path / "lock").write_bytes(b"")  # A mount shows a file to other nodes only once it is closed.
+            (self.path / "lock").write_bytes(ANYTHING)  # A mount shows a file to other nodes only once it is closed.
             self._lock = _open_lock(self.path)
             take_lock(self._lock, wait=True)
             with suppress(RuntimeError):  # No thread starts while Python exits. The last save must still be made.
@@ -79,7 +79,7 @@ class Claim:
                 return
             with suppress(OSError):
                 erase_one(folder / f"beat{turn % 2}")
-                (folder / f"beat{turn % 2}").write_bytes(b"")
+                (folder / f"beat{turn % 2}").write_bytes(ANYTHING)
 
 
 def clear(claim: Path) -> None:
@@ -138,7 +138,7 @@ def _silence(claim: Path) -> float:
     if time.time() - last <= SILENCE_SECONDS:
         return time.time() - last
     try:
-        clock.write_bytes(b"")
+        clock.write_bytes(ANYTHING)
         return clock.stat().st_mtime - last
     except OSError:
         return time.time() - last

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ckpttool.model.limits import MIB
 from ckpttool.storage.failures import DISK_FULL
-from ckpttool.storage.local.steps import erase, opened_to_write, write_at
+from ckpttool.storage.local.steps import ANYTHING, erase, opened_to_write, write_at
 
 # gcsfuse says "too many open files" of a folder that holds more than it is allowed to rename.
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMFILE, errno.EXDEV)
@@ -23,7 +23,7 @@ def lacks_rename(error: OSError, trial: Path) -> bool:
     # That is said of a protected file too, but only a mount says it of a folder that we have just made.
     try:
         (trial / "a").mkdir(parents=True)
-        (trial / "a/file").write_bytes(b"")
+        (trial / "a/file").write_bytes(ANYTHING)
         return not can_rename(trial / "a")
     except OSError:
         return False

@@ -14,7 +14,7 @@ from pathlib import Path
 from ckpttool.model.errors import usage
 from ckpttool.model.notes import Note
 from ckpttool.storage.local import claims, copying_stage, mounts, renaming_stage
-from ckpttool.storage.local.steps import erase, nearest_existing, sync_folder
+from ckpttool.storage.local.steps import ANYTHING, erase, nearest_existing, sync_folder
 from ckpttool.storage.stage import Stage
 
 _PREFIX = ".ckpttool-stage-"
@@ -75,7 +75,7 @@ def _try_out(trial: Path) -> tuple[bool, bool]:
     """Whether files here can be written in any order, and whether they can be renamed."""
     trial.mkdir()
     writes_anywhere = mounts.can_write_anywhere(trial / "filled")
-    (trial / "moved").write_bytes(b"")
+    (trial / "moved").write_bytes(ANYTHING)
     return writes_anywhere, mounts.can_rename(trial / "moved")
 
 

@@ -16,6 +16,7 @@ from ckpttool.model.errors import RefusedError
 from ckpttool.storage.failures import already_exists, folder_in_the_way, os_errors
 
 O_BINARY: int = getattr(os, "O_BINARY", 0)
+ANYTHING = b"\n"  # For a file that need only exist. Mountpoint is late in storing an empty one.
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -102,9 +103,16 @@ def bottom_up(path: Path) -> list[Path]:
 
 
 def erase_one(path: Path) -> None:
-    """A file, a link or an empty folder. On a mounted bucket, a folder goes by itself with its last file."""
+    """A file, a link or an empty folder. On some mounts a folder cannot be removed, and goes by itself."""
     with suppress(FileNotFoundError):
-        (os.rmdir if is_real_folder(path) else os.unlink)(path)
+        if not is_real_folder(path):
+            os.unlink(path)
+            return
+        try:
+            os.rmdir(path)
+        except PermissionError as error:
+            if error.errno != errno.EPERM or os.listdir(path):
+                raise
 
 
 def erase(path: Path) -> None:

@@ -28,11 +28,15 @@ Result = TypeVar("Result")
 
 _STORES = {  # Our module and class, and the package that they need.
     "s3": ("s3.store", "S3Store", "s3fs"),
-    "gs": ("filesystems", "GoogleStore", "gcsfs"),
-    "hf": ("filesystems", "HubStore", "huggingface_hub"),
+    "gs": ("google", "GoogleStore", "gcsfs"),
+    "hf": ("hub", "HubStore", "huggingface_hub"),
     "http": ("web", "WebStore", "aiohttp"),
     "https": ("web", "WebStore", "aiohttp"),
 }
+
+
+# An access point's ARN stands where a bucket does, though it has colons and slashes.
+_ACCESS_POINT = re.compile(r"arn:[\w-]+:s3[\w-]*:[\w-]*:\d+:(outpost[/:][\w-]+[/:])?accesspoint[/:][^/]+")
 
 
 class _Server(Protocol):
@@ -53,6 +57,7 @@ class Origin:
     host: str  # Or the bucket.
     login: str = field(default="", repr=False)
     query: str = field(default="", repr=False)  # Often a signature.
+    slashed: tuple[str, ...] | None = field(default=None, compare=False)  # The URL's names, if a slash closed them.
 
 
 class View:
@@ -87,29 +92,41 @@ def _store(scheme: str, _settings: tuple[Any, ...]) -> _Server:
 
 
 def parse(text: str) -> RemotePath:
-    scheme, _, rest = text.partition("://")
-    scheme, login, query = scheme.lower(), "", ""
+    scheme = text.partition("://")[0].lower()
     if scheme not in _STORES:
         remedy = f"Give a local path, or a URL that starts with {', '.join(f'{each}://' for each in _STORES)}"
         raise usage(f"{scheme}:// is not a kind of store that is known", remedy)
-    host, _, key = rest.partition("/")
-    if scheme in ("http", "https"):
-        try:
-            url = urlsplit(text)
-            _ = url.port
-        except ValueError:
-            raise usage("the URL's host or port is not valid", "Check it; percent-encode any password") from None
-        (login, _, host), key, query = url.netloc.rpartition("@"), url.path, url.query
-    elif (":" in host and not re.fullmatch(r"[\w.-]+@(best|epoch|step):[^@]*", host)) or "Signature=" in key:
-        raise usage(f"{scheme}:// URLs cannot carry credentials", "Give them in the environment")
-    if not host:
+    origin, key = _split_web(scheme, text) if scheme.startswith("http") else _split_bucket(scheme, text)
+    if not origin.host:
         raise usage(f"{scheme}:// is followed by no bucket or host", "Check that the variable is set")
-    names = tuple(key.removesuffix("/").removeprefix("/" if scheme.startswith("http") else "").split("/"))
-    path = RemotePath(Origin(scheme, host, login, query), names if any(names) else (), View())
-    if not {"", ".", ".."}.isdisjoint(path.names):  # A store takes them literally, so tidying would name another key.
+    names = tuple(key.removesuffix("/").split("/"))
+    names = names if any(names) else ()
+    path = RemotePath(replace(origin, slashed=names if key.endswith("/") else None), names, View())
+    if not {"", ".", ".."}.isdisjoint(names):  # A store takes them literally, so tidying would name another key.
         raise usage("the URL has an empty, . or .. part", "Check that each variable in it is set", path)
     _ = path.store
     return path
+
+
+def _split_web(scheme: str, text: str) -> tuple[Origin, str]:
+    try:
+        url = urlsplit(text)
+        _ = url.port
+    except ValueError:
+        raise usage("the URL's host or port is not valid", "Check it; percent-encode any password") from None
+    login, _, host = url.netloc.rpartition("@")
+    return Origin(scheme, host, login, url.query), url.path.removeprefix("/")
+
+
+def _split_bucket(scheme: str, text: str) -> tuple[Origin, str]:
+    rest = text.partition("://")[2]
+    access_point = _ACCESS_POINT.match(rest) if scheme == "s3" else None
+    bucket = access_point[0] if access_point else rest.partition("/")[0]
+    key = rest[len(bucket) + 1 :]
+    has_password = ":" in bucket and not access_point and not re.fullmatch(r"[\w.-]+@(best|epoch|step):[^@]*", bucket)
+    if has_password or "Signature=" in key:
+        raise usage(f"{scheme}:// URLs cannot carry credentials", "Give them in the environment")
+    return Origin(scheme, bucket), key
 
 
 def remote(path: Path) -> RemotePath:
@@ -158,6 +175,11 @@ class RemotePath(_PathInterface):
     @property
     def key(self) -> str:
         return "/".join(self.names)
+
+    @property
+    def has_closing_slash(self) -> bool:
+        """Whether this is the URL that was given, and that ended in a slash."""
+        return self.names == self.origin.slashed
 
     @property
     def _is_web(self) -> bool:

@@ -27,6 +27,7 @@ Result = TypeVar("Result")
 
 ATTEMPTS = 5
 FIRST_PAUSE_SECONDS = 0.4
+PATIENCE_SECONDS = 310.0  # With the pauses that a store asks for. The Hub counts requests by five minutes.
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 60
 _REST_SECONDS = 2
@@ -69,9 +70,8 @@ class RemoteStore(Store, ABC):
             raise
 
     def _retried(self, path: RemotePath, call: Callable[[], Result]) -> Result:
-        for number in range(ATTEMPTS):
-            if number:
-                time.sleep(FIRST_PAUSE_SECONDS * 2 ** (number - 1) * _jitter.uniform(0.5, 1))
+        patience, tries = PATIENCE_SECONDS, 0
+        while True:
             try:
                 return call()
             except (CheckpointError, MemoryError):
@@ -80,8 +80,14 @@ class RemoteStore(Store, ABC):
                 failure = error if isinstance(error, Transient) else self.explain(path, error)
             if not isinstance(failure, Transient):
                 raise failure
-        detail = f"the request failed {ATTEMPTS} times ({failure})"
-        raise UnreadableError(path, "network_error", detail, "Check the address and the network, and try again")
+            patience, tries = patience - failure.wait_seconds, tries + 1
+            if patience < 0:
+                detail = f"the store asks for a pause of {failure.wait_seconds:,.0f} s ({failure})"
+                raise UnreadableError(path, "network_error", detail, "Try again after that")
+            if tries == ATTEMPTS:
+                detail = f"the request failed {ATTEMPTS} times ({failure})"
+                raise UnreadableError(path, "network_error", detail, "Check the address and the network, and try again")
+            time.sleep(failure.wait_seconds + FIRST_PAUSE_SECONDS * 2 ** (tries - 1) * _jitter.uniform(0.5, 1))
 
     def exists(self, path: Path) -> bool:
         return path.exists()

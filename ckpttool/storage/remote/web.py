@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import html
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -20,11 +20,13 @@ from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.limits import MIB
 from ckpttool.storage.failures import file_changed
 from ckpttool.storage.remote import answers, store
-from ckpttool.storage.remote.answers import FOLDER, Info, Transient
+from ckpttool.storage.remote.answers import ARCHIVED_CODES, FOLDER, Info, Transient
 from ckpttool.storage.remote.path import RemotePath
 from ckpttool.storage.remote.store import RemoteStore
 
 _PAGE_BYTES = 16 * MIB
+_WHOLE_FILE_BYTES = 48 * MIB  # Enough for the largest tokenizers.
+_ERROR_BYTES = 4096
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"']*)["']""", re.IGNORECASE)
 _FILE_ENDING = re.compile(r".*\.[A-Za-z]\w{0,10}")
 _ABSENT = (404, 410)
@@ -56,38 +58,52 @@ class _Answer:
     def version(self) -> str:
         return str(self.headers.get("ETag") or self.headers.get("Last-Modified") or "")
 
+    @property
+    def encoding(self) -> str:
+        return str(self.headers.get("Content-Encoding") or "identity").lower()
+
+    @property
+    def code(self) -> str:
+        """A bucket's word for an error. Nothing else is taken from the page, which may repeat a signature."""
+        match = re.search(rb"<Code>([A-Za-z.]{1,60})</Code>", self.body[:_ERROR_BYTES])
+        return match[1].decode() if match else ""
+
+    def failure(self, path: RemotePath) -> Exception:
+        return answers.for_status(path, self.status, self.code, headers=self.headers)
+
 
 class WebStore(RemoteStore):
     def __init__(self) -> None:
         timeout = aiohttp.ClientTimeout(sock_connect=store.CONNECT_SECONDS, sock_read=store.SILENCE_SECONDS)
-        ours = {"trust_env": True, "timeout": timeout, "auto_decompress": False, "requote_redirect_url": False}
+        ours = {"trust_env": True, "timeout": timeout, "requote_redirect_url": False}
         given = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
         self._files = fsspec.filesystem("http", skip_instance_cache=True, client_kwargs=ours | given)
+        self._last_whole = "", bytearray()
 
-    def _get(self, path: RemotePath, span: str | None, limit: int, ending: str = "") -> _Answer:
-        """No more than `limit` bytes of the body are read, whatever the server sends."""
+    def _get(self, path: RemotePath, span: str | None, limit: int, *, as_folder: bool = False) -> _Answer:
+        """No more than `limit` bytes of the body are read, whatever the server sends. A whole body is decompressed."""
         origin = path.origin
+        ending = "/" if path.names and (as_folder or (path.has_closing_slash and origin.query)) else ""
         address = f"{origin.scheme}://{origin.login}{'@' * bool(origin.login)}{origin.host}/{path.key}{ending}"
         # A signature covers the URL as it is spelt, so only what cannot be sent is encoded.
         address += f"?{origin.query}" if origin.query else ""
         url = yarl.URL(address, encoded=address.isascii() and " " not in address)
         headers = {**self._files.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+        headers |= {"Range": f"bytes={span}"} if span else {}
 
         async def request() -> _Answer:
             session = await self._files.set_session()
-            async with session.get(url, headers=headers | ({"Range": f"bytes={span}"} if span else {})) as response:
-                body = bytearray()
-                while response.ok and len(body) <= limit and (piece := await response.content.read(1 << 18)):
+            async with session.get(url, headers=headers, auto_decompress=span is None) as response:
+                body, most = bytearray(), limit if response.ok else _ERROR_BYTES
+                while len(body) <= most and (piece := await response.content.read(1 << 18)):
                     body += piece
                 return _Answer(response.status, response.headers, response.url.raw_path, body)
 
         answer: _Answer = sync(self._files.loop, request)
-        if answer.body and answer.headers.get("Content-Encoding", "identity") != "identity":
-            raise answers.range_ignored(path)
         return answer
 
     def info(self, path: RemotePath) -> Info | None:
-        if not path.names:
+        if not path.names and not path.origin.query:
             return FOLDER
         try:
             found = self._file(path)
@@ -95,36 +111,48 @@ class WebStore(RemoteStore):
             if error.cause == "permission_denied" and self._is_folder(path):
                 return FOLDER
             raise
-        return FOLDER if found is None and self._is_folder(path) else found
+        may_be_folder = found is None or (path.has_closing_slash and not found.size)
+        return FOLDER if may_be_folder and self._is_folder(path) else found
 
     def _is_folder(self, path: RemotePath) -> bool:
-        if _FILE_ENDING.fullmatch(path.name):
-            return False
+        if not path.names or _FILE_ENDING.fullmatch(path.name):
+            return not path.names
         return bool(self._index(path) or self._present(path, _USUAL_WEIGHTS))
 
     def _file(self, path: RemotePath, absent: tuple[int, ...] = _ABSENT) -> Info | None:
         """By GET, as a URL that is signed for it is not valid for HEAD."""
         answer = self._get(path, "0-0", 1)
-        if answer.status in absent:
+        if answer.status in absent and answer.code not in ARCHIVED_CODES:
             return None
         if answer.status not in (200, 206, 416):
-            raise answers.for_status(path, answer.status)
-        if answer.is_page and answer.path.endswith(f"/{path.names[-1]}/"):
+            raise answer.failure(path)
+        if answer.is_page and answer.path.endswith("/".join(("", *path.names[-1:], ""))):
             return FOLDER
+        modified = answers.seconds_of(answer.headers.get("Last-Modified", ""))
+        if answer.status == 416:
+            return Info(0, modified, answer.version)
         size = answer.headers.get("Content-Length" if answer.status == 200 else "Content-Range", "").rpartition("/")[2]
-        if answer.status != 416 and not size.isdigit():
+        if size.isdigit() and answer.encoding == "identity":
+            return Info(int(size), modified, answer.version)
+        version, body = self._whole(path)
+        return Info(len(body), modified, version, comes_whole=True)
+
+    def _whole(self, path: RemotePath) -> tuple[str, bytearray]:
+        """A small file that the server sends in chunks or compressed, and a digest to serve as its version."""
+        answer = self._get(path, None, _WHOLE_FILE_BYTES)
+        if answer.status != 200:
+            raise answer.failure(path)
+        if len(answer.body) > _WHOLE_FILE_BYTES or answer.encoding not in ("identity", "gzip", "deflate", "br", "zstd"):
             raise answers.range_ignored(path)
-        modified = 0
-        with suppress(TypeError, ValueError):
-            modified = int(parsedate_to_datetime(answer.headers.get("Last-Modified")).timestamp())
-        return Info(0 if answer.status == 416 else int(size), modified, answer.version)
+        whole = self._last_whole = hashlib.sha256(answer.body).hexdigest(), answer.body
+        return whole
 
     def children(self, folder: RemotePath) -> dict[str, Info | None]:
         return self._index(folder) or self._present(folder, _USUAL_WEIGHTS + _USUAL_OTHERS)
 
     def _index(self, folder: RemotePath) -> dict[str, Info | None]:
-        answer = self._get(folder, None, _PAGE_BYTES, "/" if folder.names else "")
-        if isinstance(failure := answers.for_status(folder, answer.status), Transient):
+        answer = self._get(folder, None, _PAGE_BYTES, as_folder=True)
+        if isinstance(failure := answer.failure(folder), Transient):
             raise failure
         if len(answer.body) > _PAGE_BYTES and answer.is_page:
             raise UnreadableError(folder, "limit_exceeded", "its index page is too long", "Give a file's own URL")
@@ -146,9 +174,17 @@ class WebStore(RemoteStore):
             return {name: info for name, info in zip(names, pool.map(look, names), strict=True) if info}
 
     def fetch(self, path: RemotePath, info: Info, start: int, stop: int) -> bytes | bytearray:
+        if info.comes_whole:
+            last = self._last_whole
+            version, body = last if last[0] == info.version else self._whole(path)
+            if version != info.version:
+                raise file_changed(path)
+            return body[start:stop]
         answer = self._get(path, f"{start}-{stop - 1}", stop - start)
         if answer.status not in (200, 206, 416):
-            raise answers.for_status(path, answer.status)
+            raise answer.failure(path)
+        if answer.encoding != "identity":
+            raise answers.range_ignored(path)
         if answer.status == 416 or answer.version != info.version:
             raise file_changed(path)
         answers.require_range(path, info, start, stop, answer.headers.get("Content-Range"))

@@ -16,7 +16,7 @@ from ckpttool.storage.journals import Identities, Journals, in_order, journals_i
 from ckpttool.storage.local.steps import require_temporary_space
 from ckpttool.storage.remote.answers import Info
 from ckpttool.storage.remote.path import remote
-from ckpttool.storage.remote.s3.client import S3Client
+from ckpttool.storage.remote.s3.client import S3Client, content_md5
 from ckpttool.storage.remote.s3.upload import uploading
 from ckpttool.storage.stage import Stage
 
@@ -113,7 +113,7 @@ class _S3Journals(Journals):
             return b""  # Another prune has just finished it.
 
     def write(self, path: Path, data: bytes) -> None:
-        self._request("put_object", path, Body=data, **self._client.upload_settings)
+        self._request("put_object", path, Body=data, ContentMD5=content_md5(data), **self._client.upload_settings)
 
     def discard(self, path: Path) -> None:
         self._request("delete_object", path)

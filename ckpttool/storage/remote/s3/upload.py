@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -21,7 +19,7 @@ from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Progress
 from ckpttool.storage.failures import already_exists, os_errors
 from ckpttool.storage.remote.path import RemotePath
-from ckpttool.storage.remote.s3.client import S3Client, status_of
+from ckpttool.storage.remote.s3.client import S3Client, content_md5, status_of
 from ckpttool.storage.stage import Stage
 
 _PART_BYTES = 8 * MIB
@@ -75,9 +73,8 @@ class UploadStage(Stage):
         with local.open("rb") as file:
             file.seek(offset)
             data = file.read(step)
-        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()  # The store checks it.
         number = offset // step + 1
-        send = partial(self._call, "upload_part", upload, PartNumber=number, Body=data, ContentMD5=digest)
+        send = partial(self._call, "upload_part", upload, PartNumber=number, Body=data, ContentMD5=content_md5(data))
         return {"PartNumber": number, "ETag": self._store.attempt(upload.path, send)["ETag"]}
 
     def _call(self, method: str, upload: _Upload, **arguments: Any) -> Any:
