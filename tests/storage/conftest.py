@@ -1,16 +1,16 @@
 """Every store under test. The servers are on loopback. moto and the web server can be told to fail."""
 
+import json
 import logging
 import os
-import json
 import re
 import shutil
 import socket
 import subprocess
-import time
-from contextlib import ExitStack, contextmanager
 import threading
+import time
 import uuid
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -58,7 +58,7 @@ class Bucket:
 
     def names(self):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket)
-        return [each["Key"] for page in pages for each in page.get("Contents", ())]
+        return sorted(each["Key"] for page in pages for each in page.get("Contents", ()))
 
     def open_uploads(self):
         return self.client.list_multipart_uploads(Bucket=self.bucket).get("Uploads", [])
@@ -227,7 +227,7 @@ class _Handler(SimpleHTTPRequestHandler):
 
 @pytest.fixture
 def web(tmp_path):
-    """Serves `web.folder`. `web.fault(path, start)` may give a status, "whole", "shift", "cut", or a function that answers."""
+    """Serves `web.folder`. `web.fault(path, start)` may give a status, "whole", "shift", "cut" or a handler."""
     pytest.importorskip("fsspec")
     pytest.importorskip("aiohttp")
     (folder := tmp_path / "served").mkdir()

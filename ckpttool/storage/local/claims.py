@@ -45,8 +45,7 @@ class Claim:
         try:
             self.path.mkdir()
             (self.path / "lock").write_bytes(ANYTHING)  # A mount shows a file to other nodes only once it is closed.
-            self._lock = _open_lock(self.path)
-            take_lock(self._lock, wait=True)
+            self._lock, _ = _lock(self.path, wait=True)
             with suppress(RuntimeError):  # No thread starts while Python exits. The last save must still be made.
                 self._beats.start()
         except BaseException:
@@ -95,12 +94,8 @@ def clear(claim: Path) -> None:
 @contextmanager
 def taking_over(claim: Path) -> Iterator[bool]:
     """Whether a claim's holder is dead. If so, no other process of this node is told the same meanwhile."""
+    lock, is_free = _lock(claim, wait=False)
     try:
-        lock = _open_lock(claim)
-    except OSError:
-        lock = None
-    try:
-        is_free = None if lock is None else take_lock(lock, wait=False)
         yield is_free is not False and _holder_is_dead(claim, is_free is True)
     finally:
         if lock is not None:
@@ -186,11 +181,15 @@ def _is_running(pid: int, start: str) -> bool:
     return now is None or now == start or (start == "0" and now != "")
 
 
-def _open_lock(claim: Path) -> int:
-    try:
-        return os.open(claim / "lock", os.O_RDWR)  # NFS grants the lock only on a file that is open for writing.
-    except OSError:
-        return os.open(claim / "lock", os.O_RDONLY)
+def _lock(claim: Path, *, wait: bool) -> tuple[int | None, bool | None]:
+    """The open lock file, and what `take_lock` said of it."""
+    for mode in (os.O_RDONLY, os.O_RDWR):  # NFS locks only what is open for writing, which a mount may refuse.
+        with suppress(OSError):
+            descriptor = os.open(claim / "lock", mode)
+            if (is_taken := take_lock(descriptor, wait=wait)) is not None:
+                return descriptor, is_taken
+            os.close(descriptor)
+    return None, None
 
 
 def take_lock(descriptor: int, *, wait: bool) -> bool | None:

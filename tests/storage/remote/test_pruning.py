@@ -5,6 +5,7 @@ from urllib.parse import unquote
 import pytest
 import torch
 from safetensors.torch import save
+from support import FIXTURES
 
 import ckpttool
 
@@ -134,3 +135,31 @@ def test_single_files(s3, cli, tmp_path):
     assert cli("prune", f"s3://{s3.bucket}", "--keep", 1, "--trash", tmp_path, "--yes").code == 2
     assert cli("prune", f"s3://{s3.bucket}", "--keep", 1, "--yes").code == 0
     assert s3.names() == ["step_11.safetensors"]
+
+
+@pytest.mark.parametrize("denied", ["every delete", "all but a missing key's"])
+def test_without_the_right_to_delete_nothing_is_hidden(s3, cli, run, denied):
+    def fault(request, _):
+        is_free = denied != "every delete" and not any(request.path.endswith(key) for key in s3.names())
+        is_denied = "delete" in request.args or (request.method == "DELETE" and not is_free)
+        return s3.error(403, "AccessDenied") if is_denied else None
+
+    s3.fault = lambda request, environ: None if request.method == "GET" else fault(request, environ)
+    assert cli("prune", run, "--keep", 1, "--yes").code == 2
+    assert listed(cli, run) == dict.fromkeys((1, 10, 100), "complete")
+    assert denied != "every delete" or s3.names() == keys_of(1, 10, 100)
+    s3.fault = None
+    assert cli("prune", run, "--keep", 3, "--yes").code == 0
+    assert s3.names() == keys_of(1, 10, 100)
+
+
+@pytest.mark.parametrize("version", ["store-1", "store-2"])
+def test_a_journal_of_each_version_is_finished(s3, cli, run, version):
+    journal = json.loads((FIXTURES / f"stored/prune-journal-{version}.json").read_text())
+    for name, identity in journal["files"].items():  # The one thing that cannot be put back as it was.
+        identity[1] = int(s3.client.head_object(Bucket=s3.bucket, Key=f"run/{name}")["LastModified"].timestamp())
+    s3.put("run/.ckpttool-prune-0.json", json.dumps(journal).encode())
+    s3.client.delete_object(Bucket=s3.bucket, Key="run/checkpoint-1/trainer_state.json")
+    assert listed(cli, run) == {10: "complete", 100: "complete"}
+    assert cli("prune", run, "--keep", 2, "--yes").code == 0
+    assert s3.names() == keys_of(10, 100)

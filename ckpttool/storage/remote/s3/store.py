@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ckpttool.model.errors import CheckpointError, RefusedError
@@ -15,7 +15,7 @@ from ckpttool.storage.failures import already_exists, changed_since_plan, folder
 from ckpttool.storage.journals import Identities, Journals, in_order, journals_in
 from ckpttool.storage.local.steps import require_temporary_space
 from ckpttool.storage.remote.answers import Info
-from ckpttool.storage.remote.path import remote
+from ckpttool.storage.remote.path import RemotePath, remote
 from ckpttool.storage.remote.s3.client import S3Client, content_md5
 from ckpttool.storage.remote.s3.upload import uploading
 from ckpttool.storage.stage import Stage
@@ -61,6 +61,19 @@ class S3Store(S3Client):
                 raise changed_since_plan(paths[0], name)
         first = [file.relative_to(run).as_posix() for file in files if run in file.parents]
         journals.remove(run, names, in_order(_identities(now), first))
+        with suppress(CheckpointError):
+            self._drop_empty_folders(remote(run).afresh(), names, now)
+
+    def _drop_empty_folders(self, run: RemotePath, paths: Sequence[str], deleted: Iterable[str]) -> None:
+        """A store that keeps real folders, as SeaweedFS does, would go on listing them."""
+        folders = {parent.as_posix() for name in deleted for parent in PurePosixPath(name).parents}
+        for path in folders.intersection(paths):
+            if (run / path).name in self.children((run / path).parent) and not self._holds_files(run / path):
+                inside = (name for name in folders if f"{name}/".startswith(f"{path}/"))
+                self.delete_keys(run, [_key(run, f"{name}/") for name in sorted(inside, reverse=True)])
+
+    def _holds_files(self, folder: RemotePath) -> bool:
+        return any(not key.endswith("/") for key in self.keys_under(folder))
 
     def condemned(self, folder: Path, names: Iterable[str]) -> set[str]:
         journals = _S3Journals(self)
