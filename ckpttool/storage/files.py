@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard, cast
 
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import usage
+from ckpttool.model.errors import UnreadableError, usage
 from ckpttool.storage.failures import os_errors as os_errors
 from ckpttool.storage.failures import read_only
 from ckpttool.storage.store import store_of
@@ -63,6 +63,16 @@ def lexists(path: Path) -> bool:
     """Unlike `exists`, true also of a broken link."""
     store = store_of(path)
     return store.exists(path) or store.is_link(path)
+
+
+def is_seen(path: Path) -> bool:
+    """Like `lexists`, and false also where we may not ask: a policy for `run/*` denies `run@latest`."""
+    try:
+        return lexists(path)
+    except UnreadableError as error:
+        if error.cause != "permission_denied":
+            raise
+        return False
 
 
 def exists(path: Path) -> bool:

@@ -24,7 +24,7 @@ from pathlib import Path
 from ckpttool.storage.local.steps import ANYTHING, erase_one
 
 BEAT_SECONDS = 30.0
-SILENCE_SECONDS = 600.0  # After so long without a beat, a holder on another node is taken for dead.
+SILENCE_SECONDS = 300.0  # After so long without a beat, a holder on another node is taken for dead.
 _SILENCE_WITHOUT_BEATS_SECONDS = 7 * 86400  # For the claims of releases that wrote none.
 _OWN_FILES = ("beat0", "beat1", "lock")
 _HOLDER = re.compile(r".*-(?P<kernel>\w{8})-(?P<table>\w{8})-(?P<device>\w+)-(?P<pid>\d{1,9})-(?P<start>\d+)")

@@ -19,7 +19,7 @@ from ckpttool.storage.local import claims
 from ckpttool.storage.local.steps import erase, is_real_folder
 
 LOCK_PREFIX = ".ckpttool-lock-"
-_PATIENCE_SECONDS = claims.SILENCE_SECONDS + 2 * claims.BEAT_SECONDS  # Long enough to outwait a dead node.
+_PATIENCE_SECONDS = 2 * claims.SILENCE_SECONDS  # Long enough to outwait a dead node.
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2.0
 

@@ -24,6 +24,7 @@ from ckpttool.storage.journals import JOURNAL_PREFIX, Found, Identities, Journal
 from ckpttool.storage.local import trash as trashing
 from ckpttool.storage.local.mounts import lacks_rename
 from ckpttool.storage.local.steps import (
+    ANYTHING,
     bottom_up,
     erase,
     erase_one,
@@ -201,6 +202,8 @@ class _Removal:
         journal = self._run / journals.new_journal_name()
         notices = journals.pointers_to(journal, (item.name for item in items))
         notices[journal] = {"version": _JOURNAL_VERSION, "items": [vars(item) for item in items]}
+        with os_errors(self._run):  # Without the right to delete, a journal would stay and hide a whole save.
+            self._try_deleting(journal.with_suffix(""))
         for path, fields in notices.items():
             draft = path.with_suffix("")
             self._notices += [draft, path]
@@ -210,6 +213,12 @@ class _Removal:
             except OSError as error:
                 raise self._undone(self._run / items[0].name, error) from error
             try_to_sync(path.parent)
+
+    def _try_deleting(self, trial: Path) -> None:
+        try:
+            trial.write_bytes(ANYTHING)
+        finally:
+            erase(trial)
 
     def carry_out(self, items: Sequence[_Item]) -> None:
         for item in items:

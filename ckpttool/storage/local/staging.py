@@ -62,13 +62,18 @@ def _recover_stage(root: Path) -> Note | None:
     try:
         with claims.taking_over(root) as is_dead:
             if not is_dead:
-                return None
+                return _pending(root) if (root / renaming_stage.JOURNAL).exists() else None
             undone = _dismantle(root)
     except (OSError, ValueError, LookupError, TypeError) as error:
         text = f"{root} is left from an interrupted write and cannot be cleared ({error}); look inside it"
         return Note("stage_left", text)
     claims.clear(root)
     return Note("write_undone", f"an interrupted write into {root.parent} was undone") if undone else None
+
+
+def _pending(root: Path) -> Note:
+    patience = f"if it has died, that is undone once it has been silent for {claims.SILENCE_SECONDS / 60:g} minutes"
+    return Note("write_pending", f"another process is moving files into {root.parent}; {patience}")
 
 
 def _try_out(trial: Path) -> tuple[bool, bool]:

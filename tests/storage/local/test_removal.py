@@ -182,8 +182,9 @@ def test_a_leftover_that_cannot_be_finished_blocks_nothing(as_a_user):
     assert not listed(run)
 
 
+@pytest.mark.parametrize("journals_go", [True, False])
 @pytest.mark.parametrize("mount", [None, "mountpoint"])
-def test_a_denied_delete_leaves_the_save_whole(tmp_path, monkeypatch, mount):
+def test_a_denied_delete_leaves_the_save_whole(tmp_path, monkeypatch, mount, journals_go):
     def deny(*_):
         raise PermissionError(errno.EPERM, "Operation not permitted")
 
@@ -191,7 +192,7 @@ def test_a_denied_delete_leaves_the_save_whole(tmp_path, monkeypatch, mount):
     if mount:
         MOUNTS[mount](monkeypatch, tmp_path)
     real = os.unlink
-    monkeypatch.setattr(os, "unlink", lambda path: real(path) if "-prune-" in path.name and not mount else deny())
+    monkeypatch.setattr(os, "unlink", lambda path: real(path) if journals_go and "-prune-" in path.name else deny())
     with pytest.raises(CheckpointError) as caught:
         remove_the_save(run)
     assert (caught.value.cause, len(listed(run))) == ("permission_denied", 2)

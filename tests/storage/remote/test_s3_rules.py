@@ -49,7 +49,7 @@ def test_a_policy_for_one_prefix_is_enough(s3, cli, run):
     assert cli("validate", f"{run}/").code == 0
     assert cli("latest", f"{run}/not-begun").code == 1
     assert cli("convert", f"{run}/checkpoint-2", f"{run}/out.pt").code == 0
-    assert cli("diff", f"{run}@latest", f"{run}/out.pt").code == 0
+    assert cli("diff", f"{run}/checkpoint-2", f"{run}/out.pt").code == 0
     assert cli("prune", f"{run}/", "--keep", 1, "--yes").code == 0
     assert cli("latest", s3.url("other/"), "--json").json["error"]["cause"] == "permission_denied"
     s3.fault = None

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from support import FIXTURES, copy_of
 
-from ckpttool.storage.files import open_file, as_path
+from ckpttool.storage.files import as_path, open_file
 from ckpttool.storage.sampling import sampling
 
 
@@ -43,7 +43,9 @@ def pauses(monkeypatch):
 def test_a_small_file_may_come_in_chunks_or_compressed(web, model, cli, tmp_path, how):
     config = (model / "config.json").read_bytes()
     headers = {} if how == "gzip" else {"Transfer_Encoding": "chunked"}
-    body, headers = (config, headers) if how == "chunked" else (gzip.compress(config), {**headers, "Content_Encoding": "gzip"})
+    body, headers = (
+        (config, headers) if how == "chunked" else (gzip.compress(config), {**headers, "Content_Encoding": "gzip"})
+    )
     web.fault = lambda path, start: answer(200, body, **headers) if path.endswith("/config.json") else None
     assert cli("convert", f"{web.url}/model", tmp_path / "out", "--to", "hf").code == 0
     assert json.loads((tmp_path / "out/config.json").read_bytes()) == json.loads(config)
@@ -116,7 +118,7 @@ def test_a_closed_repository_of_the_hub_is_no_failed_check(web, tmp_path, name, 
     pytest.importorskip("huggingface_hub")
 
     def hub(path, _):
-        if name == "gated" and path.partition("?")[0] == "/api/models/owner/gated" or "/gated/revision/" in path:
+        if (name == "gated" and path.partition("?")[0] == "/api/models/owner/gated") or "/gated/revision/" in path:
             return answer(200, json.dumps({"id": "owner/gated", "sha": "a" * 40, "gated": "manual"}).encode())
         return answer(401, X_Error_Code="GatedRepo" if name == "gated" else "RepoNotFound")
 
