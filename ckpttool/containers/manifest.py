@@ -87,12 +87,9 @@ def _from_safetensors(document: Document, fields: dict[str, Any]) -> Restored | 
     entries, stored = fields["tensors"], document.tree
     if {entry["key"] for entry in entries} != stored.keys():
         return None
-    groups: dict[str, dict[str, Tensor]] = {}
-    for entry in entries:
-        groups.setdefault(entry.get("copy_of", entry["key"]), {})[entry["key"]] = stored[entry["key"]]
-    if any(len({(each.dtype, each.shape) for each in group.values()}) > 1 for group in groups.values()):
+    shared = _stored_once(document, entries)
+    if shared is None:
         return None
-    shared = {first: _as_one(document.path, group) for first, group in groups.items()}
     # Attributes can hold tensors themselves, so they are filled in once the table is whole.
     attributes: list[Any] = [{} if "attributes" in entry else None for entry in entries]
     table = [
@@ -113,6 +110,16 @@ def _from_safetensors(document: Document, fields: dict[str, Any]) -> Restored | 
     aliases = {(entry["name"], entry["key"]) for entry, _ in named}
     metadata = {k: v for k, v in document.metadata.items() if k != METADATA_KEY and (k, v) not in aliases}
     return Restored(tensors, state, dict(decoder.decode(fields["facts"])) if "facts" in fields else {}, metadata)
+
+
+def _stored_once(document: Document, entries: list[Any]) -> dict[str, Tensor] | None:
+    """One tensor for each set of copies, by the key of the first. None if copies are unlike."""
+    groups: dict[str, dict[str, Tensor]] = {}
+    for entry in entries:
+        groups.setdefault(entry.get("copy_of", entry["key"]), {})[entry["key"]] = document.tree[entry["key"]]
+    if any(len({(each.dtype, each.shape) for each in group.values()}) > 1 for group in groups.values()):
+        return None
+    return {first: _as_one(document.path, group) for first, group in groups.items()}
 
 
 def _as_one(path: Path, copies: dict[str, Tensor]) -> Tensor:

@@ -120,7 +120,7 @@ def inspect(
     statistics for each group instead of each tensor. The statistics of a quantized weight are of its values, and are
     given with its codes. A LoRA adapter is merged into `base`, or with `merge_lora` into the base that it names.
     """
-    checkpoint = _opened(path, base, merge_lora, resources)
+    checkpoint = selection.view_of(_opened(path, base, merge_lora, resources))
     tensors, logical = _select(checkpoint, selection)
     listed = logical if folded and not hash else tensors
     named = fold(listed, lambda t: t.name, _kind) if folded else [(tensor.name, [tensor]) for tensor in listed]

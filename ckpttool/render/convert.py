@@ -80,7 +80,7 @@ def _labelled(label: str, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _brief(name: str) -> str:
-    """Lightning names a callback's tensors after all of its arguments, which would fill the screen."""
+    """A callback's tensors may be named after all of its arguments, which would fill the screen."""
     start, slash, _ = name.partition("/")
     return f"{start}/..." if slash and len(name) > _LONGEST_NAME else name
 
@@ -95,5 +95,5 @@ def _omissions(result: Conversion) -> Iterator[str]:
     for kind in ("value", "file"):
         if listed := [each.name for each in result.omitted if each.kind == kind]:
             yield f"the {kind}{'s' * (len(listed) > 1)} {some(listed, 8)}"
-    if any(each.reason == "include" for each in result.omitted) and result.target != "nnabla":
+    if any(each.reason == "include" for each in result.omitted) and result.could_hold_state:
         yield "--include all carries the whole training state"

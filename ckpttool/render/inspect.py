@@ -156,13 +156,7 @@ def _pickles(checkpoint: Checkpoint, most: int) -> str:
 
 
 def _show_tensors(screen: Screen, inspection: Inspection, everything: bool) -> None:
-    groups = list(inspection.groups)
-    hidden: list[TensorGroup] = []
-    if not everything:
-        # The header sums up the other roles; an optimizer's tensors only repeat the model's shapes.
-        main = groups[0].tensors[0].role if groups else "model"
-        hidden = [group for group in groups if group.tensors[0].role != main]
-        groups = [group for group in groups if group.tensors[0].role == main]
+    groups, hidden = (list(inspection.groups), []) if everything else _main_role_first(inspection.groups)
     if not groups:
         return
     screen.line()
@@ -176,6 +170,12 @@ def _show_tensors(screen: Screen, inspection: Inspection, everything: bool) -> N
     if counts or (len(groups) > _MAX_ROWS and not everything):
         rest = ", ".join(f"{count:,} {role}" for role, count in counts.items())
         screen.line(Styled(f"{f'Not shown: {rest} tensors. ' if rest else ''}--all lists every tensor.", "dim"))
+
+
+def _main_role_first(groups: Sequence[TensorGroup]) -> tuple[list[TensorGroup], list[TensorGroup]]:
+    """The groups to show, and the rest. The header sums up the other roles, and an optimizer's repeat the model's."""
+    main = groups[0].tensors[0].role if groups else "model"
+    return [g for g in groups if g.tensors[0].role == main], [g for g in groups if g.tensors[0].role != main]
 
 
 def _show_groups(screen: Screen, inspection: Inspection, groups: Sequence[TensorGroup], everything: bool) -> None:

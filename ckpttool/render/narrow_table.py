@@ -58,15 +58,18 @@ def _lines(table: Table, widths: Sequence[int], width: int, beside: int) -> Iter
                 line += " " * (place - used), cell
                 used = place + length
         if table.remark and (remark := row[-1]):
-            needed = max(min(width_of(remark), _LEAST_REMARK_ROOM), *map(width_of, words(remark)))
-            fits = used < remark_start <= width - needed
-            start = remark_start if fits else name_start + 2 * GAP
-            first, *rest = wrapped([" " * start, remark], width, start)
-            if fits:
-                line.append(like(remark, "".join(first)[used:]))
-            yield from (line, *rest) if fits else (line, first, *rest)
+            yield from _with_remark(line, used, remark, (remark_start, name_start + 2 * GAP), width)
         else:
             yield line
+
+
+def _with_remark(line: Line, used: int, remark: str, starts: tuple[int, int], width: int) -> list[Line]:
+    """The remark begins at the first of `starts` if there is room on the line, or else below at the second."""
+    needed = max(min(width_of(remark), _LEAST_REMARK_ROOM), *map(width_of, words(remark)))
+    fits = used < starts[0] <= width - needed
+    start = starts[0] if fits else starts[1]
+    first, *rest = wrapped([" " * start, remark], width, start)
+    return [[*line, like(remark, "".join(first)[used:])], *rest] if fits else [line, first, *rest]
 
 
 def _places(widths: Sequence[int], indent: int, width: int) -> list[tuple[int, int]]:

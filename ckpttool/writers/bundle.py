@@ -17,6 +17,24 @@ from ckpttool.storage.files import PathLike
 Target = Literal["safetensors", "torch", "hf", "nnabla", "npz"]
 
 
+@dataclass(frozen=True)
+class TargetTraits:
+    ending: str  # Of a default name.
+    suffixes: tuple[str, ...] = ()  # The extensions of a destination that imply it.
+    is_one_file: bool = True
+    whole_ending: str | None = None  # Of a default name for a whole training state, where that is a folder.
+    holds_any_state: bool = True
+
+
+TARGETS: dict[Target, TargetTraits] = {
+    "safetensors": TargetTraits(".safetensors", (".safetensors",)),
+    "torch": TargetTraits(".pt", (".pt", ".pth", ".bin", ".ckpt")),
+    "hf": TargetTraits("-hf", is_one_file=False),
+    "nnabla": TargetTraits(".h5", (".h5",), is_one_file=False, whole_ending="-nnabla", holds_any_state=False),
+    "npz": TargetTraits(".npz", (".npz",), holds_any_state=False),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Packaging:
     """Choices about the output's files. Each applies to some targets, and is an error with the others."""
@@ -105,14 +123,6 @@ def require_plain(path: Path, tensors: Iterable[Tensor], target: str, dtypes: Co
         remedy = "Use --to torch, or leave them out with --exclude: --dtype casts only floats"
         remedy = "Cast them with --dtype float32" if first.dtype.category == "float" else remedy
     raise cannot_hold(path, alike, problem, remedy)
-
-
-def needs_grad(tensor: Tensor) -> bool:
-    """nnabla's flag: as the source has it, else true of floats other than torch's batch-norm statistics."""
-    stated = (tensor.attributes or {}).get("need_grad")
-    if stated is not None:
-        return bool(stated)
-    return tensor.dtype.category == "float" and not tensor.name.endswith(("running_mean", "running_var"))
 
 
 def has_frozen(tensors: Iterable[Tensor]) -> bool:

@@ -129,12 +129,15 @@ class _Folder:
             earlier = {"training_state": trees["training_state.pt"]} if "training_state.pt" in trees else {}
             trees["training_state.pt"] = {**earlier, **rest}
         for name, tree in trees.items():
-            if name.endswith(".json"):
-                self.files.append(copied_file(name, (json.dumps(tree, indent=2, sort_keys=True) + "\n").encode()))
-            else:
-                file, objects = torch_file(name, tree, self.bundle.path, self.packaging.keep_objects)
-                self.files.append(file)
-                self.objects += [replace(each, where=f"{name}/{each.where}".rstrip("/")) for each in objects]
+            self._add_state_file(name, tree)
+
+    def _add_state_file(self, name: str, tree: Any) -> None:
+        if name.endswith(".json"):
+            self.files.append(copied_file(name, (json.dumps(tree, indent=2, sort_keys=True) + "\n").encode()))
+        else:
+            file, objects = torch_file(name, tree, self.bundle.path, self.packaging.keep_objects)
+            self.files.append(file)
+            self.objects += [replace(each, where=f"{name}/{each.where}".rstrip("/")) for each in objects]
 
 
 def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:

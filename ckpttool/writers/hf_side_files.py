@@ -96,10 +96,16 @@ def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
         add_side_files(sides, folder)
     if bundle.base is not None and (adapter := _folder_of(bundle.path)):
         _add_adapter_tokenizer(sides, adapter)
-    if not bundle.dequantized and settings_in(carried) and not settings_in(sides.config):
-        sides.change({**sides.config, **{key: carried[key] for key in SETTINGS_KEYS if key in carried}})
-    sides.change({**sides.config, **bundle.config_changes})
+    sides.change({**sides.config, **_lost_settings(bundle, sides), **bundle.config_changes})
     return sides
+
+
+def _lost_settings(bundle: Bundle, sides: Sides) -> dict[str, Any]:
+    """Weights that stay quantized keep their settings under another model's config, or they would not load."""
+    own = bundle.facts.get("config") or {}
+    if bundle.dequantized or not settings_in(own) or settings_in(sides.config):
+        return {}
+    return {key: own[key] for key in SETTINGS_KEYS if key in own}
 
 
 def _require_same_kind(bundle: Bundle, sides: Sides) -> None:

@@ -12,7 +12,7 @@ from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.numbers import decode_one
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import children, key_text, lookup
-from ckpttool.writers.bundle import Bundle, Omission, Packaging, cannot_hold, needs_grad, require_plain
+from ckpttool.writers.bundle import Bundle, Omission, Packaging, cannot_hold, require_plain
 from ckpttool.writers.hdf5_layout import hdf5_file
 from ckpttool.writers.plan import FilePlan, Plan, copied_file
 
@@ -67,17 +67,10 @@ def _members(bundle: Bundle, solvers: _Solvers, step: int) -> tuple[list[FilePla
     index: dict[str, Any] = {}
     files = []
     for solver, states in solvers.items():
-        owned = list(dict.fromkeys(key.rpartition("/")[0] for key in states))
         _require_matching(bundle.path, states, weights)
         prefix = solver.replace("/", "_").replace("\\", "_").replace("\0", "_")
         files.append(_states_file(f"{prefix}{'_' if solver else ''}states_{step}.h5", states, bundle.path))
-        names, updates = lookup(old, solver, "params_names"), lookup(old, solver, "num_update")
-        if not isinstance(names, list) or not all(isinstance(name, str) and name in weights for name in names):
-            names = owned
-        if not isinstance(updates, int):
-            counters = [states[f"{name}/t"] for name in owned]
-            updates = max((decode_one(each.read(0, 1), each.dtype) for each in counters), default=0)
-        index[solver] = {"states_path": files[-1].name, "params_names": names, "num_update": updates}
+        index[solver] = {"states_path": files[-1].name, **_solver_entry(lookup(old, solver), states, weights)}
     was_split = isinstance(old, dict) and "params_path" not in old
     if was_split and weights.keys() == {name for entry in index.values() for name in entry["params_names"]}:
         for entry in index.values():
@@ -95,6 +88,26 @@ def _members(bundle: Bundle, solvers: _Solvers, step: int) -> tuple[list[FilePla
     return files, {**index, "current_iter": step}
 
 
+def _solver_entry(old: Any, states: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """What the source's index said of a solver where that still holds, or else what its states show."""
+    owned = list(dict.fromkeys(key.rpartition("/")[0] for key in states))
+    names, updates = lookup(old, "params_names"), lookup(old, "num_update")
+    if not isinstance(names, list) or not all(isinstance(name, str) and name in weights for name in names):
+        names = owned
+    if not isinstance(updates, int):
+        counters = [states[f"{name}/t"] for name in owned]
+        updates = max((decode_one(each.read(0, 1), each.dtype) for each in counters), default=0)
+    return {"params_names": names, "num_update": updates}
+
+
+def _needs_grad(tensor: Tensor) -> bool:
+    """As the source has it, else true of floats other than torch's batch-norm statistics."""
+    stated = (tensor.attributes or {}).get("need_grad")
+    if stated is not None:
+        return bool(stated)
+    return tensor.dtype.category == "float" and not tensor.name.endswith(("running_mean", "running_var"))
+
+
 def _require_matching(source: Path, states: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
     def fits(key: str, state: Tensor) -> bool:
         parameter, _, leaf = key.rpartition("/")
@@ -108,7 +121,7 @@ def _require_matching(source: Path, states: Mapping[str, Tensor], weights: Mappi
 def _parameter_file(name: str, weights: Sequence[Tensor], source: Path) -> FilePlan:
     tensors = {tensor.name: tensor for tensor in weights}
     _require_storable(source, tensors)
-    attributes = {t.name: {"need_grad": needs_grad(t), "index": number} for number, t in enumerate(weights)}
+    attributes = {t.name: {"need_grad": _needs_grad(t), "index": number} for number, t in enumerate(weights)}
     return hdf5_file(name, tensors, attributes)
 
 

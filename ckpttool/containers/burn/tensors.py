@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import struct
 from array import array
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import corrupt, unsupported
 from ckpttool.model.tensor import Tensor
 from ckpttool.sources.dense import Contiguous, checked_sizes, little_endian
+from ckpttool.sources.quantized import Quantized
 from ckpttool.storage.blobs import MemoryBlob
 
 METADATA_FIELDS = ("float", "int", "format", "version", "settings")
@@ -47,8 +49,8 @@ def minor_version(version: str) -> int:
 def stored_tensor(blob: Blob, sizes: Any, stored: Any) -> Tensor:
     """From 0.14 on, a tensor is bytes with a shape and a dtype."""
     shape = checked_sizes(blob.path, sizes)
-    if isinstance(stored, dict) and "QFloat" in stored:  # Values and scales are packed differently in each version.
-        return Tensor(DType.BITS8, shape, None, "opaque")
+    if isinstance(stored, dict) and "QFloat" in stored:
+        return _quantized(blob, shape, stored["QFloat"])
     if isinstance(stored, dict) and "Bool" in stored:
         stored = "U32" if stored["Bool"] == "U32" else "Bool"
     dtype = DTYPES.get(stored) if isinstance(stored, str) else None
@@ -57,6 +59,31 @@ def stored_tensor(blob: Blob, sizes: Any, stored: Any) -> Tensor:
     if blob.size != math.prod(shape) * dtype.itemsize:
         raise corrupt(blob.path, f"a tensor is {dtype} {list(shape)} but has {blob.size:,} bytes")
     return Tensor(dtype, shape, Contiguous(blob, 0, dtype.itemsize))
+
+
+def _quantized(blob: Blob, shape: tuple[int, ...], scheme: Any) -> Tensor:
+    """int8 codes padded to whole words, then an int32 zero point if the scheme is affine, then a float32 scale."""
+    mode, count = _per_tensor_mode(scheme, shape), math.prod(shape)
+    size = 8 if mode == "Affine" else 4
+    if mode not in ("Affine", "Symmetric") or blob.size - size != count + -count % 4:
+        return Tensor(DType.BITS8, shape, None, "opaque", attributes={"scheme": "Burn's QFloat"})
+    zero_point, scale = struct.unpack("<if", blob.read(blob.size - size).rjust(8, b"\0"))
+    return Tensor(DType.QINT8, shape, Quantized(Contiguous(blob, 0, 1), scale, zero_point), "quantized")
+
+
+def _per_tensor_mode(scheme: Any, shape: tuple[int, ...]) -> Any:
+    """Each version spells int8 with one scale in its own way. The other schemes are packed differently in each."""
+    match scheme:
+        case {"PerTensorAffine": "QInt8"}:
+            return "Affine"
+        case {"PerTensorSymmetric": "QInt8"}:
+            return "Symmetric"
+        case {"PerTensor": [mode, "QInt8"]} | {"level": "Tensor", "mode": mode, "q_type": "QInt8"}:
+            return mode
+        case {"level": "Tensor", "mode": mode, "value": "Q8S" | "Q8F", "param": "F32", "store": store}:
+            is_in_order = store in ("Native", "U32", {"PackedU32": 0}) and shape and shape[-1] % 4 == 0
+            return mode if is_in_order else None
+    return None
 
 
 def with_id(tensor: Tensor, identifier: str) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpttool.compute.averaging import mean_of
-from ckpttool.compute.renaming import NO_RENAMING, Renaming
+from ckpttool.compute.renaming import NO_RENAMING, Renaming, flags_to_match
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, is_packed, select_tensors, with_packed_weights
 from ckpttool.compute.transforms import NO_TRANSFORM, Transform, densified
 from ckpttool.model.checkpoint import Checkpoint
@@ -66,7 +66,7 @@ def average(
     shares = _shares(weights, len(chosen))
     notes = [] if dry_run else convert_paths.recover_around(path)
     stored = [each if isinstance(each, Checkpoint) else load_checkpoint(each, resources) for each in chosen]
-    checkpoints = [_plain(each, transform, packaging) for each in stored]
+    checkpoints = [_plain(selection.view_of(each), transform, packaging) for each in stored]
     newest = _newest(checkpoints) if last is None and best is None else checkpoints[-1]
     models = [_weights_of(checkpoint, selection, renaming, transform) for checkpoint in checkpoints]
     reference = models[next(index for index, each in enumerate(checkpoints) if each is newest)]
@@ -175,7 +175,8 @@ def _require_alike(checkpoint: Checkpoint, model: _Weights, newest: Checkpoint, 
     if odd := sorted(model.keys() ^ reference.keys()):
         holder = checkpoint if odd[0] in model else newest
         detail = f"{len(odd):,} of its names differ from those of {newest.path}: only {holder.path} has {odd[0][1]}"
-        raise RefusedError(checkpoint.path, "key_mismatch", detail, f"{remedy}; --unwrap removes wrapper prefixes")
+        flags = flags_to_match((name for _, name in model), (name for _, name in reference))
+        raise RefusedError(checkpoint.path, "key_mismatch", detail, f"Add {flags}" if flags else remedy)
     for key, wanted in reference.items():
         tensor = model[key]
         if tensor.shape != wanted.shape:

@@ -19,7 +19,7 @@ from ckpttool.ops.latest_best import Pick, Picks
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.storage.outages import stops_at_outage
-from ckpttool.writers.bundle import Target
+from ckpttool.writers.bundle import TARGETS, Target
 from ckpttool.writers.emit import emit, require_room
 from ckpttool.writers.hf_side_files import config_in
 from ckpttool.writers.plan import Plan, copied_file
@@ -61,7 +61,7 @@ def extract(
         if picks.metrics_asked > 1:
             target = convert_paths.choose_target(to or "safetensors", None)
             name = "best_model_" + re.sub(r"[^\w.@-]", "_", pick.metric or "")
-            path /= name if target == "hf" else name + convert_paths.ENDINGS[target]
+            path /= name if target == "hf" else name + TARGETS[target].ending
         else:
             is_pretrained = checkpoint.path.is_dir() and config_in(checkpoint.path) is not None
             target = convert_paths.choose_target(to, path, "hf" if is_pretrained else None)

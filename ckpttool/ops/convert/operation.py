@@ -28,7 +28,7 @@ from ckpttool.ops.logical import Base, Merge, merge_adapter, schemes_of, transla
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path, require_writable
 from ckpttool.storage.outages import stops_at_outage
-from ckpttool.writers.bundle import DEFAULT_PACKAGING, Bundle, ForeignObject, Omission, Packaging, Target
+from ckpttool.writers.bundle import DEFAULT_PACKAGING, TARGETS, Bundle, ForeignObject, Omission, Packaging, Target
 from ckpttool.writers.emit import emit, require_room
 from ckpttool.writers.plan import Plan
 
@@ -53,6 +53,11 @@ class Conversion:
     base: Path | None = None  # The model that the source, an adapter, was merged into.
     dequantized: tuple[str, ...] = ()  # The schemes that were decoded.
     config: Mapping[str, Any] | None = field(default=None, repr=False)  # Of the weights as they are written.
+
+    @property
+    def could_hold_state(self) -> bool:
+        """Whether `--include all` would have carried what was left out."""
+        return TARGETS[self.target].holds_any_state and self.base is None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -91,7 +96,7 @@ def convert(
     dry_run: bool = False,
     resources: Resources = DEFAULT_RESOURCES,
 ) -> Conversion:
-    """Write a checkpoint's model, or the roles that `selection` includes, as safetensors, torch, hf or nnabla.
+    """Write a checkpoint's model, or the roles that `selection` includes, in the format `to`.
 
     `destination` defaults to a name beside the source, and `to` to what the destination's extension says. Nothing is
     replaced without `force`. `verify` reads the output back and compares every value before it is put in place.
@@ -146,6 +151,7 @@ class Job:
         """`made_from` lists the sources of a checkpoint that was computed from several."""
         require_writable(self.destination)
         convert_paths.require_applicable(self.packaging, self.target)
+        stored = self.selection.view_of(stored)
         sources = made_from or [stored]
         checkpoint, selected, remarks = self._select(stored)
         decoded = self._decoded_schemes([merge.base] if merge else sources)

@@ -5,27 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import get_args
 
 from ckpttool.adapters.common.filenames import stem_of
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.storage.files import PathLike, as_path, exists, is_dir, is_same_file
 from ckpttool.storage.staging import recover
-from ckpttool.writers.bundle import Packaging, Target
+from ckpttool.writers.bundle import TARGETS, Packaging, Target
 from ckpttool.writers.plan import Plan
 
-TARGETS: tuple[Target, ...] = get_args(Target)
-ENDINGS: dict[Target, str] = {
-    "safetensors": ".safetensors",
-    "torch": ".pt",
-    "hf": "-hf",
-    "nnabla": ".h5",
-    "npz": ".npz",
-}
-_BY_SUFFIX: dict[str, Target] = {
-    ".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch", ".h5": "nnabla",
-    ".npz": "npz",
-}  # fmt: skip
+_BY_SUFFIX = {suffix: target for target, traits in TARGETS.items() for suffix in traits.suffixes}
 
 
 def choose_target(to: Target | None, destination: Path | None, fallback: Target | None = None) -> Target:
@@ -39,9 +27,11 @@ def choose_target(to: Target | None, destination: Path | None, fallback: Target 
 
 def require_file_name(destination: PathLike, target: Target) -> None:
     """`Path` drops a trailing slash, which would turn `out/` into a file called `out`."""
-    if target in ("safetensors", "torch", "npz") and str(destination).endswith(("/", os.sep)):
+    if TARGETS[target].is_one_file and str(destination).endswith(("/", os.sep)):
         path = as_path(destination)
-        raise usage(f"the {target} target is one file", f"Name it, such as {path / 'model'}{ENDINGS[target]}", path)
+        raise usage(
+            f"the {target} target is one file", f"Name it, such as {path / 'model'}{TARGETS[target].ending}", path
+        )
 
 
 def require_applicable(packaging: Packaging, target: Target) -> None:
@@ -61,7 +51,7 @@ def default_destination(source: Path, target: Target, whole: bool) -> Path:
     if source.name in ("", ".."):
         source = Path(os.path.relpath(os.path.dirname(os.path.abspath(source)))) / Path(os.path.abspath(source)).name
     stem = source.name if is_dir(source) else stem_of(source.name) or source.name
-    ending = "-nnabla" if target == "nnabla" and whole else ENDINGS[target]
+    ending = (TARGETS[target].whole_ending if whole else None) or TARGETS[target].ending
     return source.with_name(f"{stem}{'-converted' if stem + ending == source.name else ''}{ending}")
 
 

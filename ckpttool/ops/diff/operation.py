@@ -79,7 +79,7 @@ def diff(
     with `merge_lora` into the base that it names. Raises `CheckpointError` where it cannot tell.
     """
     limits, allowed = _limits(atol, rtol, max_rel_l2), _allowed(allow)
-    first, second = _opened(a, b, base, merge_lora, resources)
+    first, second = map(selection.view_of, _opened(a, b, base, merge_lora, resources))
     sides = choose_sides(first, second, selection, renaming)
     fields = _changed_fields(first, second, sides, selection)
     judged = _judge_all(sides, limits, quick, bool(fields.deciding), resources)

@@ -31,9 +31,20 @@ def left_out_ties(
         if ours.memory is not None and names[theirs.role, theirs.memory] == 1
     }
     found = {tensor: twins[key] for tensor in leftovers if (key := (tensor.role, tensor.memory)) in twins}
+    suspects = _suspected_copies([t for t in leftovers if t not in found and t.role == "model"], partners, other)
+    for (tensor, twin), result in zip(suspects, compare(suspects, resources), strict=True):
+        if result is not None and result.distance is None:
+            found.setdefault(tensor, partners[twin])
+    return found
 
-    # A format without ties may hold a copy under each name. Equal values alone prove nothing (all new biases are
-    # zero), so the other checkpoint must also say that it ties them.
+
+def _suspected_copies(
+    leftovers: Sequence[Tensor], partners: Mapping[Tensor, Tensor], other: Side
+) -> list[tuple[Tensor, Tensor]]:
+    """A format without ties may hold a copy under each name.
+
+    Equal values alone prove nothing (all new biases are zero), so the other checkpoint must also say that it ties them.
+    """
     named = {theirs.name: ours for ours, theirs in partners.items() if ours.role == "model"}
     vocabulary: dict[tuple[int, ...], list[Tensor]] = {}
     if _ties_embeddings(other.checkpoint):
@@ -41,19 +52,15 @@ def left_out_ties(
             vocabulary.setdefault(tensor.shape, []).append(tensor)
     suspects = []
     for tensor in leftovers:
-        if tensor not in found and tensor.role == "model":
-            recorded = named.get(other.checkpoint.metadata.get(tensor.name, ""))  # As safetensors' save_model notes it.
-            alike = vocabulary.get(tensor.shape, []) if _is_vocabulary(tensor) else []
-            twins_by_name = [recorded] if recorded else [twin for twin in alike if _may_be_tied(tensor, twin)]
-            suspects += [
-                (tensor, twin)
-                for twin in twins_by_name[:_MAX_CANDIDATES]
-                if (twin.dtype, twin.shape) == (tensor.dtype, tensor.shape) and comparable(tensor, twin)
-            ]
-    for (tensor, twin), result in zip(suspects, compare(suspects, resources), strict=True):
-        if result is not None and result.distance is None:
-            found.setdefault(tensor, partners[twin])
-    return found
+        recorded = named.get(other.checkpoint.metadata.get(tensor.name, ""))  # As safetensors' save_model notes it.
+        alike = vocabulary.get(tensor.shape, []) if _is_vocabulary(tensor) else []
+        twins_by_name = [recorded] if recorded else [twin for twin in alike if _may_be_tied(tensor, twin)]
+        suspects += [
+            (tensor, twin)
+            for twin in twins_by_name[:_MAX_CANDIDATES]
+            if (twin.dtype, twin.shape) == (tensor.dtype, tensor.shape) and comparable(tensor, twin)
+        ]
+    return suspects
 
 
 def _ties_embeddings(checkpoint: Checkpoint) -> bool:

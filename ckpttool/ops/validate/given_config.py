@@ -78,25 +78,40 @@ def check_given_config(checkpoint: Checkpoint, given: Mapping[str, Any], require
     # Rotary positions have no weights, so their number can be changed freely.
     has_positions = any(_POSITIONS.search(name) for name in checkpoint.by_role("model"))
     shaping = [name for name in _SHAPING if has_positions or name != "max_position_embeddings"]
-    ranked, unmet = [], dict.fromkeys(required)
+    ranked: list[tuple[int, ConfigField]] = []
+    unmet = dict.fromkeys(required)
     for pair in _pairs(list(_settings(checkpoint.config)), list(_settings(given))):
         settings = [setting for setting in pair if setting]
-        name, demands = settings[0].name, [key for key in required if any(_is_named(s, key) for s in settings)]
+        demands = [key for key in required if any(_is_named(setting, key) for setting in settings)]
         saved, new = (setting.value if setting else None for setting in pair)
-        verdict: Verdict
-        if len(settings) == 1 or (not demands and None in (saved, new)):  # Null stands for a default that is unknown.
-            verdict = "not_compared"
-        else:
-            verdict = "same" if _same(name, saved, new) else "differs" if demands or name in shaping else "note"
+        field = ConfigField(settings[0].key, saved, new, _field_verdict(settings, bool(demands), shaping))
+        if field.verdict != "not_compared":
             unmet = {key: None for key in unmet if key not in demands}
-        field = ConfigField(settings[0].key, saved, new, verdict)
-        if name in shaping or demands:
-            if demands or (saved, new) != (None, None):
-                ranked.append((shaping.index(name) if name in shaping else len(shaping), field))
-        elif len(settings) == 2 and not _same(name, saved, new) and name not in _RECORD_KEEPING and name[:1] != "_":
-            ranked.append((len(shaping) + 1, replace(field, verdict="note")))
+        ranked += _ranked(field, settings, bool(demands), shaping)
     fields = tuple(field for _, field in sorted(ranked, key=lambda entry: entry[0]))
     return replace(_verdict(outcomes, fields, list(unmet)), fields=fields)
+
+
+def _field_verdict(settings: Sequence[_Setting], is_required: bool, shaping: Sequence[str]) -> Verdict:
+    name, values = settings[0].name, [setting.value for setting in settings]
+    if len(settings) == 1 or (not is_required and None in values):  # Null stands for a default that is unknown.
+        return "not_compared"
+    return "same" if _same(name, *values) else "differs" if is_required or name in shaping else "note"
+
+
+def _ranked(
+    field: ConfigField, settings: Sequence[_Setting], is_required: bool, shaping: Sequence[str]
+) -> list[tuple[int, ConfigField]]:
+    """The field with its place in the list, if it is worth showing."""
+    name = settings[0].name
+    if name in shaping and (is_required or (field.saved, field.given) != (None, None)):
+        return [(shaping.index(name), field)]
+    if is_required:
+        return [(len(shaping), field)]
+    is_of_interest = name not in shaping and name not in _RECORD_KEEPING and name[:1] != "_"
+    if is_of_interest and len(settings) == 2 and not _same(name, field.saved, field.given):
+        return [(len(shaping) + 1, replace(field, verdict="note"))]
+    return []
 
 
 def _verdict(outcomes: Outcomes, fields: Sequence[ConfigField], unmet: Sequence[str]) -> Check:

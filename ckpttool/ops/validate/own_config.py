@@ -62,15 +62,18 @@ def _check_sizes(checkpoint: Checkpoint, config: Mapping[str, Any], weights: Seq
             reading = _UNKNOWN if is_irregular(scope.config, "depths") else _read_depths(scope, depths)
             readings["layer_count"].append((f"{scope.label}depths is {depths}", reading))
     for check, results in readings.items():
-        outcomes = Outcomes(checkpoint.path, check)
-        for claim, reading in results:
-            if reading.status == "fail":
-                yield outcomes.failed("config_mismatch", f"{claim}, {reading.text}")
-        if agreed := [claim for claim, reading in results if reading.status == "pass"]:
-            yield outcomes.passed(", ".join(agreed))
-        for skip in dict.fromkeys(reading for _, reading in results if reading.status == "skipped"):
-            claims = [claim for claim, reading in results if reading == skip]
-            yield outcomes.skipped("not_derivable", f"{some(claims)}, {skip.text}")
+        yield from _as_checks(Outcomes(checkpoint.path, check), results)
+
+
+def _as_checks(outcomes: Outcomes, results: Sequence[tuple[str, Reading]]) -> Iterator[Check]:
+    for claim, reading in results:
+        if reading.status == "fail":
+            yield outcomes.failed("config_mismatch", f"{claim}, {reading.text}")
+    if agreed := [claim for claim, reading in results if reading.status == "pass"]:
+        yield outcomes.passed(", ".join(agreed))
+    for skip in dict.fromkeys(reading for _, reading in results if reading.status == "skipped"):
+        claims = [claim for claim, reading in results if reading == skip]
+        yield outcomes.skipped("not_derivable", f"{some(claims)}, {skip.text}")
 
 
 def _read_field(scope: Scope, key: str, meaning: Meaning) -> Reading:

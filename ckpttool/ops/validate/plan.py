@@ -6,11 +6,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpttool.compute.ema_names import with_inner_averages
 from ckpttool.compute.scan import Scan
 from ckpttool.compute.selection import Selection, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.phrases import plural, some
+from ckpttool.model.ranks import as_configured
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.ops.logical import grouped, merge_adapter
@@ -50,9 +52,13 @@ class Plan:
     def checks(self, checkpoint: Checkpoint) -> Iterator[Check]:
         yield from check_structure(checkpoint)
         yield from check_framework_rules(checkpoint)
+        try:
+            checkpoint = self.selection.view_of(checkpoint)
+        except CheckpointError as error:
+            yield Outcomes(checkpoint.path, "structure").error(error)
         merged = yield from self._merged(checkpoint)
         yield from self._value_checks(merged)
-        yield from check_own_config(grouped(merged))
+        yield from check_own_config(grouped(as_configured(merged)))
         yield from check_wrappers(checkpoint)
         yield from self._asked_checks(checkpoint, merged)
 
@@ -125,7 +131,8 @@ class Plan:
         return check_against(outcomes, self._weights(with_packed_weights(checkpoint)), wanted, str(reference.path))
 
     def _model(self, outcomes: Outcomes, checkpoint: Checkpoint, model: Any) -> Check:
-        return check_model(outcomes, checkpoint, self._weights(checkpoint), model, self.selection)
+        whole = checkpoint if self.selection.ema else with_inner_averages(checkpoint)
+        return check_model(outcomes, checkpoint, self._weights(whole), model, self.selection)
 
     def _fingerprint(self, outcomes: Outcomes, checkpoint: Checkpoint, expected: str) -> Check:
         return check_fingerprint(outcomes, self._weights(with_packed_weights(checkpoint)), expected, self.resources)

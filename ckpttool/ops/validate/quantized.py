@@ -10,7 +10,7 @@ from ckpttool.compute.selection import matches
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.phrases import plural, some
-from ckpttool.model.quantization import QuantizedWeight
+from ckpttool.model.quantization import Quantization, QuantizedWeight
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
 from ckpttool.ops.logical import schemes_in
@@ -27,21 +27,28 @@ def check_quantization(
         return
     if any(problem.unreadable and "model" in problem.roles for problem in checkpoint.problems):
         yield outcomes.skipped("unreadable", "the weights cannot all be read")
-    elif damage := [error for error in quantization.errors if isinstance(error, DamagedError)]:
+        return
+    fit = _check_fit(outcomes, quantization, quantized)
+    sources = {t.source for t in selected if not any(matches(t.name, glob) for glob in allowed)}
+    weights = [weight for weight in quantization.weights if weight.values.source in sources]
+    is_read = weights and not quick and fit.status == "pass"
+    yield (_check_scales(outcomes, checkpoint, weights, allowed, resources) if is_read else None) or fit
+
+
+def _check_fit(outcomes: Outcomes, quantization: Quantization, quantized: Sequence[Tensor]) -> Check:
+    if damage := [error for error in quantization.errors if isinstance(error, DamagedError)]:
         more = f" {len(damage) - 1:,} more do not fit." if len(damage) > 1 else ""
         details = [error.detail for error in damage] if more else ()
-        yield outcomes.failed(damage[0].cause, f"{damage[0].detail}.{more}", details)
-    elif quantization.errors:
-        yield outcomes.skipped(quantization.errors[0].cause, quantization.errors[0].detail)
-    elif not quantized:
-        yield outcomes.failed("config_mismatch", f"the config says {quantization.declared}, and no weight is quantized")
-    elif unknown := [tensor for tensor in quantized if tensor.dequantized().dtype.category == "bits"]:
-        yield outcomes.skipped("unknown_quantization", f"{some(schemes_in(unknown))} cannot be decoded")
-    else:
-        summary = f"the parts of {plural(len(quantized), 'weight')} fit ({some(schemes_in(quantized))})"
-        sources = {t.source for t in selected if not any(matches(t.name, glob) for glob in allowed)}
-        weights = [] if quick else [weight for weight in quantization.weights if weight.values.source in sources]
-        yield _check_scales(outcomes, checkpoint, weights, allowed, resources) or outcomes.passed(summary)
+        return outcomes.failed(damage[0].cause, f"{damage[0].detail}.{more}", details)
+    if quantization.errors:
+        return outcomes.skipped(quantization.errors[0].cause, quantization.errors[0].detail)
+    if not quantized:
+        return outcomes.failed(
+            "config_mismatch", f"the config says {quantization.declared}, and no weight is quantized"
+        )
+    if unknown := [tensor for tensor in quantized if tensor.dequantized().dtype.category == "bits"]:
+        return outcomes.skipped("unknown_quantization", f"{some(schemes_in(unknown))} cannot be decoded")
+    return outcomes.passed(f"the parts of {plural(len(quantized), 'weight')} fit ({some(schemes_in(quantized))})")
 
 
 def _check_scales(
@@ -52,12 +59,12 @@ def _check_scales(
     resources: Resources,
 ) -> Check | None:
     """An infinite scale that divides gives zeros, which the check of the decoded values would pass."""
-    if not weights:
-        return None
     extras = checkpoint.quantization.extras
     scales = [*(scale for weight in weights for scale in weight.scales), *extras]
     scales = [scale for scale in scales if not any(matches(scale.name, glob) for glob in allowed)]
     try:
+        for weight in weights:  # Decoding checks the groups and the zero points that it uses.
+            weight.values.read(0, 1)
         found = scan(replace(checkpoint, tensors=(), checksummed=()), scales, resources).nonfinite
     except CheckpointError as error:
         return outcomes.error(error)

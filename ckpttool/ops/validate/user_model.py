@@ -73,12 +73,6 @@ def check_model(
     outcomes: Outcomes, checkpoint: Checkpoint, tensors: Sequence[Tensor], model: Any, selection: Selection
 ) -> Check:
     """Calls `load_state_dict` itself, on tensors without values, so that the model's own hooks have their say."""
-    import torch
-
-    def is_selected(name: str) -> bool:
-        chosen = not selection.select or any(matches(name, glob) for glob in selection.select)
-        return chosen and not any(matches(name, glob) for glob in selection.exclude)
-
     weights = [tensor for tensor in tensors if tensor.role == "model"]
     if not weights:
         return outcomes.not_run("there are no weights")
@@ -87,35 +81,62 @@ def check_model(
     with _users_code("load_state_dict raised an error", "Try loading it in Python"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         own = model.state_dict(keep_vars=True)
-        want = {
-            name: tuple(value.shape) if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value) else None
-            for name, value in own.items()
-        }
-        try:
-            misshapen, result = [], _load(model, have, versions)
-        except RuntimeError as error:
-            misshapen = _SIZE_MISMATCH.findall(str(error))
-            if not misshapen:
-                raise
-            result = _load(model, {name: shape for name, shape in have.items() if name not in misshapen}, versions)
-    stored = {id(own[name]) for name in have if name in own}
-    accounted_for = {*misshapen, *extras}
-    unfit = [name for name in extras if want.get(name) is not None and not name.endswith("_extra_state")]
-    sparse = [tensor.name for tensor in weights if tensor.layout.startswith("sparse")]
-    unfit += [name for name in sparse if want.get(name) is not None and own[name].layout == torch.strided]
+        want = _wanted_shapes(own)
+        misshapen, result = _load_what_fits(model, have, versions)
     faults = {
-        "missing": [
-            f"{name}, tied to a stored tensor" if name in own and id(own[name]) in stored else name
-            for name in result.missing_keys
-            if name not in accounted_for and is_selected(name)
-        ],
-        "unexpected": [*result.unexpected_keys, *(name for name in extras if name not in own and is_selected(name))],
+        "missing": _missing([n for n in result.missing_keys if n not in (*misshapen, *extras)], have, own, selection),
+        "unexpected": [*result.unexpected_keys, *(n for n in extras if n not in own and _is_selected(n, selection))],
         "wrong shape": [f"{n} is {list(have.get(n, ()))}, not {list(want.get(n) or ())}" for n in misshapen],
-        "not a dense tensor": unfit,
+        "not a dense tensor": _not_dense(weights, extras, own, want),
     }
     if any(faults.values()):
         return key_mismatch(outcomes, "load_state_dict(strict=True) would fail", faults, have, want)
     return outcomes.passed(f"{type(model).__name__} accepts {plural(len(have), 'tensor')} with strict=True")
+
+
+def _is_selected(name: str, selection: Selection) -> bool:
+    chosen = not selection.select or any(matches(name, glob) for glob in selection.select)
+    return chosen and not any(matches(name, glob) for glob in selection.exclude)
+
+
+def _wanted_shapes(own: Mapping[str, Any]) -> dict[str, tuple[int, ...] | None]:
+    import torch
+
+    return {
+        name: tuple(value.shape) if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value) else None
+        for name, value in own.items()
+    }
+
+
+def _missing(names: Sequence[str], have: Mapping[str, Any], own: Mapping[str, Any], selection: Selection) -> list[str]:
+    stored = {id(own[name]) for name in have if name in own}
+    return [
+        f"{name}, tied to a stored tensor" if name in own and id(own[name]) in stored else name
+        for name in names
+        if _is_selected(name, selection)
+    ]
+
+
+def _not_dense(
+    weights: Sequence[Tensor], extras: Sequence[str], own: Mapping[str, Any], want: Mapping[str, Any]
+) -> list[str]:
+    import torch
+
+    unfit = [name for name in extras if want.get(name) is not None and not name.endswith("_extra_state")]
+    sparse = [tensor.name for tensor in weights if tensor.layout.startswith("sparse")]
+    return unfit + [name for name in sparse if want.get(name) is not None and own[name].layout == torch.strided]
+
+
+def _load_what_fits(model: Any, shapes: Mapping[str, tuple[int, ...]], versions: Any) -> tuple[list[str], Any]:
+    """The names whose shapes the model refuses, and the result of loading the others."""
+    try:
+        return [], _load(model, shapes, versions)
+    except RuntimeError as error:
+        misshapen = _SIZE_MISMATCH.findall(str(error))
+        if not misshapen:
+            raise
+        fitting = {name: shape for name, shape in shapes.items() if name not in misshapen}
+        return misshapen, _load(model, fitting, versions)
 
 
 def _load(model: Any, shapes: Mapping[str, tuple[int, ...]], versions: Any) -> Any:

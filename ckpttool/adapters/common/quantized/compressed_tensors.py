@@ -51,8 +51,10 @@ def _group_of(module: Module) -> _Settings:
     targets: list[tuple[str, _Settings]] = [(target, each) for each in groups for target in each.get("targets") or ()]
     named = [each for target, each in targets if target == module.name]
     named += [each for target, each in targets if target.startswith("re:") and re.match(target[3:], module.name)]
-    if named:
-        return named[0]
+    return named[0] if named else _group_by_class(module, targets)
+
+
+def _group_by_class(module: Module, targets: list[tuple[str, _Settings]]) -> _Settings:
     is_embedding = bool(re.search(r"emb[^.]*$|wte$", module.name))
     classes = [(target, each) for target, each in targets if target.isidentifier() and target[0].isupper()]
     fitting = [each for target, each in classes if ("Embedding" in target) == is_embedding]
