@@ -49,10 +49,13 @@ class Draft:
     @classmethod
     def of_file(cls, probe: Probe, format: str) -> Draft:
         """For a checkpoint that is one file, whose tree is the state."""
-        draft = cls(probe, format)
-        draft.state = draft.read(probe).tree
-        draft.metadata = dict(probe.document().metadata)
-        return draft
+        return replace(cls.of_document(probe, probe.document()), format=format)
+
+    @classmethod
+    def of_document(cls, probe: Probe, document: Document) -> Draft:
+        """As `of_file`, for a file that the adapter has decoded itself. Its format is the document's encoding."""
+        metadata = dict(document.metadata)
+        return cls(probe, document.encoding, document.tree, [probe.path], metadata=metadata, documents=[document])
 
     def read(self, file: Probe) -> Document:
         """Read one of the checkpoint's files, and keep its checksums, pickle names and notes."""

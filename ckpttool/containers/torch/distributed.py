@@ -20,7 +20,7 @@ from ckpttool.model.tree import PickledObject, lookup, resolve
 from ckpttool.sources.dense import checked_sizes
 
 # Where several optimizers are chained, as for dense and expert layers, each has a number before its names.
-_OPTIMIZER_NAME = re.compile(r"((?:chained_\d+\.)*optimizer)\.(.+)")
+_OPTIMIZER_NAME = re.compile(r"(chained_\d+\.)*optimizer\.")
 
 
 class Place(NamedTuple):
@@ -71,7 +71,7 @@ def _places(path: Path, stored: Any) -> Iterator[tuple[tuple[str, tuple[int, ...
 
 def _item(path: Path, name: str, entry: Any, way: Any, places: dict[tuple[str, tuple[int, ...]], Place]) -> Item:
     if way is None:  # Flattened by the script, as Megatron does: only the optimizer's names can be told apart.
-        way = match.groups() if (match := _OPTIMIZER_NAME.fullmatch(name)) else (name,)
+        way = ("optimizer", name.removeprefix("optimizer.")) if _OPTIMIZER_NAME.match(name) else (name,)
     if not isinstance(name, str) or not way or not all(isinstance(key, (str, int)) for key in way):
         raise TypeError("a name is not text")
     if len(way) > MAX_NESTING:

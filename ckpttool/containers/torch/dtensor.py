@@ -121,6 +121,8 @@ class RankJoiner:
         corner, extent = [0] * len(shape), list(shape)
         for cut in sorted(piece.cuts, key=lambda cut: cut.stride):
             later = [mesh[c.mesh_axis] for c in piece.cuts if c.dimension == cut.dimension and c > cut]
+            if cut.stride > 1 and later and math.prod(later) < cut.stride:
+                raise DamagedError(self.path, "missing_shard", f"some ranks' pieces of {name} are missing", _GATHER)
             if cut.stride not in (1, math.prod(later)):
                 raise unsupported(self.path, f"{name} is sharded in strides, in an order that is not known")
             size = extent[cut.dimension]

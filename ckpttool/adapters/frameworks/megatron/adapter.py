@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import re
 from contextlib import suppress
+from dataclasses import fields
+from typing import Any
 
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.draft import Draft, missing_file
@@ -32,7 +34,7 @@ class _Ranks(InPieces):
         from ckpttool.adapters.frameworks.megatron.joining import joined
 
         notes = tuple(note for note in self.notes if getattr(note, "code", None) != _NOT_JOINED.code)
-        return joined(Checkpoint(**{**vars(self), "notes": notes}))
+        return joined(Checkpoint(**_fields_of(self) | {"notes": notes}))
 
 
 class Megatron(Adapter):
@@ -64,7 +66,11 @@ class Megatron(Adapter):
             draft.problems.append(Problem(DamagedError(probe.path, "missing_shard", detail, remedy)))
         draft.unfinished = why_unfinished(probe)
         checkpoint = draft.finish()
-        return _Ranks(**vars(checkpoint)) if len(ranks) > 1 else checkpoint
+        return _Ranks(**_fields_of(checkpoint)) if len(ranks) > 1 else checkpoint
+
+
+def _fields_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {each.name: getattr(checkpoint, each.name) for each in fields(checkpoint)}
 
 
 def _ranks(folder: Probe) -> list[str]:
