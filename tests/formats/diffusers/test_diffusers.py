@@ -16,11 +16,10 @@ def test_a_pipeline_without_one_component_is_damaged(tmp_path):
         ckpttool.open(folder)
 
 
-def test_a_scripts_save_has_its_model_and_its_average_in_subfolders(tmp_path):
+def test_a_scripts_save_has_its_model_and_its_average_in_subfolders():
     save = TRAINERS / "diffusers_unet/checkpoint-1000"
-    ckpttool.convert(save, tmp_path / "unet", to="hf", selection=ckpttool.Selection(ema=True))
-    assert ckpttool.diff(tmp_path / "unet", save / "unet_ema").verdict == "identical"
-    assert ckpttool.open(tmp_path / "unet").config["_class_name"] == ckpttool.open(save / "unet").config["_class_name"]
+    assert ckpttool.diff(save, save / "unet_ema", selection=ckpttool.Selection(ema=True)).verdict == "identical"
+    assert ckpttool.open(save).config == ckpttool.open(save / "unet").config
 
 
 def test_a_save_with_only_the_average_has_no_model(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from ckpttool.adapters.base import Adapter
@@ -34,7 +34,7 @@ class _Ranks(InPieces):
         from ckpttool.adapters.frameworks.megatron.joining import joined
 
         notes = tuple(note for note in self.notes if getattr(note, "code", None) != _NOT_JOINED.code)
-        return joined(Checkpoint(**_fields_of(self) | {"notes": notes}))
+        return joined(replace(Checkpoint(**_fields_of(self)), notes=notes))
 
 
 class Megatron(Adapter):
