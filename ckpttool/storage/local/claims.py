@@ -10,13 +10,12 @@ one process on each node. So a claim's name says who made it, and its holder kee
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import os
-import platform
 import re
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -143,13 +142,15 @@ def _silence(claim: Path) -> float:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
+    return f"{zlib.crc32(text.encode()):08x}"
 
 
 def _kernel() -> str:
     try:
         return _digest(Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii"))
     except OSError:
+        import platform
+
         return _digest(platform.node())
 
 

@@ -6,7 +6,6 @@ A process makes a claim in the folder and then looks for others' claims. If ther
 from __future__ import annotations
 
 import os
-import random
 import sys
 import time
 from collections.abc import Iterator
@@ -49,7 +48,7 @@ def _only_claim(folder: Path) -> ExitStack:
         if time.monotonic() > deadline:
             remedy = "Wait for the other prune; if none is running on any machine, delete this folder"
             raise RefusedError(rivals[0], "locked", "another process holds the run's lock", remedy)
-        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # Not the generator that a training has seeded.
+        time.sleep(pause * (1 - os.urandom(1)[0] / 512))  # At random, so that two who met do not meet again.
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 

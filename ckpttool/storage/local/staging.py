@@ -6,7 +6,6 @@ A stage is a claim (see `claims`) in the folder that is written to, or in the ne
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -35,6 +34,8 @@ def staging(folder: Path, names: Sequence[str] = ()) -> Iterator[Stage]:
         if writes_anywhere and renames:
             yield renaming_stage.RenamingStage(folder, claim, None)
             return
+        import tempfile
+
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckpttool-build-")))
         if renames:
             yield renaming_stage.RenamingStage(folder, claim, scratch)

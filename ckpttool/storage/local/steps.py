@@ -7,7 +7,6 @@ import os
 import shutil
 import stat
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,6 +44,8 @@ def require_space(folder: Path, size: int, remedy: str = "Free some space, or wr
 
 
 def require_temporary_space(size: int) -> None:
+    import tempfile
+
     remedy = "Each file is built here before it is sent: set TMPDIR, or lower --max-shard-size"
     require_space(Path(tempfile.gettempdir()), size, remedy)
 
