@@ -22,7 +22,7 @@ from ckpttool.model.crc_kinds import crc32c
 from ckpttool.model.dtypes import BY_NUMPY_CODE, DType
 from ckpttool.model.errors import DamagedError, corrupt, require_within, unsupported
 from ckpttool.model.limits import MIB, over_limit
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.tensor import Source, Tensor
 from ckpttool.sources.dense import checked_sizes, little_endian, view
 from ckpttool.sources.sharded import Tile, Tiled
 from ckpttool.sources.small_integers import widened
@@ -34,6 +34,7 @@ Sizes = tuple[int, ...]
 METADATA_FILES = (".zarray", "zarr.json")
 _ABSENT = (1 << 64) - 1
 _BYTES_PER_CHUNK = 700
+_STREAMS_KEPT = 40
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,23 @@ def _is_big(codec: Any) -> bool:
     return bool(codec.get("configuration", {}).get("endian") == "big")
 
 
+@dataclass(frozen=True, slots=True)
+class _ManyColumns(Source):
+    """More frames lie side by side than streams are kept. Each read restarts some, so reads are few and large."""
+
+    tiled: Source
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        self.tiled.read_into(start, out)
+
+    def blobs(self) -> tuple[Blob, ...]:
+        return self.tiled.blobs()
+
+    @property
+    def chunk_bytes(self) -> int:
+        return 16 * MIB
+
+
 @dataclass(frozen=True)
 class _Array:
     store: Store
@@ -124,7 +142,10 @@ class _Array:
         if 0 in shape:
             return Tensor(dtype, shape, view(MemoryBlob(self.store.folder, b""), dtype, shape, (), 0, 0))
         tiles = [self._tile(dtype, corner, stored, key) for corner, stored, key in self._chunks()]
-        return Tensor(dtype, shape, widened(Tiled.of(shape, dtype.itemsize, tiles), dtype))
+        source = Tiled.of(shape, dtype.itemsize, tiles)
+        if self.layout.is_compressed and sum(not any(tile.corner[:1]) for tile in tiles) > _STREAMS_KEPT:
+            source = _ManyColumns(source)
+        return Tensor(dtype, shape, widened(source, dtype))
 
     def _grid(self, whole: Sizes, part: Sizes) -> list[Sizes]:
         """The corner of each part, in C order."""
