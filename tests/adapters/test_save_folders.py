@@ -74,6 +74,8 @@ def test_folders_that_are_one_save(tmp_path, names):
         ["2026-01-05_10-00-00/model.pt"],
         ["2026-01-05_10-00-00/checkpoints/step_1.pt", "2026-01-05_10-00-00/checkpoints/step_2.pt"],
         ["epoch_100/model_1.pt", "epoch_100/model_2.pt"],
+        ["epoch_100/train_state_1.pt", "epoch_100/train_state_2.pt"],
+        ["run/optimizer.bin", "run/weights_only.pt"],
         ["epoch_100/best.pt", "epoch_100/last.pt"],
         ["epoch_100/seed_1/model.pt", "epoch_100/seed_2/model.pt"],
         ["epoch_100/lr0.1/model.pt", "epoch_100/lr0.01/model.pt"],
@@ -102,6 +104,12 @@ def test_parts_get_their_roles_from_their_contents(tmp_path):
     assert (checkpoint.metrics, checkpoint.resume_obstacle) == ({"val_loss": 0.25}, None)
     assert list(checkpoint.by_role("ema")) == ["weight", "bias"]
     assert folder / "predictions.pt" not in checkpoint.files
+
+
+def test_numbers_that_count_no_saves(tmp_path):
+    names = ("lora_rank4.pt", "lora_rank8.pt", "ema_0.999.pt", "optimizer_0.pt", "optimizer_1.pt")
+    checkpoint = ckpttool.open(make(tmp_path, *(f"step_10/{name}" for name in names)))
+    assert (len(checkpoint.files), len(checkpoint.optimizers), len(checkpoint.by_role("ema"))) == (5, 2, 2)
 
 
 def test_a_second_network_is_checked_and_an_export_is_no_part(tmp_path):

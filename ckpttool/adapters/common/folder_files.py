@@ -58,11 +58,10 @@ class FolderFiles:
         bare = {name: stem_of(_without_count_of(folder, name)) for name in found.sets}
         blanked = [re.sub(r"\d+", "", stem) for stem in bare.values()]
         for name, stem in bare.items():
-            is_state = _STATE.search(f"{stem}.") is not None
             if _LEADING.fullmatch(name):
                 found.leading.append(name)
-            elif is_state and not parse_name(stem).spans and not re.search(r"\d{3}", stem):
-                found.state.append(name)  # A small number there is a rank's, as in `rng_state_3.pth`.
+            elif _names_state(stem):
+                found.state.append(name)
             elif _is_numbered(stem, blanked):
                 found.has_series = True
             else:
@@ -76,6 +75,18 @@ def _without_count_of(folder: Probe, name: str) -> str:
     """`epoch_7/model_epoch_7.pt` only repeats its folder's count."""
     count = re.search(r"\d{1,18}$", folder.name)
     return re.sub(rf"[-_=]?(?<!\d)0*{int(count[0])}(?!\d)", "", name) if count else name
+
+
+def _names_state(stem: str) -> bool:
+    """The number in `rng_state_3` is a rank and that in `ema_0.999` a decay, but `train_state_3` counts saves."""
+    if not _STATE.search(f"{stem}.") or parse_name(stem).spans:
+        return False
+    if not any(map(str.isdigit, stem)):
+        return True
+    role = role_named(stem)
+    if role == "ema":
+        return re.search(r"0\.9\d*$", stem) is not None
+    return bool(role or _NO_PROGRESS.search(stem)) and not re.search(r"\d{5}", stem)
 
 
 def _is_numbered(stem: str, blanked: list[str]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers.torch.dtensor import RankJoiner, holds_dtensors
+from ckpttool.containers.document import Document
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import some
@@ -35,23 +35,28 @@ def world_size_of(name: str) -> int | None:
 
 def rank_sets(names: Iterable[str]) -> dict[str, list[str]]:
     """The files by their name without the rank, each set in rank order. Any other file is a set of one."""
+    ranks = {name: rank_of(name) for name in names}
     sets: dict[str, list[str]] = {}
-    for name in names:
+    for name, rank in ranks.items():
         key = without_rank(name)
-        is_apart = key in sets and (rank_of(name) is None) != (rank_of(sets[key][0]) is None)
-        sets.setdefault(name + "/" * (key == name) if is_apart else key, []).append(name)
-    return {key.rstrip("/") if key.rstrip("/") not in sets else key: _in_order(each) for key, each in sets.items()}
+        sets.setdefault(f"ranks_{key}" if rank is not None and key in ranks else key, []).append(name)
+    return {key: sorted(each, key=lambda name: ranks[name] or 0) for key, each in sets.items()}
 
 
-def _in_order(names: list[str]) -> list[str]:
-    return sorted(names, key=lambda name: rank_of(name) or 0)
+def holds_dtensors(document: Document) -> bool:
+    return document.pickle is not None and any(name.endswith(".DTensor") for name in document.pickle.names)
 
 
 def read_ranks(draft: Draft, files: Sequence[Probe]) -> Any:
     """The tree of one set. DTensors are joined; ranks without any are each under a key of their own."""
     documents = [draft.read(file) for file in files]
-    _require_every_rank(files)
-    if any(map(holds_dtensors, documents)):
+    has_dtensors = any(map(holds_dtensors, documents))
+    # Otherwise a gap says nothing: only one rank of each node may save, and LoRA has ranks of another kind.
+    if has_dtensors or any(world_size_of(file.name) for file in files):
+        _require_every_rank(files)
+    if has_dtensors:
+        from ckpttool.containers.torch.dtensor import RankJoiner
+
         joiner = RankJoiner(files[0].path)
         tree = joiner.join([document.tree for document in documents])
         if joiner.unjoined:

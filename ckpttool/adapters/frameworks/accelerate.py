@@ -9,6 +9,7 @@ from dataclasses import replace
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.common.folder_files import read_folder_files, read_progress_files
+from ckpttool.adapters.common.save_folders import holds_several_saves, name_kind
 from ckpttool.adapters.common.subfolders import Host, sharded_among, with_subfolders
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.frameworks import save_folder
@@ -38,7 +39,9 @@ class Accelerate(Host):
             return True
         # A script's hook saves the model in a form of its own, as diffusers' scripts do.
         layout = probe.once(save_folder.layout_of)
-        return bool(layout.files.leading or layout.files.others or layout.parts)
+        is_a_save = ACCELERATE_MARK in probe.files or name_kind(probe.name) == "save"
+        has_model = bool(layout.files.leading or layout.files.others or layout.parts)
+        return is_a_save and has_model and not holds_several_saves(layout.files)
 
     def subfolders(self, folder: Probe) -> Mapping[str, Adapter]:
         if ACCELERATE_MARK not in folder.files and "pytorch_model_fsdp_0" not in folder.listing.folders:

@@ -16,7 +16,7 @@ from ckpttool.adapters.common.folder_files import (
     names_a_network,
     read_folder_files,
 )
-from ckpttool.adapters.common.rank_files import rank_of, world_size_of
+from ckpttool.adapters.common.rank_files import holds_dtensors, rank_of, world_size_of
 from ckpttool.adapters.common.role_hints import role_named
 from ckpttool.adapters.common.subfolders import Host, host_history, sharded_parts, with_subfolders
 from ckpttool.adapters.draft import Draft
@@ -24,8 +24,7 @@ from ckpttool.adapters.frameworks import torch
 from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, read_config, read_pretrained, side_files
 from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.registry import adapter_for
-from ckpttool.containers.torch.dtensor import holds_dtensors
+from ckpttool.adapters.registry import adapter_for, all_adapters
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import History
@@ -139,7 +138,7 @@ def _has_the_form_of_a_save(folder: Probe) -> bool:
         return bool(layout.parts) and not is_run
     if layout.files.leading:
         return True
-    if is_run:
+    if is_run or any(each.priority < ADAPTER.priority and each.claims(folder) for each in all_adapters()):
         return False
     if layout.files.others or layout.has_model_in_parts:
         return True

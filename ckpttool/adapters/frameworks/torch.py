@@ -9,11 +9,10 @@ from typing import Any
 
 from ckpttool.adapters.base import Adapter, Pointer
 from ckpttool.adapters.common.logs import general_history
-from ckpttool.adapters.common.rank_files import rank_of, rank_sets, read_ranks
+from ckpttool.adapters.common.rank_files import holds_dtensors, rank_of, rank_sets, read_ranks
 from ckpttool.adapters.common.role_hints import is_optimizer, is_scheduler
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers.torch.dtensor import holds_dtensors
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckpttool.containers.document import Document, parsing
+from ckpttool.containers.document import parsing
 from ckpttool.model.errors import DamagedError, unsupported
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import OrderedState, children, key_text, lookup, resolve
@@ -29,10 +29,6 @@ class _Piece(NamedTuple):
     local: Tensor
     cuts: tuple[_Cut, ...]
     coordinate: tuple[int, ...]
-
-
-def holds_dtensors(document: Document) -> bool:
-    return document.pickle is not None and any(name.endswith(".DTensor") for name in document.pickle.names)
 
 
 def _state_of(node: Any) -> dict[str, Any] | None:
