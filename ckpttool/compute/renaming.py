@@ -78,7 +78,7 @@ def wrappers_in(names: Iterable[str]) -> dict[str, int]:
 
 
 def flags_to_match(names: Iterable[str], others: Iterable[str]) -> str | None:
-    """The flags that give two models the same names when both are renamed, or None if no prefix is what differs."""
+    """For a message: the flags that give two models the same names, or None if no prefix is what differs."""
     sides = set(names), set(others)
     if sides[0] == sides[1] or len(sides[0]) != len(sides[1]):
         return None
@@ -88,7 +88,7 @@ def flags_to_match(names: Iterable[str], others: Iterable[str]) -> str | None:
         renaming = Renaming(strip_prefix=stripped, unwrap=unwrap)
         renamed = [set(map(renaming.apply, side)) for side in sides]
         if renamed[0] == renamed[1] and len(renamed[0]) == len(sides[0]):
-            return renaming.flags()
+            return f"`{renaming.flags()}`"  # A prefix ends in a dot, and so may the sentence around it.
     return None
 
 

@@ -13,10 +13,4 @@ def test_the_remedy_for_names_that_differ_makes_them_agree(cli, tmp_path, prefix
         torch.save({f"{prefix}{name}.weight": torch.ones(2, 2) for name in ("fc", "head")}, file)
     command = ("average", *files, "-o", tmp_path / "out.pt")
     message = cli(*command, "--json").json["error"]["message"]
-    words = shlex.split(message[message.index("--strip-prefix" if "--strip-prefix" in message else "--unwrap") :])
-    flags = [
-        word.strip("`")
-        for before, word in zip(["", *words], words, strict=False)
-        if word[:2] == "--" or before == "--strip-prefix"
-    ]
-    assert cli(*command, *(flag.replace("..", ".") for flag in flags)).code == 0
+    assert cli(*command, *shlex.split(message.split("`")[1])).code == 0

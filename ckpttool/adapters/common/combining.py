@@ -36,26 +36,33 @@ def combine(outer: Checkpoint, parts: Sequence[Part], failures: Sequence[Problem
     inner = next((part.checkpoint for part in (*models, *parts)), outer)
     problems = [*failures, *(problem for part in parts for problem in part.checkpoint.problems)]
     notes = [*outer.notes, *_notes(outer, parts, problems, has_own)]
-    step, epoch, named = _counters(every)
     return replace(
-        outer,
+        _pooled(every),
         format=outer.format or inner.format or "sharded",
-        files=tuple(dict.fromkeys(file for each in every for file in each.files)),
         tensors=tuple(sorted(_tensors(outer, parts, has_own), key=lambda tensor: ROLES.index(tensor.role))),
-        step=step,
-        epoch=epoch,
-        named_counters=named,
-        metrics={key: value for each in reversed(every) for key, value in each.metrics.items()},
         config=outer.config or (inner.config if _speaks_for_the_whole(outer, models, has_own) else None),
         state=_state(outer, parts),
         parts=outer.parts if has_own or not models else _model_keys(models),
-        optimizers=tuple(info for each in every for info in each.optimizers),
-        pickles=tuple(use for each in every for use in each.pickles),
-        checksummed=tuple(blob for each in every for blob in each.checksummed),
         notes=tuple(dict.fromkeys(notes)),
         problems=_problems(outer, parts, problems, has_own),
         unfinished=outer.unfinished or _first_unfinished(parts),
         loose=False,
+    )
+
+
+def _pooled(every: Sequence[Checkpoint]) -> Checkpoint:
+    """The first, with the files, counters and scores of all."""
+    step, epoch, named = _counters(every)
+    return replace(
+        every[0],
+        files=tuple(dict.fromkeys(file for each in every for file in each.files)),
+        step=step,
+        epoch=epoch,
+        named_counters=named,
+        metrics={key: value for each in reversed(every) for key, value in each.metrics.items()},
+        optimizers=tuple(info for each in every for info in each.optimizers),
+        pickles=tuple(use for each in every for use in each.pickles),
+        checksummed=tuple(blob for each in every for blob in each.checksummed),
     )
 
 
