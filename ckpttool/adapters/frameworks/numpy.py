@@ -25,6 +25,7 @@ class Numpy(Adapter):
     name = "numpy"
     priority = 10  # Its first bytes are unmistakable, and other adapters parse a file to decide.
     suffixes = (".npz",)  # Without .npy, so runs are not searched for those: one array is no model.
+    is_export = True
 
     def claims(self, probe: Probe) -> bool:
         return probe.head.startswith(b"\x93NUMPY") or _first_member(probe.head).endswith(b".npy")

@@ -144,6 +144,18 @@ def test_prune_takes_data_files_along_unless_another_model_names_them(cli, tmp_p
     assert failures(cli, tmp_path / "deployed.onnx") == failures(cli, tmp_path / "step_4.onnx") == set()
 
 
+@pytest.mark.parametrize("export", ["onnx/constants_subgraphs.onnx", "numpy/weights.npz"])
+def test_exports_beside_checkpoints_are_left_alone(cli, tmp_path, export):
+    run, final, ending = copy_of(FIXTURES / "torch/epochs", tmp_path / "run"), tmp_path / "final", export.split(".")[1]
+    final.mkdir()
+    for path in (run / "epoch_1", run / "epoch_2", run / "epoch_3", final / "model"):
+        copy_of(FIXTURES / export, path.with_suffix(f".{ending}"))
+    assert ckpttool.open(copy_of(run / "epoch_1.pt", final / "model.pt").parent).format == "torch"
+    aged(run)
+    assert cli("prune", run, "--keep", 1, "--yes").code == 0
+    assert ((run / "epoch_2.pt").exists(), len(list(run.glob(f"epoch_*.{ending}")))) == (False, 3)
+
+
 @pytest.mark.slow
 def test_inline_weights_stay_in_the_file(tmp_path):
     onnx.save(model_of([("w", np.ones((8192, 8192), "f4"))]), tmp_path / "model.onnx")

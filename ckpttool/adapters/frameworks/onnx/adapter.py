@@ -17,6 +17,7 @@ class Onnx(Adapter):
     name = "onnx"
     priority = -60  # After every format that has a surer mark.
     suffixes = (".onnx",)
+    is_export = True
 
     def claims(self, probe: Probe) -> bool:
         is_named = probe.name.lower().endswith(self.suffixes) and probe.head.startswith(_ANY_FIRST_FIELD)
