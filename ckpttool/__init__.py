@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from ckpttool.ops.latest_best import Picks, best, latest
     from ckpttool.ops.listing import RunListing, ls
     from ckpttool.ops.opening import open
-    from ckpttool.ops.prune.plan import PrunePlan, prune
+    from ckpttool.ops.prune.operation import prune
+    from ckpttool.ops.prune.plan import PrunePlan
     from ckpttool.ops.prune.policy import Policy
     from ckpttool.ops.report import Report, report
     from ckpttool.ops.validate import Validation, validate
@@ -54,7 +55,8 @@ _HOMES = {
     "ops.listing": ("RunListing", "ls"),
     "ops.opening": ("open",),
     "ops.latest_best": ("Picks", "best", "latest"),
-    "ops.prune.plan": ("PrunePlan", "prune"),
+    "ops.prune.operation": ("prune",),
+    "ops.prune.plan": ("PrunePlan",),
     "ops.report": ("Report", "report"),
     "ops.prune.policy": ("Policy",),
     "ops.validate": ("Validation", "validate"),

@@ -19,6 +19,8 @@ from ckpttool.cli import commands
 from ckpttool.model.errors import CheckpointError
 from ckpttool.render import strict_json
 from ckpttool.render.screen import Screen, Styled
+from ckpttool.storage.outages import stops_at_outage
+from ckpttool.storage.termination import cleaning_up_when_terminated
 
 EXIT_FAILED = 2
 EXIT_INTERRUPTED = 130
@@ -87,7 +89,7 @@ def run(arguments: Sequence[str]) -> int:
 def _run(arguments: Sequence[str]) -> int:
     flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
     try:
-        return cli.main(list(arguments), "ckpttool", standalone_mode=False) or 0
+        return stops_at_outage(cli.main)(list(arguments), "ckpttool", standalone_mode=False) or 0
     except (click.Abort, KeyboardInterrupt):
         return EXIT_INTERRUPTED
     except click.exceptions.NoArgsIsHelpError as error:
@@ -130,6 +132,7 @@ def main() -> NoReturn:
         os.environ.setdefault(variable, "1")
     # Reading makes millions of small records and next to no cycles, so frequent collections would only rescan them.
     gc.set_threshold(200_000, 50, 100)
-    code = run(sys.argv[1:])
+    with cleaning_up_when_terminated():
+        code = run(sys.argv[1:])
     gc.freeze()  # Spares the exit a last walk over everything.
     sys.exit(code)

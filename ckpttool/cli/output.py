@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from ckpttool.model.errors import usage
+from ckpttool.model.notes import code_of
 from ckpttool.render import strict_json
 from ckpttool.render.screen import Screen, Styled
 
@@ -26,7 +27,7 @@ class Output:
     def result(self, result: Result, show: Callable[[Screen, Result], None]) -> None:
         """Print to stdout, as JSON or through `show`."""
         if self.as_json:
-            strict_json.write(result.to_json(), sys.stdout)
+            strict_json.write(_with_note_codes(result.to_json()), sys.stdout)
         else:
             show(Screen(), result)
             sys.stdout.flush()
@@ -45,3 +46,8 @@ class Output:
         screen = Screen(sys.stderr)
         for note in notes:
             screen.labelled(Styled("note:", "warn"), note)
+
+
+def _with_note_codes(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`note_codes` has a stable code for each of `notes`, in the same order."""
+    return {**fields, "note_codes": list(map(code_of, fields["notes"]))} if "notes" in fields else fields

@@ -1,9 +1,9 @@
-"""Finding NaN and Inf by their bits, and checking every CRC, in one read of the data."""
+"""Finding NaN, Inf and zeroed tensors by their bits, and checking every CRC, in one read of the data."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool.compute.checksums import Ledger
@@ -30,6 +30,7 @@ _NAN_BYTES = {
     DType.FLOAT8_E4M3FN: (0x7F, 0xFF), DType.FLOAT8_E4M3FNUZ: (0x80,), DType.FLOAT8_E5M2FNUZ: (0x80,),
     DType.FLOAT8_E8M0FNU: (0xFF,),
 }  # fmt: skip
+_Counts = tuple[int, int, bool]  # Of NaN and of Inf, and whether there are only zeros.
 
 
 class NonFinite(NamedTuple):
@@ -44,28 +45,53 @@ class NonFinite(NamedTuple):
 class Scan:
     nonfinite: tuple[NonFinite, ...]
     crc_errors: tuple[DamagedError, ...]
+    zeroed: tuple[Tensor, ...] = ()  # Those whose every value is zero.
 
 
 def can_be_nonfinite(tensor: Tensor) -> bool:
-    """Whether `scan` has values to look at. A quantized tensor's scales are floats."""
-    return tensor.has_data and (tensor.dtype.category in ("float", "complex") or tensor.layout == "quantized")
+    """Whether `scan` has values to look at. A quantized tensor stands for floats."""
+    return tensor.has_data and tensor.dequantized().dtype.category in ("float", "complex")
 
 
 def scan(checkpoint: Checkpoint, tensors: Sequence[Tensor], resources: Resources) -> Scan:
-    """Those of `tensors` that hold NaN or Inf, and every record of the checkpoint that fails its CRC.
+    """Those of `tensors` that hold NaN or Inf or only zeros, and every record of the checkpoint that fails its CRC.
 
     Raises `CheckpointError` where the bytes cannot be read at all, as when compressed data does not decode.
     """
+    ledger = Ledger()
+    found = scan_values(tensors, resources, ledger)
+    undecoded = [Row((t,)) for t in untied(tensors) if not can_be_nonfinite(t) and _only_decoding_checks(t)]
+    for _ in map_spans(_read_span, undecoded, resources, "decoding", ledger=ledger) if undecoded else ():
+        pass
+    return replace(found, crc_errors=tuple(ledger.mismatches(checkpoint.tensors, resources, checkpoint.checksummed)))
+
+
+def scan_values(tensors: Sequence[Tensor], resources: Resources, ledger: Ledger | None = None) -> Scan:
+    """Only these tensors are read, and no checksum is checked."""
     floats = [tensor for tensor in tensors if can_be_nonfinite(tensor)]
-    distinct, ledger = untied(floats), Ledger()
+    distinct = untied(floats)
     rows = [Row(in_stored_order(_numbers_of(tensor))) for tensor in distinct]
     counts: dict[Hashable, tuple[int, int]] = {}
-    for index, (nan, inf) in map_spans(_count_span, rows, resources, "checking values", ledger=ledger):
+    zeroed = set(range(len(rows)))
+    for index, (nan, inf, is_zero) in map_spans(
+        _count_span, rows, resources, "checking values", ledger=ledger or Ledger()
+    ):
+        if not is_zero:
+            zeroed.discard(index)
         if nan or inf:
             so_far = counts.get(distinct[index].memory, (0, 0))
             counts[distinct[index].memory] = so_far[0] + nan, so_far[1] + inf
     found = [NonFinite(tensor, *counts[tensor.memory]) for tensor in floats if counts and tensor.memory in counts]
-    return Scan(tuple(found), tuple(ledger.mismatches(checkpoint.tensors, resources, checkpoint.checksummed)))
+    return Scan(tuple(found), (), tuple(distinct[index] for index in sorted(zeroed) if distinct[index].numel))
+
+
+def _only_decoding_checks(tensor: Tensor) -> bool:
+    return tensor.source is not None and any(blob.sequential and blob.crc is None for blob in tensor.source.blobs())
+
+
+def _read_span(span: Span) -> None:
+    for _ in span.chunks():
+        pass
 
 
 def _numbers_of(tensor: Tensor) -> Tensor:
@@ -73,32 +99,33 @@ def _numbers_of(tensor: Tensor) -> Tensor:
     return tensor.source.values if isinstance(tensor.source, Sparse) else dequantized(tensor)
 
 
-def _count_span(span: Span) -> tuple[int, int]:
+def _count_span(span: Span) -> _Counts:
     import numpy as np
 
     dtype = span.row.tensors[0].dtype
     word = f"<u{word_size(dtype)}"
     count = _count_nan_bytes if dtype in _NAN_BYTES else _count_ieee
     counts = [count(np.frombuffer(chunk, word), dtype) for _, (chunk,) in span.chunks()]
-    return sum(nan for nan, _ in counts), sum(inf for _, inf in counts)
+    return sum(nan for nan, _, _ in counts), sum(inf for _, inf, _ in counts), all(is_zero for _, _, is_zero in counts)
 
 
-def _count_ieee(words: NDArray[Any], dtype: DType) -> tuple[int, int]:
+def _count_ieee(words: NDArray[Any], dtype: DType) -> _Counts:
     import numpy as np
 
     infinity, sign = _INFINITY[dtype], 1 << (8 * words.itemsize - 1)
     # Read as signed, the largest word is the largest positive value; as unsigned, the most negative. So the usual
     # case takes two reductions and no temporary array.
-    if int(words.view(f"<i{words.itemsize}").max()) < infinity and int(words.max()) < sign + infinity:
-        return 0, 0
+    positive, negative = int(words.view(f"<i{words.itemsize}").max()), int(words.max())
+    if positive < infinity and negative < sign + infinity:
+        return 0, 0, positive <= 0 and negative in (0, sign)
     sizes = words & words.dtype.type(sign - 1)
     if dtype.category == "complex":
         sizes = np.maximum(sizes[0::2], sizes[1::2])
     limit = words.dtype.type(infinity)
-    return int(np.count_nonzero(sizes > limit)), int(np.count_nonzero(sizes == limit))
+    return int(np.count_nonzero(sizes > limit)), int(np.count_nonzero(sizes == limit)), False
 
 
-def _count_nan_bytes(words: NDArray[Any], dtype: DType) -> tuple[int, int]:
+def _count_nan_bytes(words: NDArray[Any], dtype: DType) -> _Counts:
     import numpy as np
 
-    return sum(int(np.count_nonzero(words == pattern)) for pattern in _NAN_BYTES[dtype]), 0
+    return sum(int(np.count_nonzero(words == pattern)) for pattern in _NAN_BYTES[dtype]), 0, not words.any()

@@ -22,3 +22,8 @@ class Note(str):
     def of(cls, error: CheckpointError) -> Note:
         """For a failure that does not stop the job."""
         return cls(error.cause, str(error))
+
+
+def code_of(note: str) -> str:
+    """A plug-in may give its notes as plain text."""
+    return note.code if isinstance(note, Note) else "remark"

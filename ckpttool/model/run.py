@@ -9,11 +9,14 @@ from typing import Literal
 
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, Log
+from ckpttool.model.notes import Note
 
 Status = Literal["complete", "incomplete", "damaged"]
 # numbered: one of a series, which retention rules apply to. best, last: so named. final: the model at a run's top.
 # unnumbered: a checkpoint whose name does not say where it stands, such as fold_3.pt.
 Kind = Literal["numbered", "best", "last", "final", "unnumbered"]
+# state: an optimizer's or the like. network: a second model, such as a discriminator. piece: another rank's share.
+Part = Literal["state", "ema", "network", "piece"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +30,44 @@ class Stamp:
     links: int = 1
 
 
+@dataclass(frozen=True, slots=True)
+class Naming:
+    """What a save's name says of its place in its series."""
+
+    # Who says that the name counts saves: the user's pattern, a framework's layout, a word such as "epoch", a word
+    # such as "checkpoint" or a framework's custom, or nobody.
+    basis: Literal["pattern", "layout", "unit", "hint", "none"] = "none"
+    step: int | float | None = None
+    epoch: int | float | None = None
+    count: int | float | None = None  # In a unit that is not said.
+    pattern: str = ""  # The --pattern that would declare its series.
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """What a save's headers show of the training that wrote it."""
+
+    structure: int | None = None  # The same where the models have the same names and shapes.
+    weight_count: int = 0
+    is_model: bool = False  # As opposed to tensors that may be data.
+    step: int | float | None = None  # As recorded inside, and never from the name.
+    epoch: int | float | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)  # Those that define a training, such as its seed.
+    weight_files: tuple[Path, ...] = ()
+    other_files: tuple[Path, ...] = ()  # In its folders, and not its framework's.
+
+
+@dataclass(frozen=True, slots=True)
+class Companion:
+    """A file or folder that was saved with a leading one."""
+
+    path: Path
+    part: Part
+
+
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """One checkpoint of a run: what is known of it without reading its values."""
+    """One save of a run: what is known of it without reading its values."""
 
     path: Path
     run: Path
@@ -52,6 +90,12 @@ class Entry:
     error: CheckpointError | None = None
     copy_of: Path | None = None  # For a best or last file, a link or a final model: the checkpoint that it repeats.
     stamps: tuple[Stamp, ...] = field(default=(), repr=False)  # One for each file.
+    folders: tuple[Path, ...] = field(default=(), repr=False)  # Those that go with it, whatever they hold.
+    companions: tuple[Companion, ...] = field(default=(), repr=False)
+    # The first whole save of its series and the one just before it, which show what is new in this one.
+    earlier: tuple[Entry, ...] = field(default=(), repr=False, compare=False)
+    naming: Naming = field(default_factory=Naming, repr=False)
+    contents: Contents = field(default_factory=Contents, repr=False)
 
     @property
     def name(self) -> str:
@@ -71,14 +115,40 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """Files that are named like a series, and that nothing shows to be the saves of one training."""
+
+    path: Path  # The folder that they are in.
+    series: str
+    entries: tuple[Entry, ...]
+    cause: str  # A stable code.
+    reason: str
+    pattern: str = ""  # The --pattern that would settle it, if one would.
+
+    @property
+    def why(self) -> str:
+        return self.reason + (
+            f"; if they are one training's saves, give --pattern '{self.pattern}'" if self.pattern else ""
+        )
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(dict.fromkeys(file for entry in self.entries for file in entry.files))
+
+    @property
+    def bytes(self) -> int:
+        return sum(entry.bytes for entry in self.entries)
+
+
+@dataclass(frozen=True)
 class Run:
     path: Path
     entries: tuple[Entry, ...]  # Oldest first.
     logs: tuple[Log, ...] = ()
     goals: tuple[Goal, ...] = ()
     recorded_best: Mapping[Path, str] = field(default_factory=dict)  # To the metric that it is best by, or "".
-    notes: tuple[str, ...] = ()
-    links: tuple[tuple[Path, Path], ...] = field(default=(), repr=False)  # Each link into the run, and its target.
+    notes: tuple[Note, ...] = ()
+    pointed: Mapping[Path, str] = field(default_factory=dict, repr=False)  # To the pointer file that names it.
 
     def series(self) -> dict[str, list[Entry]]:
         """The run's own checkpoints, whole or not, by series and oldest first."""

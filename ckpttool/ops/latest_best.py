@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ckpttool.model.errors import RefusedError, usage
+from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.model.errors import DamagedError, RefusedError, usage
 from ckpttool.model.history import Mode
+from ckpttool.model.notes import Note
+from ckpttool.model.phrases import some
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.listing import find_runs, notes_of
 from ckpttool.runs import ranking
+from ckpttool.runs.best import Pick, choose_best
 from ckpttool.runs.ordering import written_later
-from ckpttool.runs.walk import Survey
-from ckpttool.storage.files import PathLike, as_path
+from ckpttool.runs.survey import Survey
+from ckpttool.storage.files import PathLike, as_path, lexists
+from ckpttool.storage.outages import stops_at_outage
+
+__all__ = ["ONE_RUN", "Pick", "Picks", "best", "best_paths", "latest", "newest_paths"]
 
 ONE_RUN = "Give the folder of one of them"
-
-
-@dataclass(frozen=True)
-class Pick:
-    entry: Entry
-    metric: str | None = None
-    mode: Mode | None = None
-    value: float | None = None
-
-    @property
-    def path(self) -> Path:
-        return self.entry.path
+_MOST_PASSED_OVER = 3
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Picks:
     """What `latest` or `best` found, the best first for each metric. The notes say why, if that is nothing."""
 
     checkpoints: tuple[Pick, ...]
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     found: bool = True  # False if there is no answer, or none for one of several metrics.
     metrics_asked: int = 1
     rivals: tuple[Path, ...] = field(default=(), repr=False)  # Of other series, and just as new.
@@ -55,39 +52,83 @@ class Picks:
         return {"checkpoints": rows, "notes": self.notes}
 
 
-def latest(run: PathLike = ".", *, patterns: Sequence[str] = (), resources: Resources = DEFAULT_RESOURCES) -> Picks:
-    """Find a run's newest complete checkpoint, preferring one that can be resumed from. A missing folder has none."""
-    if not as_path(run).exists() and not as_path(run).is_symlink():
-        return Picks((), (f"{as_path(run)} does not exist",), found=False)
-    found = find_runs(run, patterns, None, resources)
+@stops_at_outage
+def latest(
+    run: PathLike = ".", *, valid: bool = False, patterns: Sequence[str] = (), resources: Resources = DEFAULT_RESOURCES
+) -> Picks:
+    """Find a run's newest complete checkpoint, preferring one that can be resumed from. A missing folder has none.
+
+    With `valid`, checkpoints are read in full, newest first, and the first that is sound is taken.
+    """
+    if not lexists(as_path(run)):
+        return Picks((), (Note("not_found", f"{as_path(run)} does not exist"),), found=False)
+    found = find_runs(run, patterns, None, resources, read_logs=False)
     only = found.only_run(ONE_RUN)
+    notes = [*found.notes, *found.doubt_notes]
+    if only is not None and valid:
+        only = _without_unsound_newest(only, resources, notes)
     entry = ranking.newest(only) if only else None
-    # A log that cannot be read has no bearing on this answer, but a series that was not understood has.
-    notes = [*found.notes, *(note for note in (only.notes if only else ()) if "--pattern" in note)]
-    notes += _passed_over(only, entry) if only else []
-    if entry is None:
-        has_whole = only is not None and bool(ranking.contenders(only))
-        lack = "checkpoints, but nothing that puts them in order" if has_whole else "no complete checkpoint"
-        return Picks((), (*notes, f"{found.path} has {lack}"), found=False)
-    rivals = tuple(each.path for each in ranking.rivals_of(only, entry)) if only else ()
-    notes += [f"{path} was saved at the same point" for path in rivals[:3]]
+    if only is not None:
+        _require_readable(only.entries[only.entries.index(entry) + 1 :] if entry else only.entries, "the newest")
+        notes += _passed_over(only, entry)
+    if only is None or entry is None:
+        return Picks((), (*notes, _why_none(found.path, only, valid)), found=False)
+    rivals = tuple(ranking.rivals_of(only, entry))
+    notes += [Note("saved_together", f"{path} was saved at the same point") for path in rivals[:3]]
+    notes += () if valid else _nan_scores(only, entry)
     return Picks((Pick(entry),), tuple(notes), rivals=rivals)
 
 
-def _passed_over(run: Run, chosen: Entry | None) -> Iterator[str]:
+def _without_unsound_newest(run: Run, resources: Resources, notes: list[Note]) -> Run:
+    from ckpttool.ops.soundness import Soundness
+
+    soundness, unsound = Soundness(resources), []
+    while (entry := ranking.newest(run)) is not None and (flaw := soundness.flaw_of(entry)) is not None:
+        if flaw.error is not None and not isinstance(flaw.error, DamagedError):
+            raise flaw.error
+        unsound.append(Note(flaw.cause, f"passed over {entry.path}, which is not sound: {flaw.detail}"))
+        # A copy has the same weights, and must not come up in its place.
+        run = replace(run, entries=tuple(e for e in run.entries if entry.path not in (e.path, e.copy_of)))
+    notes += unsound if len(unsound) <= _MOST_PASSED_OVER else [unsound[0], unsound[-1]]
+    return run
+
+
+def _require_readable(entries: Sequence[Entry], what: str) -> None:
+    """What is closed to us is neither damaged nor absent, and no other checkpoint may be given in its place."""
+    for entry in entries:
+        if entry.is_own and (error := entry.error) is not None and error.cause in ("permission_denied", "archived"):
+            raise type(error)(error.path, error.cause, f"{error.detail}, and {entry.name} may be {what}", error.remedy)
+
+
+def _why_none(path: Path, run: Run | None, valid: bool) -> Note:
+    if run is not None and (whole := ranking.contenders(run)):
+        return Note("no_order", f"{path} has {some([entry.name for entry in whole])}, but nothing puts them in order")
+    return Note("no_checkpoint", f"{path} has no {'sound' if valid else 'complete'} checkpoint")
+
+
+def _nan_scores(run: Run, entry: Entry) -> Iterator[Note]:
+    scores = {**parse_name(entry.name).metrics, **entry.metrics}
+    for metric in [metric for metric, value in scores.items() if math.isnan(value)][:1]:
+        yield Note("nan_score", f"its {metric} is NaN; `ckpttool latest --valid {run.path}` gives the newest sound one")
+
+
+def _passed_over(run: Run, chosen: Entry | None) -> Iterator[Note]:
     after = run.entries[run.entries.index(chosen) + 1 :] if chosen else run.entries
-    for entry in [each for each in after if each.is_own and (not chosen or each.position != chosen.position)][-3:]:
+    later = [each for each in after if each.is_own and (not chosen or each.position != chosen.position)]
+    for entry in later[-_MOST_PASSED_OVER:]:
         if entry.status != "complete":
-            yield f"passed over {entry.path}, which is {entry.status}: {entry.why}"
+            yield Note(entry.status, f"passed over {entry.path}, which is {entry.status}: {entry.why}")
         elif chosen is not None and entry.has_weights and entry.position is not None:
             why = "is of a series that ended earlier" if entry.resumable else "is newer but cannot be resumed from"
-            yield f"passed over {entry.path}, which {why}"
+            yield Note("passed_over", f"passed over {entry.path}, which {why}")
     if chosen is not None and chosen.is_own:
         line = [entry for entry in run.series()[chosen.series] if entry.status == "complete"]
-        if later := written_later(line):
-            yield f"{later[-1].path} has a lower step but was written later: another training may have used the folder"
+        for entry in written_later(line)[-1:]:
+            text = f"{entry.path} has a lower step but was written later: another training may have used the folder"
+            yield Note("folder_reused", text)
 
 
+@stops_at_outage
 def best(
     run: PathLike = ".",
     *,
@@ -108,58 +149,15 @@ def best(
     found = find_runs(run, patterns, metrics_file, resources)
     runs = found.main_runs
     picks: list[Pick] = []
-    notes, all_found = notes_of(runs, found.notes), True
+    notes, all_found = notes_of(runs, (*found.notes, *found.doubt_notes)), True
+    _require_readable([entry for each in runs for entry in each.entries], "the best")
     metrics: Sequence[str | None] = [metric] if metric is None or isinstance(metric, str) else metric
     for each in metrics or [None]:
-        winners, remarks = best_picks(found.path, runs, each, mode, min_step)
+        winners, remarks = choose_best(found.path, runs, each, mode, min_step)
         picks += winners[:top]
         notes += remarks
         all_found = all_found and bool(winners)
     return Picks(tuple(picks), tuple(notes), all_found, len(metrics) or 1)
-
-
-def best_picks(
-    path: Path, runs: Sequence[Run], metric: str | None, mode: Mode | None, min_step: float | None
-) -> tuple[list[Pick], list[str]]:
-    """The best first by one metric, with notes on how they were chosen."""
-    entries = [entry for run in runs for entry in ranking.contenders(run)]
-    if not entries:
-        return [], [f"{path} has no complete checkpoint"]
-    name = metric and ranking.known_metric(path, runs, ranking.split_metric(metric)[0])
-    if not any(name in entry.metrics if name else entry.metrics for entry in entries):
-        return _by_name(path, runs, name, mode)
-    objective = ranking.choose_objective(path, runs, metric, mode)
-    if objective is None or not any(objective.metric in entry.metrics for entry in entries):
-        return _by_name(path, runs, objective.metric if objective else None, mode)
-    eligible = [e for e in entries if min_step is None or (e.position is not None and e.position >= min_step)]
-    winners = ranking.ranked(eligible, objective)
-    notes = [objective.note] if objective.note else []
-    if not winners:
-        since = "" if min_step is None else f" from step {min_step:g} on"
-        return [], [*notes, f"no checkpoint{since} has a {objective.metric} that is a number"]
-    if unscored := sum(objective.metric not in entry.metrics for entry in eligible):
-        notes.append(f"{unscored:,} of {len(eligible):,} checkpoints have no {objective.metric}, and were not ranked")
-    picks = [Pick(entry, objective.metric, objective.mode, entry.metrics[objective.metric]) for entry in winners]
-    if lost := ranking.lost_best(runs, objective, winners[0], min_step):
-        where = f"at {lost.axis} {lost.count:.12g}" + (f" of {lost.run.path}" if len(runs) > 1 else "")
-        lack = "has no checkpoint"
-        if min_step is None and (copy := lost.best_file(objective.metric, or_plain=metric is None)):
-            picks.insert(0, Pick(copy, objective.metric, objective.mode))
-            lack = "has no numbered checkpoint, so this goes by the best file's name"
-        notes.append(f"the best logged {objective.metric}, {lost.value:g} {where}, {lack}")
-    return picks, notes
-
-
-def _by_name(path: Path, runs: Sequence[Run], metric: str | None, mode: Mode | None) -> tuple[list[Pick], list[str]]:
-    """With no score to compare, the word of a best file's name is all there is."""
-    watched = metric or next((goal.metric for run in runs for goal in run.goals if goal.metric), None)
-    entries = [entry for run in runs for entry in run.entries]
-    named = ranking.named_best(entries, watched) or (ranking.named_best(entries, None) if metric is None else [])
-    lack = f"no checkpoint in {path} has {f'a score for {metric}' if metric else 'a score'}"
-    if len(named) != 1:
-        choice = f"; {len(named):,} files are named best, so choose with --metric" if named else ""
-        return [], [f"{lack}{choice or '; --metrics-file gives scores by step or epoch'}"]
-    return [Pick(named[0], watched, mode)], [f"{lack}, so this goes by the file's name"]
 
 
 def _one_series(found: Survey) -> tuple[Run, list[Entry]]:
@@ -167,6 +165,7 @@ def _one_series(found: Survey) -> tuple[Run, list[Entry]]:
     only = found.only_run(ONE_RUN)
     if only is None or (newest := ranking.newest(only)) is None:
         raise RefusedError(found.path, "no_checkpoint", "it has no complete checkpoint", "See `ckpttool ls`")
+    _require_readable(only.entries, "among them")
     return only, [entry for entry in ranking.contenders(only) if entry.series == newest.series]
 
 

@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import RefusedError
+from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.runs import ranking
-from ckpttool.runs.walk import Survey, main_runs, survey
+from ckpttool.runs.best import choose_best
+from ckpttool.runs.survey import Survey, main_runs, survey
 from ckpttool.storage.files import PathLike, as_path
+from ckpttool.storage.outages import stops_at_outage
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class RunListing:
     latest: frozenset[Path]  # One for each run.
     best: Mapping[Path, str]  # One for each run, to the metric that it is best by.
     main_metrics: Mapping[Path, tuple[str, ...]]  # By run, the most telling first.
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
     @property
     def checkpoints(self) -> list[Entry]:
@@ -45,15 +49,24 @@ class RunListing:
         }
 
 
-def find_runs(run: PathLike, patterns: Sequence[str], metrics_file: PathLike | None, resources: Resources) -> Survey:
+def find_runs(
+    run: PathLike,
+    patterns: Sequence[str],
+    metrics_file: PathLike | None,
+    resources: Resources,
+    *,
+    read_logs: bool = True,
+) -> Survey:
     patterns = (patterns,) if isinstance(patterns, str) else patterns
-    return survey(as_path(run), resources.max_memory, patterns, None if metrics_file is None else as_path(metrics_file))
+    scores = None if metrics_file is None else as_path(metrics_file)
+    return survey(Probe(as_path(run), resources.max_memory), patterns, scores, read_logs=read_logs)
 
 
-def notes_of(runs: Sequence[Run], general: Sequence[str]) -> list[str]:
+def notes_of(runs: Sequence[Run], general: Sequence[Note]) -> list[Note]:
     return list(dict.fromkeys([*general, *(note for run in runs for note in run.notes)]))
 
 
+@stops_at_outage
 def ls(
     run: PathLike = ".",
     *,
@@ -67,20 +80,17 @@ def ls(
     JSON or JSON Lines table of scores by step or epoch.
     """
     found = find_runs(run, patterns, metrics_file, resources)
-    return listing_of(found.path, found.runs, found.notes)
+    return listing_of(found.path, found.runs, (*found.notes, *found.doubt_notes))
 
 
-def listing_of(path: Path, runs: Sequence[Run], notes: Sequence[str] = ()) -> RunListing:
+def listing_of(path: Path, runs: Sequence[Run], notes: Sequence[Note] = ()) -> RunListing:
     latest = set()
     best: dict[Path, str] = {}
     for run in main_runs(runs):
         if (entry := ranking.newest(run)) is not None:
             latest.add(entry.path)
         with suppress(RefusedError):  # Which metric, or which way, is not plain: nothing is marked.
-            if (objective := ranking.choose_objective(run.path, [run], None, None)) is not None:
-                for winner in ranking.ranked(ranking.contenders(run), objective)[:1]:
-                    lost = ranking.lost_best([run], objective, winner)
-                    copy = lost.best_file(objective.metric, or_plain=True) if lost else None
-                    best[(copy or winner).path] = objective.metric
+            picks, _ = choose_best(run.path, [run], None, None, None)
+            best |= {pick.path: pick.metric for pick in picks[:1] if pick.metric}
     metrics = {run.path: tuple(ranking.main_metrics([run])) for run in runs}
     return RunListing(path, tuple(runs), frozenset(latest), best, metrics, tuple(notes_of(runs, notes)))

@@ -2,40 +2,48 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ckpttool.adapters.common.companions import with_companions
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.registry import adapter_for, read_checkpoint
+from ckpttool.adapters.registry import adapter_for, all_adapters, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, RefusedError, not_a_checkpoint
 from ckpttool.model.phrases import plural
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run
-from ckpttool.storage.files import PathLike, as_path, is_remote
+from ckpttool.storage.files import PathLike, as_path, is_dir, is_seen, lexists, splits_at
+from ckpttool.storage.outages import stops_at_outage
+from ckpttool.storage.store import store_of
 
-if TYPE_CHECKING:
-    from ckpttool.storage.remote.path import RemotePath
-
-_FORMS = "{0}@latest, {0}@best, {0}@best:METRIC, {0}@STEP or {0}@epoch:N"
-_SELECTOR = re.compile(r"latest|best(:(?P<metric>.+))?|(?P<axis>epoch:|step:|)(?P<count>\d+(\.\d+)?)")
+_FORMS = "{0}@latest, {0}@valid, {0}@best, {0}@best:METRIC, {0}@STEP or {0}@epoch:N"
+_SELECTOR = re.compile(r"latest|valid|best(:(?P<metric>.+))?|(?P<axis>epoch:|step:|)(?P<count>\d+(\.\d+)?)")
 
 
+@stops_at_outage
 def open(path: PathLike = ".", *, resources: Resources = DEFAULT_RESOURCES) -> Checkpoint:
     """Open a checkpoint of any format. Only its headers are read, and nothing in it is run.
 
     `path` is a file, a folder, or a form such as `RUN@latest`. Raises `CheckpointError` if any part is damaged.
     """
-    checkpoint = load_checkpoint(path, resources)
-    checkpoint.require_whole()
-    return checkpoint
+    probe = _one_checkpoint(path, resources)
+    read_checkpoint(probe).require_whole()  # A damaged companion is left in `problems`: the file itself is whole.
+    return read_save(probe)
+
+
+def read_save(probe: Probe) -> Checkpoint:
+    """A checkpoint, with the companions that lie beside it."""
+    return with_companions(read_checkpoint(probe), probe)
 
 
 def load_checkpoint(path: PathLike, resources: Resources) -> Checkpoint:
     """One checkpoint, with damage to a part left in its `problems`. A run with a final model is that model."""
+    return read_save(_one_checkpoint(path, resources))
+
+
+def _one_checkpoint(path: PathLike, resources: Resources) -> Probe:
     probe = Probe(locate(path, resources), resources.max_memory)
     if probe.is_folder and adapter_for(probe) is None:
         runs = _runs(probe)
@@ -45,7 +53,7 @@ def load_checkpoint(path: PathLike, resources: Resources) -> Checkpoint:
         if alone is None:
             raise is_a_run(probe.path, runs)
         probe = Probe(alone.path, resources.max_memory)
-    return read_checkpoint(probe)
+    return probe
 
 
 def load_target(path: PathLike, resources: Resources) -> Checkpoint | tuple[Run, ...]:
@@ -57,7 +65,7 @@ def load_target(path: PathLike, resources: Resources) -> Checkpoint | tuple[Run,
             return runs
         if alone.path != probe.path:
             probe = Probe(alone.path, resources.max_memory)
-    return read_checkpoint(probe)
+    return read_save(probe)
 
 
 def is_a_run(path: Path, runs: tuple[Run, ...]) -> CheckpointError:
@@ -73,11 +81,14 @@ def is_a_run(path: Path, runs: tuple[Run, ...]) -> CheckpointError:
 
 
 def _runs(folder: Probe) -> tuple[Run, ...]:
-    from ckpttool.runs.walk import survey_of
+    from ckpttool.runs.survey import survey
 
-    found = survey_of(folder)
+    found = survey(folder)
     # Such as a subfolder that could not be listed, which must not go unmentioned.
-    return tuple(replace(run, notes=(*found.notes, *run.notes)) for run in found.runs[:1]) + found.runs[1:]
+    return (
+        tuple(replace(run, notes=(*found.notes, *found.doubt_notes, *run.notes)) for run in found.runs[:1])
+        + found.runs[1:]
+    )
 
 
 def _alone(folder: Probe, runs: tuple[Run, ...]) -> Entry | None:
@@ -87,41 +98,31 @@ def _alone(folder: Probe, runs: tuple[Run, ...]) -> Entry | None:
 
 
 def locate(path: PathLike, resources: Resources) -> Path:
-    """The path that `RUN@...` stands for. A path that exists is itself."""
+    """The path that `RUN@...` stands for, or a name without its implied ending. A path that exists is itself."""
     given = as_path(path)
-    if is_remote(given):
-        return _locate_remote(given, resources)
-    text = os.fspath(path)
-    if "@" not in text or os.path.lexists(given):
+    splits = splits_at(given, "@")
+    well_formed = [(run, selector) for run, selector in splits if _SELECTOR.fullmatch(selector)]
+    # On a store every question costs a request, so a plain path is left to be found missing when it is read.
+    if (store_of(given).reads_ahead and not well_formed) or (is_seen if well_formed else lexists)(given):
         return given
-    for at in (match.start() for match in re.finditer("@", text)):
-        if os.path.isdir(text[:at]):
-            return _select(Path(text[:at]), text[at + 1 :], resources)
-    run, _, selector = text.partition("@")
-    if _SELECTOR.fullmatch(selector):
-        return _select(as_path(run), selector, resources)  # Says what is wrong with the folder.
-    return given
-
-
-def _locate_remote(given: RemotePath, resources: Resources) -> Path:
-    for run, selector in given.splits_at("@"):
-        if _SELECTOR.fullmatch(selector):
-            return given if given.exists() else _select(run, selector, resources)
-    return given
+    if chosen := next((each for each in splits if is_dir(each[0])), next(iter(well_formed), None)):
+        return _select(*chosen, resources)
+    suffixes = (adapter.implied_suffix for adapter in all_adapters() if adapter.implied_suffix and given.name)
+    return next((path for suffix in suffixes if lexists(path := given.with_name(given.name + suffix))), given)
 
 
 def _select(run: Path, selector: str, resources: Resources) -> Path:
     from ckpttool.ops import latest_best
-    from ckpttool.runs.walk import survey
+    from ckpttool.runs.survey import survey
 
     match = _SELECTOR.fullmatch(selector)
     if match is None:
         raise RefusedError(run, "usage", f"@{selector} names no checkpoint", f"Write {_FORMS.format(run)}")
     if match["count"]:
-        only = survey(run, resources.max_memory).only_run(latest_best.ONE_RUN)
+        only = survey(Probe(run, resources.max_memory), read_logs=False).only_run(latest_best.ONE_RUN)
         return _at_count(run, only, "epoch" if match["axis"] == "epoch:" else "step", float(match["count"]))
-    if selector == "latest":
-        picks = latest_best.latest(run, resources=resources)
+    if selector in ("latest", "valid"):
+        picks = latest_best.latest(run, valid=selector == "valid", resources=resources)
     else:
         picks = latest_best.best(run, metric=match["metric"], resources=resources)
     if picks.path is None:
@@ -145,7 +146,11 @@ def _at_count(path: Path, run: Run | None, axis: str, count: float) -> Path:
     if found:
         detail = f"{len(found):,} checkpoints are at {axis} {count:.12g}: {', '.join(e.name for e in found[:6])}"
         raise RefusedError(path, "ambiguous", detail, "Give the path of one")
+    raise _nothing_at(path, entries, axis, count)
+
+
+def _nothing_at(path: Path, entries: list[Entry], axis: str, count: float) -> RefusedError:
     known = sorted({value for entry in entries if (value := getattr(entry, axis)) is not None})
     near = sorted(sorted(known, key=lambda value: abs(value - count))[:4])
     remedy = f"The nearest are {', '.join(f'{value:.12g}' for value in near)}" if near else f"See `ckpttool ls {path}`"
-    raise RefusedError(path, "no_checkpoint", f"it has no checkpoint at {axis} {count:.12g}", remedy)
+    return RefusedError(path, "no_checkpoint", f"it has no checkpoint at {axis} {count:.12g}", remedy)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from ckpttool.model.phrases import plural
+from ckpttool.model.phrases import plural, some
 from ckpttool.model.run import Entry, Run
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
@@ -17,7 +17,7 @@ from ckpttool.render.screen import Screen, Styled, Table
 if TYPE_CHECKING:
     from ckpttool.ops.latest_best import Picks
     from ckpttool.ops.listing import RunListing
-    from ckpttool.ops.prune.plan import PrunePlan
+    from ckpttool.ops.prune.plan import Deletion, Kept, PrunePlan
 
 _MAX_ROWS = 30
 _MOST_METRICS = 4
@@ -41,21 +41,9 @@ def _show_run(screen: Screen, listing: RunListing, run: Run, everything: bool) -
     screen.title(run.path, summary, Styled(f", {len(broken):,} not whole" if broken else "", "bad"))
     metrics = listing.main_metrics[run.path][: None if everything else _MOST_METRICS]
     counters = [axis for axis in ("step", "epoch") if any(getattr(entry, axis) is not None for entry in entries)]
-    notable = {*listing.latest, *listing.best, *(e.path for e in entries if e.kind != "numbered" or e.why)}
-    shown = [e for i, e in enumerate(entries) if everything or i >= len(entries) - _MAX_ROWS or e.path in notable]
+    shown = entries if everything else _worth_a_row(listing, entries)
     now = time.time()
-    rows: list[list[str]] = [
-        [
-            entry.name,
-            *(units.counter(getattr(entry, axis)) for axis in counters),
-            *(units.number(entry.metrics.get(metric)) for metric in metrics),
-            units.size(entry.bytes),
-            units.age(now - entry.modified) if entry.modified else "",
-            Styled(entry.status, "dim" if entry.status == "complete" else "bad"),
-            Styled(_marks(listing, entry), "good" if entry.is_own else "dim"),
-        ]
-        for entry in shown
-    ]
+    rows = [_row(listing, entry, counters, metrics, now) for entry in shown]
     header = ["checkpoint", *counters, *metrics, "size", "age", "status", ""]
     size_at = len(header) - 4
     # The sparklines show the later metrics too, and the first line says when any is not complete.
@@ -66,6 +54,23 @@ def _show_run(screen: Screen, listing: RunListing, run: Run, everything: bool) -
     for entry in broken[-(10**9 if everything else 5) :]:
         screen.labelled(Styled(f"{entry.name}:", "bad"), entry.why or "")
     _show_curves(screen, run, metrics)
+
+
+def _worth_a_row(listing: RunListing, entries: Sequence[Entry]) -> list[Entry]:
+    notable = {*listing.latest, *listing.best, *(e.path for e in entries if e.kind != "numbered" or e.why)}
+    return [entry for index, entry in enumerate(entries) if index >= len(entries) - _MAX_ROWS or entry.path in notable]
+
+
+def _row(listing: RunListing, entry: Entry, counters: Sequence[str], metrics: Sequence[str], now: float) -> list[str]:
+    return [
+        entry.name,
+        *(units.counter(getattr(entry, axis)) for axis in counters),
+        *(units.number(entry.metrics.get(metric)) for metric in metrics),
+        units.size(entry.bytes),
+        units.age(now - entry.modified) if entry.modified else "",
+        Styled(entry.status, "dim" if entry.status == "complete" else "bad"),
+        Styled(_marks(listing, entry), "good" if entry.is_own else "dim"),
+    ]
 
 
 def _marks(listing: RunListing, entry: Entry) -> str:
@@ -114,24 +119,42 @@ def show_ranking(screen: Screen, picks: Picks) -> None:
 
 
 def show_plan(screen: Screen, plan: PrunePlan) -> None:
-    from ckpttool.ops.prune.plan import Kept
-
-    verb = "trash" if plan.trash else "delete"
-    for run, steps in groupby(plan.steps, key=lambda step: step.entry.run):
-        rows: list[list[str]] = []
-        for step in steps:
-            entry = step.entry
-            if isinstance(step, Kept):
-                action, reason = Styled("keep", "good"), "; ".join(step.reasons)
-            else:
-                action, reason = Styled(verb, "bad"), entry.why or ""
-            rows.append([action, entry.name, units.counter(entry.position), units.size(entry.bytes), reason])
+    doubtful = {entry.path for doubt in plan.skipped for entry in doubt.entries}
+    shown = (step for step in plan.steps if step.entry.path not in doubtful)
+    for run, steps in groupby(shown, key=lambda step: step.entry.run):
         screen.line(Styled(str(run), "bold"))
-        screen.table(Table(None, rows, right=(2, 3), name=1, remark=True, indent=2))
+        _show_steps(screen, list(steps), "trash" if plan.trash else "delete")
+    for doubt in plan.skipped:
+        what = f"{doubt.path / doubt.series} ({len(doubt.entries):,}, {units.size(doubt.bytes)})"
+        screen.labelled(Styled("skipped", "warn"), f"{what}: {doubt.why}")
     if not plan.delete:
         screen.line(f"Nothing to delete: {plural(len(plan.keep), 'checkpoint')} kept.")
     else:
+        verb = "trash" if plan.trash else "delete"
         screen.line(Styled(f"Plan: keep {len(plan.keep):,}, {verb} {len(plan.delete):,}{_effect(plan)}.", "bold"))
+
+
+def _show_steps(screen: Screen, steps: Sequence[Kept | Deletion], verb: str) -> None:
+    from ckpttool.ops.prune.plan import Kept
+
+    rows: list[list[str]] = []
+    for step in steps:
+        entry = step.entry
+        if isinstance(step, Kept):
+            action, reason = Styled("keep", "good"), "; ".join(step.reasons)
+        else:
+            companions = [os.path.relpath(str(each.path), str(entry.run)) for each in entry.companions]
+            action, reason = Styled(verb, "bad"), entry.why or f"with {some(companions)}" * bool(companions)
+        rows.append([action, entry.name, units.counter(entry.position), units.size(entry.bytes), reason])
+    screen.table(Table(None, rows, right=(2, 3), name=1, remark=True, indent=2))
+    trainings = [each for each in dict.fromkeys(step.training for step in steps) if each and each.saves[1:]]
+    for training in trainings:
+        span = f"{training.saves[0].name} to {training.saves[-1].name}" if trainings[1:] else training.series
+        screen.line(
+            "  ",
+            Styled(f"{span}: one training ({training.evidence.level}: {training.evidence.reason})", "dim"),
+            indent=4,
+        )
 
 
 def show_applied(screen: Screen, plan: PrunePlan) -> None:

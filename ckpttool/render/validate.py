@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckpttool.model.phrases import plural, some
+from ckpttool.model.run import Entry
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Validation
 from ckpttool.render import markdown
 from ckpttool.render.screen import Screen, Style, Styled, Table
@@ -35,10 +36,28 @@ def headline(result: Validation) -> tuple[str, str]:
     return "OK" if result.ok else "FAILED", f"{subject} ({plural(len(result.checks), 'check')}: {tally})"
 
 
+def _run_answers(result: Validation) -> Iterator[str]:
+    """Of several runs, only those that went wrong."""
+    for run in result.runs:
+        sound = f"last sound at {_place(run.last_sound)}" if run.last_sound else "no sound save"
+        if run.first_bad is not None:
+            yield f"{run.path}: {sound}; first bad at {_place(run.first_bad)}: {run.fault}"
+        elif run.last_sound is not None and len(result.runs) == 1 and result.ok:
+            yield f"{run.path}: every save is sound, up to {_place(run.last_sound)}"
+
+
+def _place(save: Entry) -> str:
+    axis = next((axis for axis in ("step", "epoch") if getattr(save, axis) is not None), None)
+    return f"{axis} {getattr(save, axis):.12g} ({save.name})" if axis else save.name
+
+
 def show_validation(screen: Screen, result: Validation, everything: bool = False) -> None:
     """Every check of one checkpoint. Of several, a line each and their failures."""
     verdict, summary = headline(result)
-    screen.labelled(Styled(f"{verdict}:", "good" if result.ok else "bad"), summary)
+    first, *rest = *_run_answers(result), summary
+    screen.labelled(Styled(f"{verdict}:", "good" if result.ok else "bad"), first)
+    for line in rest:
+        screen.labelled(" " * (len(verdict) + 1), line)
     groups = result.by_path()
     if len(groups) == 1:
         _show_checks(screen, result.checks, everything)
@@ -110,7 +129,8 @@ def validation_markdown(result: Validation) -> str:
 
 def _markdown_blocks(result: Validation) -> Iterator[str]:
     verdict, summary = headline(result)
-    yield f"**{verdict}**: {markdown.escape(summary)}"
+    first, *later = map(markdown.escape, (*_run_answers(result), summary))
+    yield from (f"**{verdict}**: {first}", *later)
     several = len(result.by_path()) > 1
     checks = sorted(result.checks, key=lambda check: check.status != "fail")
     shown = checks[: max(_MARKDOWN_ROWS, len(result.failures))]

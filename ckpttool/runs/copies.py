@@ -2,85 +2,109 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.limits import MIB
+from ckpttool.model.run import Entry
 from ckpttool.model.tensor import Tensor
 from ckpttool.runs.examine import Candidate
-from ckpttool.storage.files import real_path
+from ckpttool.storage.files import is_link, real_path
 
 # Listing must stay quick, so a larger model is compared at the start, middle and end of every tensor.
 _COMPARED_WHOLE_BYTES = 32 * MIB
 _SAMPLE_ELEMENTS = 1024
+_GLANCED_TENSORS = 4
 
 
-def mark_copies(candidates: Sequence[Candidate], max_memory: int) -> None:
-    by_path = {real_path(each.entry.path): each for each in candidates if not each.entry.path.is_symlink()}
-    originals = [each for each in candidates if each.entry.kind == "numbered" and each.entry.status == "complete"]
-    originals = [each for each in originals if not each.entry.path.is_symlink()]
-    originals.sort(key=lambda each: (each.entry.resumable, each.entry.position or 0), reverse=True)
+def with_copies_marked(candidates: Sequence[Candidate], max_memory: int) -> list[Candidate]:
+    marked = {each.entry.path: each for each in candidates}
+    plain = [each.entry for each in candidates if not is_link(each.entry.path)]
+    by_path = {real_path(entry.path): entry for entry in plain}
+    originals = _Originals([e for e in plain if e.kind == "numbered" and e.status == "complete"], max_memory)
     # A best file that repeats only the last one is its copy, and not the other way round.
     for candidate in sorted(candidates, key=lambda each: each.entry.kind != "last"):
         entry = candidate.entry
-        original = by_path.get(real_path(entry.path)) if entry.path.is_symlink() else None
-        if original is None and entry.kind in ("best", "last", "final") and entry.status == "complete":
-            original = _original_of(candidate, originals, max_memory)
-            if original is None and entry.kind != "final":
-                _join_series(candidate, originals)
-                if entry.kind == "last":
-                    originals.append(candidate)
+        original = by_path.get(real_path(entry.path)) if is_link(entry.path) else None
+        is_special = entry.kind in ("best", "last", "final") and entry.status == "complete"
+        if original is None and is_special:
+            original = originals.repeated_by(entry)
         if original is not None:
-            source = original.entry
-            step, epoch = (
-                source.step if entry.step is None else entry.step,
-                source.epoch if entry.epoch is None else entry.epoch,
-            )
-            candidate.update(copy_of=source.path, step=step, epoch=epoch, number=source.number, series=source.series)
+            marked[entry.path] = _as_copy(candidate, marked[original.path].entry)
+        elif is_special and entry.kind != "final":
+            marked[entry.path] = candidate.having(series=originals.series_for(entry))
+            originals.entries += [marked[entry.path].entry] * (entry.kind == "last")
+    return list(marked.values())
 
 
-def _join_series(candidate: Candidate, originals: Sequence[Candidate]) -> None:
-    """A best or last file of its own takes its place among the saves that it could stand in for."""
+def _as_copy(candidate: Candidate, source: Entry) -> Candidate:
     entry = candidate.entry
-    kin = {
-        other.entry.series
-        for other in originals
-        if (other.structure, other.entry.resumable, other.entry.format)
-        == (candidate.structure, entry.resumable, entry.format)
-        and any(
-            candidate.recorded(name) is not None and getattr(other.entry, name) is not None
-            for name in ("step", "epoch")
-        )
-    }
-    # One in a subfolder fills no slot of the series, lest it be another training's.
-    is_apart = entry.path.parent != entry.run
-    candidate.update(series=kin.pop() if len(kin) == 1 and not is_apart else entry.name)
+    return candidate.having(
+        copy_of=source.path,
+        step=source.step if entry.step is None else entry.step,
+        epoch=source.epoch if entry.epoch is None else entry.epoch,
+        number=source.number,
+        series=source.series,
+    )
 
 
-def _original_of(candidate: Candidate, originals: Sequence[Candidate], max_memory: int) -> Candidate | None:
-    def agrees(other: Candidate) -> bool:
-        pairs = [(candidate.recorded(name), other.recorded(name)) for name in ("step", "epoch")]
-        return other.structure == candidate.structure and all(a is None or b is None or a == b for a, b in pairs)
+class _Originals:
+    """The saves that another file may repeat. Each is glanced at once at most, however many files are asked about."""
 
-    possible = list(filter(agrees, originals))
-    if candidate.entry.resumable:  # Else the only resumable copy of these weights would not count.
-        possible = [other for other in possible if other.entry.resumable]
-    try:
-        weights = _weights(candidate, max_memory) if possible else {}
-        return next((other for other in possible if _same(weights, _weights(other, max_memory))), None)
-    except CheckpointError:  # Rotated away or rewritten by a live job.
+    def __init__(self, entries: Sequence[Entry], max_memory: int) -> None:
+        self.entries = sorted(entries, key=lambda entry: (entry.resumable, entry.position or 0), reverse=True)
+        self._max_memory = max_memory
+        self._glances: dict[Path, int | None] = {}
+
+    def series_for(self, entry: Entry) -> str:
+        """A best or last file of its own takes its place among the saves that it could stand in for."""
+        axes = [axis for axis in ("step", "epoch") if getattr(entry.contents, axis) is not None]
+        kind = (entry.contents.structure, entry.resumable, entry.format)
+        kin = {
+            other.series
+            for other in self.entries
+            if (other.contents.structure, other.resumable, other.format) == kind
+            and any(getattr(other, axis) is not None for axis in axes)
+        }
+        # One in a subfolder fills no slot of the series, lest it be another training's.
+        is_beside = any(other.path.parent == entry.path.parent for other in self.entries)
+        return kin.pop() if len(kin) == 1 and is_beside else entry.name
+
+    def repeated_by(self, entry: Entry) -> Entry | None:
+        with suppress(CheckpointError):  # Rotated away or rewritten by a live job.
+            for other in self._possible(entry):
+                if self._glance(other) == self._glance(entry) and _same(self._weights(entry), self._weights(other)):
+                    return other
         return None
 
+    def _possible(self, entry: Entry) -> Iterator[Entry]:
+        ours = entry.contents
+        for other in self.entries:
+            theirs = other.contents
+            # A copy that can be resumed from, of a save that cannot, must count by itself.
+            if theirs.structure == ours.structure and (other.resumable or not entry.resumable):
+                pairs = ((ours.step, theirs.step), (ours.epoch, theirs.epoch))
+                if all(a is None or b is None or a == b for a, b in pairs):
+                    yield other
 
-def _weights(candidate: Candidate, max_memory: int) -> dict[str, Tensor]:
-    return read_checkpoint(Probe(candidate.entry.path, max_memory)).by_role("model")
+    def _glance(self, entry: Entry) -> int | None:
+        if entry.path not in self._glances:
+            last = [tensor for tensor in self._weights(entry).values() if tensor.has_data][-_GLANCED_TENSORS:]
+            self._glances[entry.path] = hash(frozenset(t.read(0, min(t.numel, _SAMPLE_ELEMENTS)) for t in last))
+        return self._glances[entry.path]
+
+    def _weights(self, entry: Entry) -> dict[str, Tensor]:
+        """By sorted name, since two formats may store one model in different orders."""
+        return dict(sorted(read_checkpoint(Probe(entry.path, self._max_memory)).by_role("model").items()))
 
 
 def _same(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> bool:
     whole = sum(tensor.nbytes for tensor in ours.values()) <= _COMPARED_WHOLE_BYTES
-    for name in reversed(ours):  # The last layers are the likeliest to have been trained.
+    for name in reversed(ours):
         a, b = ours[name], theirs.get(name)
         if b is None or (a.dtype, a.shape) != (b.dtype, b.shape) or not a.has_data or not b.has_data:
             return False

@@ -1,106 +1,163 @@
-"""Reading one file, set of files or folder of a run, to learn whether it is a checkpoint and in what state."""
+"""Reading the headers of one file, set of files or folder, to learn whether it is a checkpoint and in what state."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.base import Save
+from ckpttool.adapters.common.companions import recorded
+from ckpttool.adapters.common.training_settings import defining_settings
 from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.registry import read_checkpoint
+from ckpttool.adapters.registry import adapter_of, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
-from ckpttool.model.run import Entry
+from ckpttool.model.run import Contents, Entry
+from ckpttool.model.tensor import Role
 from ckpttool.runs.naming import is_temporary
-from ckpttool.storage.files import files_under, is_dir
+from ckpttool.storage.files import files_under, is_dir, is_link
 from ckpttool.storage.removal import stamp
 
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}  # What file browsers leave in any folder.
 
-@dataclass
+
+@dataclass(frozen=True)
 class Candidate:
     """An entry in the making. It keeps no tensor records, so a thousand checkpoints take little memory."""
 
     entry: Entry
     save: Save | None
     summary: Checkpoint | None  # Without tensors or state. None if it could not be read.
-    structure: int | None = None  # The same for checkpoints whose models have the same names and shapes.
-    has_tensors: bool = False
+    roles: frozenset[Role] = frozenset()  # Of its tensors.
+    lost_leader: str | None = None  # For a companion that is alone: the name that its leading file would have.
 
     @property
     def name(self) -> str:
-        return self.entry.name
+        """The name that places it in a series."""
+        return self.lost_leader or self.entry.name
 
-    def recorded(self, counter: str) -> int | float | None:
-        """The step or epoch that the contents give."""
-        if self.summary is None or counter in self.summary.named_counters:
-            return None
-        return self.summary.step if counter == "step" else self.summary.epoch
+    def having(self, **fields: Any) -> Candidate:
+        """A copy whose entry has these fields."""
+        return replace(self, entry=replace(self.entry, **fields))
 
-    def update(self, **fields: Any) -> None:
-        self.entry = replace(self.entry, **fields)
+    def unfinished(self, why: str) -> Candidate:
+        return self.having(status="incomplete", why=why, resumable=False)
 
 
 def examine(probe: Probe, run: Path, save: Save | None = None) -> Candidate:
     """The entry's kind and series are left for the caller, who sees its neighbours."""
-    checkpoint, errors = None, []
-    try:
-        checkpoint = read_checkpoint(probe)
-        errors = [problem.error for problem in checkpoint.problems]
-    except CheckpointError as failure:
-        errors = [failure]
-    # Whatever we merely could not read decides: such a checkpoint may be whole, and is never deleted.
-    error = next((each for each in errors if not isinstance(each, DamagedError)), errors[0] if errors else None)
-    unfinished = (save.unfinished if save else None) or (checkpoint.unfinished if checkpoint else None)
-    if is_temporary(probe.name):
-        unfinished = unfinished or "it has a temporary name"
+    checkpoint, error = _read(probe)
     is_folder = is_dir(probe.path) and probe.path != run
-    files = _files(probe.path, run, save, checkpoint, is_folder)
-    if files is None:
+    try:
+        files = _files(probe.path, run, save, checkpoint, is_folder)
+    except CheckpointError:
         files, error = (), error or UnreadableError(probe.path, "io_error", "it cannot be listed", "Check its mode")
-    weights = [tensor for tensor in checkpoint.tensors if tensor.role == "model"] if checkpoint else []
-    sound = checkpoint is not None and not any("model" in problem.roles for problem in checkpoint.problems)
-    size, modified = _size_and_time(files or (probe.path,))
+    unfinished = _why_unfinished(probe, save, checkpoint)
     entry = Entry(
         path=probe.path,
         run=run,
         kind="unnumbered",
         status="incomplete" if unfinished else "damaged" if error else "complete",
-        format=checkpoint.format if checkpoint else None,
-        step=_first(checkpoint and checkpoint.step, save and save.step),
-        epoch=_first(checkpoint and checkpoint.epoch, save and save.epoch),
-        metrics=dict(checkpoint.metrics) if checkpoint else {},
-        files=files,
-        bytes=size if files else 0,
-        modified=modified,
+        step=save.step if save else None,
+        epoch=save.epoch if save else None,
         is_folder=is_folder,
-        resumable=checkpoint is not None and checkpoint.resume_obstacle is None and not unfinished,
-        has_weights=bool(weights) if sound else _any_whole_weights(files, probe, checkpoint),
+        folders=(probe.path,) if is_folder else (),
+        has_weights=_has_whole_weights(probe, files, checkpoint),
         why=unfinished or (_brief(error, probe.path) if error else None),
         error=error,
-        stamps=tuple(each for each in map(stamp, files) if each is not None),
     )
-    if checkpoint is None:
-        return Candidate(entry, save, None)
-    structure = hash(frozenset((tensor.name, tensor.shape) for tensor in weights))
+    entry = with_files(entry, files)
+    return Candidate(entry, save, None) if checkpoint is None else _described(entry, save, checkpoint)
+
+
+def with_files(entry: Entry, files: Sequence[Path]) -> Entry:
+    """The entry with these files before its own, and their size and time counted in."""
+    size, modified = entry.bytes, entry.modified
+    for file in files or (entry.path,):
+        with suppress(OSError):  # A live job may have rotated it away.
+            status = file.stat()
+            size += status.st_size if files and not file.is_dir() else 0
+            modified = max(modified, status.st_mtime)
+    stamps = (*filter(None, map(stamp, files)), *entry.stamps)
+    return replace(entry, files=(*files, *entry.files), bytes=size, modified=modified, stamps=stamps)
+
+
+def _read(probe: Probe) -> tuple[Checkpoint | None, CheckpointError | None]:
+    try:
+        checkpoint = read_checkpoint(probe)
+    except CheckpointError as error:
+        return None, error
+    return checkpoint, deciding_error([problem.error for problem in checkpoint.problems])
+
+
+def deciding_error(errors: Sequence[CheckpointError]) -> CheckpointError | None:
+    """Whatever we merely could not read comes first: such a checkpoint may be whole, and is never deleted."""
+    return min(errors, key=lambda error: isinstance(error, DamagedError), default=None)
+
+
+def _why_unfinished(probe: Probe, save: Save | None, checkpoint: Checkpoint | None) -> str | None:
+    known = (save.unfinished if save else None) or (checkpoint.unfinished if checkpoint else None)
+    return known or ("it has a temporary name" if is_temporary(probe.name) else None)
+
+
+def _described(entry: Entry, save: Save | None, checkpoint: Checkpoint) -> Candidate:
+    weights = [tensor for tensor in checkpoint.tensors if tensor.role == "model"]
+    contents = Contents(
+        structure=hash(frozenset((tensor.name, tensor.shape) for tensor in weights)),
+        weight_count=len(weights),
+        is_model=bool(weights) and not checkpoint.loose,
+        step=recorded(checkpoint, "step"),
+        epoch=recorded(checkpoint, "epoch"),
+        settings=defining_settings(checkpoint),
+        weight_files=_weight_files(entry, checkpoint),
+        other_files=_other_files(entry, checkpoint) if entry.is_folder and not is_link(entry.path) else (),
+    )
+    entry = replace(
+        entry,
+        format=checkpoint.format,
+        step=entry.step if checkpoint.step is None else checkpoint.step,
+        epoch=entry.epoch if checkpoint.epoch is None else checkpoint.epoch,
+        log_step=checkpoint.log_step,
+        metrics=dict(checkpoint.metrics),
+        resumable=checkpoint.resume_obstacle is None and entry.status != "incomplete",
+        contents=contents,
+    )
     summary = replace(checkpoint, tensors=(), state=None, checksummed=(), config=None, metadata={})
-    return Candidate(entry, save, summary, structure, bool(checkpoint.tensors))
+    return Candidate(entry, save, summary, frozenset(tensor.role for tensor in checkpoint.tensors))
 
 
-def _any_whole_weights(files: tuple[Path, ...], unread: Probe, in_part: Checkpoint | None) -> bool:
+def _weight_files(entry: Entry, checkpoint: Checkpoint) -> tuple[Path, ...]:
+    if len(entry.files) == 1:
+        return entry.files
+    sources = (tensor.source for tensor in checkpoint.tensors if tensor.role == "model" and tensor.source)
+    return tuple({blob.path for source in sources for blob in source.blobs()})
+
+
+def _other_files(folder: Entry, checkpoint: Checkpoint) -> tuple[Path, ...]:
+    read, globs = set(checkpoint.files), adapter_of(checkpoint).own_files
+
+    def is_own(file: Path) -> bool:
+        name = file.relative_to(folder.path).as_posix()
+        return file in read or file.name in _LITTER or any(fnmatchcase(name, glob) for glob in globs)
+
+    return tuple(file for file in folder.files if not is_own(file))
+
+
+def _has_whole_weights(probe: Probe, files: tuple[Path, ...], checkpoint: Checkpoint | None) -> bool:
     """A save that cannot be read as one, as when its index was never written, may still have a whole weights file."""
-    if in_part is not None:  # Then it is known which of its files are mere shards.
-        files = tuple(file for problem in in_part.problems for file in problem.spare)
+    if checkpoint is not None:
+        if not any("model" in problem.roles for problem in checkpoint.problems):
+            return any(tensor.role == "model" for tensor in checkpoint.tensors)
+        files = tuple(file for problem in checkpoint.problems for file in problem.spare)  # The others are mere shards.
     for file in files:
         with suppress(CheckpointError):
-            if file != unread.path and read_checkpoint(Probe(file, unread.max_memory)).parameters:
+            if file != probe.path and read_checkpoint(Probe(file, probe.max_memory)).parameters:
                 return True
     return False
-
-
-def _first(*values: Any) -> int | float | None:
-    return next((value for value in values if isinstance(value, (int, float))), None)
 
 
 def _brief(error: CheckpointError, path: Path) -> str:
@@ -109,23 +166,11 @@ def _brief(error: CheckpointError, path: Path) -> str:
 
 def _files(
     path: Path, run: Path, save: Save | None, checkpoint: Checkpoint | None, is_folder: bool
-) -> tuple[Path, ...] | None:
+) -> tuple[Path, ...]:
     if save is not None and save.files:
         return save.files
     if is_folder:
-        try:
-            return (path,) if path.is_symlink() else tuple(files_under(path))
-        except CheckpointError:
-            return None
+        return (path,) if is_link(path) else tuple(files_under(path))
     if path == run:  # A final model. The folder's README is more likely the run's than the model's.
         return tuple(file for file in (checkpoint.files if checkpoint else ()) if file.name != "README.md")
     return checkpoint.files if checkpoint else (path,)
-
-
-def _size_and_time(files: tuple[Path, ...]) -> tuple[int, float]:
-    size, modified = 0, 0.0
-    for file in files:
-        with suppress(OSError):  # A live job may have rotated it away.
-            status = file.stat()
-            size, modified = size + (0 if file.is_dir() else status.st_size), max(modified, status.st_mtime)
-    return size, modified

@@ -14,6 +14,7 @@ _Axis = tuple[str, ...]
 _AXES: tuple[_Axis, ...] = (("epoch", "step"), ("step",), ("epoch",), ("number",))
 # A save this much later than the one with the highest step means that another training used the folder.
 REUSE_SECONDS = 600
+_CLOCK_JITTER_SECONDS = 2
 
 
 def _along(entry: Entry, axis: _Axis) -> tuple[Any, ...]:
@@ -82,6 +83,8 @@ def _place(entry: Entry, ordered: Sequence[Entry], axes: Sequence[_Axis]) -> int
             return index + 1
         if shared == ("epoch",) and entry.kind == "best" and other.epoch == entry.epoch and entry.copy_of is None:
             shared = None  # It may be from any point of that epoch.
+        if shared is None and (entry.kind, other.kind) == ("last", "best"):  # Whichever was written later.
+            return index + 1
         if shared is not None and _along(other, shared) <= _along(entry, shared):
             return index + 1
         if shared is None and entry.copy_of is None and other.modified <= entry.modified:
@@ -90,5 +93,11 @@ def _place(entry: Entry, ordered: Sequence[Entry], axes: Sequence[_Axis]) -> int
 
 
 def written_later(entries: Sequence[Entry]) -> list[Entry]:
-    """Of whole checkpoints in order, those that were written well after the last."""
-    return [entry for entry in entries if entry.modified > entries[-1].modified + REUSE_SECONDS]
+    """Of whole checkpoints in order, those that were written after the last: well after it, or as a restart writes.
+
+    A restart writes over the first saves, one after another, and has not yet reached the later ones.
+    """
+    end = entries[-1].modified
+    later = [entry for entry in entries if entry.modified > end + _CLOCK_JITTER_SECONDS]
+    is_restart = later == list(entries[: len(later)]) and all(a.modified < b.modified for a, b in pairwise(later))
+    return later if is_restart else [entry for entry in later if entry.modified > end + REUSE_SECONDS]

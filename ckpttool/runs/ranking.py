@@ -8,22 +8,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpttool.adapters.common.filenames import stem_of
+from ckpttool.adapters.common.filenames import parse_name, stem_of
 from ckpttool.adapters.common.vocabulary import direction_of, words
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Mode
+from ckpttool.model.notes import Note
 from ckpttool.model.run import Entry, Run
 from ckpttool.runs.naming import names_only_a_checkpoint
 from ckpttool.runs.ordering import REUSE_SECONDS
 
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev"}
+_MAY_BE_NEGATIVE = {"loss", "losses", "nll", "bpd", "kid"}
 
 
 @dataclass(frozen=True)
 class Objective:
     metric: str
     mode: Mode
-    note: str | None = None  # What was inferred, for the user to see.
+    note: Note | None = None  # What was inferred, for the user to see.
 
 
 def split_metric(text: str) -> tuple[str, Mode | None]:
@@ -143,12 +145,35 @@ def choose_objective(path: Path, runs: Sequence[Run], metric: str | None, mode: 
     recorded = {goal.mode for run in runs for goal in run.goals if goal.metric == metric and goal.mode}
     if mode is None and len(recorded) == 1:
         mode = recorded.pop()
-    elif mode is None and not recorded and (mode := direction_of(metric)):
-        notes.append(f"{'lower' if mode == 'min' else 'higher'} {metric} is taken to be better, going by its name")
-    if mode is None:
-        detail = f"nothing says whether a low or a high {metric} is better"
+    elif mode is None:
+        mode, why = _inferred_mode(path, runs, metric, is_disputed=bool(recorded))
+        notes.append(f"{'lower' if mode == 'min' else 'higher'} {metric} is taken to be better, {why}")
+    return Objective(metric, mode, Note("objective_inferred", "; ".join(notes)) if notes else None)
+
+
+def _inferred_mode(path: Path, runs: Sequence[Run], metric: str, is_disputed: bool) -> tuple[Mode, str]:
+    mode, detail = direction_of(metric), f"nothing says whether a low or a high {metric} is better"
+    scored = [entry for run in runs for entry in contenders(run) if metric in entry.metrics]
+    # Savers that can only keep the highest score are given the loss with a minus sign, and write that into the name.
+    if (
+        mode == "min"
+        and scored
+        and all(e.metrics[metric] == parse_name(e.name).metrics.get(metric, 0) < 0 for e in scored)
+    ):
+        if _MAY_BE_NEGATIVE.isdisjoint(words(metric)):
+            return "max", "as it cannot be negative and so the names hold it negated"
+        mode, detail = None, f"the names hold a {metric} below zero, which may be negated so that the highest is best"
+    if mode is None or is_disputed:
         raise RefusedError(path, "mode_needed", detail, "Give --mode min or --mode max")
-    return Objective(metric, mode, "; ".join(notes) or None)
+    return mode, "going by its name"
+
+
+def own_choice(run: Run) -> list[Entry]:
+    """The checkpoints that a run which records no metric itself called best: its best files, or what they repeat."""
+    if any(goal.metric for goal in run.goals):
+        return []
+    chosen = {entry.copy_of or entry.path for entry in named_best(run.entries, None) if entry.has_weights}
+    return [entry for entry in run.entries if entry.path in chosen]
 
 
 def _default_metric(path: Path, runs: Sequence[Run]) -> str | None:
@@ -187,29 +212,34 @@ def known_metric(path: Path, runs: Sequence[Run], metric: str) -> str:
 
 def newest(run: Run) -> Entry | None:
     """The newest whole checkpoint that can be resumed from, else the newest whole one."""
-    entries = contenders(run)
-    if len(entries) > 1 and not any(entry.is_own for entry in entries):
-        finals = [entry for entry in entries if entry.kind == "final"]
-        entries = (
-            entries if all(entry.position is not None for entry in entries) else finals if len(finals) == 1 else []
-        )
-    elif len(entries) > 1:  # A final model is listed last, whatever its step.
-        entries = [entry for entry in entries if entry.kind != "final"]
+    entries = _in_known_order(contenders(run))
     # A best file with no step in it was written at some earlier point, whatever its place in the listing.
     entries = [entry for entry in entries if entry.kind != "best" or entry.position is not None] or entries
     entries = [entry for entry in entries if entry.resumable] or entries
-    # Steps of different series, such as two stages of training, may not be comparable. Then the clock decides.
-    heads = list({entry.series: entry for entry in entries if entry.kind == "numbered"}.values())
-    later = [head for head in heads if head.modified > entries[-1].modified + REUSE_SECONDS]
-    if later := [head for head in later if head.series != entries[-1].series and head.resumable]:
-        return max(later, key=lambda head: head.modified)
-    return entries[-1] if entries else None
+    return (_of_a_later_series(entries) or entries[-1]) if entries else None
 
 
-def rivals_of(run: Run, chosen: Entry) -> list[Entry]:
+def _in_known_order(entries: list[Entry]) -> list[Entry]:
+    if len(entries) < 2:
+        return entries
+    if any(entry.is_own for entry in entries):  # A final model is listed last, whatever its step.
+        return [entry for entry in entries if entry.kind != "final"]
+    finals = [entry for entry in entries if entry.kind == "final"]
+    return entries if all(entry.position is not None for entry in entries) else finals if len(finals) == 1 else []
+
+
+def _of_a_later_series(entries: Sequence[Entry]) -> Entry | None:
+    """Steps of different series, such as two stages of training, may not be comparable. Then the clock decides."""
+    last = entries[-1]
+    heads = {entry.series: entry for entry in entries if entry.kind == "numbered" and entry.series != last.series}
+    later = [head for head in heads.values() if head.resumable and head.modified > last.modified + REUSE_SECONDS]
+    return max(later, key=lambda head: head.modified, default=None)
+
+
+def rivals_of(run: Run, chosen: Entry) -> list[Path]:
     """Other models saved at the same moment that have as good a claim, as the two halves of a GAN have."""
-    return [
-        entry
+    return [each.path for each in chosen.companions if each.part == "network"] + [
+        entry.path
         for entry in contenders(run)
         if entry.kind == chosen.kind == "numbered"
         and (entry.position, entry.resumable, entry.format) == (chosen.position, chosen.resumable, chosen.format)

@@ -31,14 +31,16 @@ def choose(folder: RunFolder, source: PathLike | int | None, rules: Rules, resou
     if source is None or source == "latest":
         if not steps:
             return Choice(None, notes=_others_in(folder))
-        path, notes = folder.first_whole([path for _, path in reversed(steps)])
+        path, notes = folder.first_sound([path for _, path in reversed(steps)])
     elif isinstance(source, str) and source.partition(":")[0] == "best":
-        path, notes = folder.first_whole(_best_first(folder, source.partition(":")[2], rules, resources))
+        path, notes = folder.first_sound(_best_first(folder, source.partition(":")[2], rules, resources))
     else:
         is_path = isinstance(source, (str, os.PathLike))
         named = str(source) if is_path else f"{folder.path}@{whole_number('source', source, 0)}"
         path = load_checkpoint(named, resources).path.absolute()
     step = folder.step_of(path)
+    if step is not None:
+        folder.witness(folder.path / path.name)
     later = [each for number, each in steps if step is not None and number > step]
     return Choice(path, step is not None, later, notes)
 

@@ -9,26 +9,31 @@ from pathlib import Path
 
 from ckpttool.adapters.draft import missing_file
 from ckpttool.adapters.frameworks.checkpointer import layout
-from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.registry import read_checkpoint
-from ckpttool.compute.checksums import Ledger
-from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.errors import DamagedError
 from ckpttool.model.resources import Resources
-from ckpttool.model.run import Run
+from ckpttool.model.run import Entry, Run
 from ckpttool.ops.listing import find_runs
-from ckpttool.ops.prune.plan import Deletion, Kept, PrunePlan
+from ckpttool.ops.prune.decision import Case
+from ckpttool.ops.prune.links import links_around, links_into
+from ckpttool.ops.prune.plan import PrunePlan, steps_of
 from ckpttool.ops.prune.policy import Policy
-from ckpttool.ops.prune.verify import Readings, Soundness
+from ckpttool.ops.prune.verify import verified
+from ckpttool.ops.soundness import Flaw, Soundness
 from ckpttool.runs.ranking import Objective
+from ckpttool.runs.samples import Sampler
+from ckpttool.runs.trainings import trainings_of
 from ckpttool.storage import removal, staging
 from ckpttool.storage.files import list_folder, os_errors
 from ckpttool.storage.locking import locked
+
+_NOTHING_THERE = ("not_a_checkpoint", "not_found")
 
 
 class RunFolder:
     def __init__(self, path: Path, resources: Resources) -> None:
         self.path, self._resources = path, resources
-        self._readings: Readings = {}
+        self._soundness, self._sampler = Soundness(resources), Sampler(resources.max_memory)
+        self._witnessed: set[Path] = set()
         with os_errors(path):
             path.mkdir(parents=True, exist_ok=True)
             self._real = path.resolve()
@@ -43,9 +48,9 @@ class RunFolder:
         real = checkpoint.resolve()
         return next((step for step, path in self.steps() if real in (self._real / path.name, path.resolve())), None)
 
-    def listed(self) -> Run:
+    def listed(self, *, read_logs: bool = True) -> Run:
         """As `ls` sees it, without the runs in its subfolders."""
-        runs = find_runs(self.path, (), None, self._resources).runs
+        runs = find_runs(self.path, (), None, self._resources, read_logs=read_logs).runs
         return next((each for each in runs if each.path == self.path), Run(self.path, ()))
 
     def run(self) -> Run:
@@ -54,32 +59,31 @@ class RunFolder:
         ours = (each for each in run.entries if each.format == layout.FORMAT and layout.FOLDER.fullmatch(each.name))
         return replace(run, entries=tuple(ours), recorded_best={})  # Today's `best=` decides.
 
-    def first_whole(self, candidates: Sequence[Path]) -> tuple[Path, list[str]]:
-        """The first that is good in every byte, and a note on each one before it."""
-        notes: list[str] = []
-        errors = []
+    def first_sound(self, candidates: Sequence[Path]) -> tuple[Path, list[str]]:
+        """The first that is sound, and a note on each one before it."""
+        saves = {entry.path: entry for entry in self.listed(read_logs=False).entries}
+        passed_over: dict[Path, Flaw] = {}
         for path in candidates:
-            try:
-                self._require_whole(path)
-                return path, notes
-            except CheckpointError as error:
-                # One that merely cannot be read here may be the best there is, and must not be left behind.
-                if not isinstance(error, DamagedError) and error.cause not in ("not_a_checkpoint", "not_found"):
-                    raise
-                errors.append(error)
-                notes.append(f"passed over {path}, which is not whole: {_brief(error, path)}")
-        detail = f"none of its checkpoints is whole ({candidates[0].name}: {_brief(errors[0], candidates[0])})"
+            if (flaw := self._flaw_of(path, saves.get(path))) is None:
+                return path, [f"passed over {each}, which {_brief(why, each)}" for each, why in passed_over.items()]
+            # One that merely cannot be read here may be the best there is, and must not be left behind.
+            if flaw.error and not isinstance(flaw.error, DamagedError) and flaw.cause not in _NOTHING_THERE:
+                raise flaw.error
+            passed_over[path] = flaw
+        first = passed_over[candidates[0]]
+        detail = f"none of its checkpoints is whole and sound ({candidates[0].name} {_brief(first, candidates[0])})"
         remedy = "Restore one, or move them away to start afresh; `ckpttool validate` says what is wrong with each"
-        raise DamagedError(self.path, "no_checkpoint", detail, remedy) from errors[0]
+        raise DamagedError(self.path, "no_checkpoint", detail, remedy) from first.error
 
-    def _require_whole(self, path: Path) -> None:
-        folder = Probe(path, self._resources.max_memory)
-        if layout.FOLDER.fullmatch(path.name) and layout.STATE_FILE not in folder.files:
-            raise missing_file(path / layout.STATE_FILE, "resuming")
-        checkpoint = read_checkpoint(folder)
-        checkpoint.require_whole()
-        for error in Ledger().mismatches(checkpoint.tensors, self._resources, checkpoint.checksummed):
-            raise error
+    def _flaw_of(self, path: Path, save: Entry | None) -> Flaw | None:
+        if layout.FOLDER.fullmatch(path.name) and layout.STATE_FILE not in list_folder(path).files:
+            error = missing_file(path / layout.STATE_FILE, "resuming")
+            return Flaw(error.cause, error.detail, error)
+        return self._soundness.read(save or Entry(path=path, run=self.path))
+
+    def witness(self, path: Path) -> None:
+        """This training wrote the save, or resumed from it. That is better evidence than its contents could give."""
+        self._witnessed.add(path)
 
     def clear_leftovers(self) -> list[str]:
         """What a killed save or rotation left. Done before writing, as it takes room."""
@@ -97,24 +101,29 @@ class RunFolder:
                     removal.remove(self.path, [path], self.path / layout.SUPERSEDED)
 
     def rotate(self, policy: Policy, objectives: Sequence[Objective], *, afresh: bool = False) -> list[str]:
-        """Delete as `prune` does, reading what stays until one is found good. Returns its warnings.
+        """Delete as `prune` does, reading what stays in place of what goes. Returns its warnings.
 
         Unless `afresh`, a checkpoint that an earlier rotation read is not read again while its files are unchanged.
         """
         run = self.run()
         unchanged = set() if afresh else {entry.stamps for entry in run.entries}
-        self._readings = {stamps: each for stamps, each in self._readings.items() if stamps in unchanged}
-        soundness = Soundness(run, policy, objectives, time.time(), self._resources, self._readings)
-        decision = soundness.decide(read=True)
-        steps = tuple(
-            Kept(each, tuple(decision.reasons[each.path]))
-            if each.path in decision.reasons
-            else Deletion(each, each.files, each.bytes)
-            for each in soundness.run.entries
+        for cache in (self._soundness.verdicts, self._sampler.taken):
+            for stamps in cache.keys() - unchanged:
+                del cache[stamps]
+        self._witnessed &= {entry.path for entry in run.entries}
+        trainings = trainings_of(run, self._sampler, self._witnessed)
+        links = links_into(self.path, links_around(self.path))
+        case = Case(
+            run=run, trainings=trainings.of_save, policy=policy, objectives=objectives, now=time.time(), links=links
         )
-        PrunePlan(self.path, steps, relied_on=tuple(soundness.relied_on)).apply()
-        return [*decision.warnings, *soundness.warnings]
+        case, decision = verified(case, self._soundness)
+        PrunePlan(self.path, tuple(steps_of(case, decision)), relied_on=tuple(decision.relied_on)).apply()
+        left = [f"{doubt.path / doubt.entries[0].name} is not rotated: {doubt.reason}" for doubt in trainings.doubts]
+        return [*decision.warnings, *left]
 
 
-def _brief(error: CheckpointError, checkpoint: Path) -> str:
-    return error.detail if error.path in (None, checkpoint) else f"{Path(error.path or '').name}: {error.detail}"
+def _brief(flaw: Flaw, checkpoint: Path) -> str:
+    if flaw.error is None:
+        return f"is not sound: {flaw.detail}"
+    file = "" if flaw.error.path in (None, checkpoint) else f"{Path(flaw.error.path or '').name}: "
+    return f"is not whole: {file}{flaw.detail}"

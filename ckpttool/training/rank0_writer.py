@@ -104,6 +104,7 @@ class Keeper:
         self._folder.supersede(self._abandoned)
         self._abandoned = []
         saving.write(path, weights, tree, self._config, self._resources)
+        self._folder.witness(path)
         policy = self._rules.policy
         return notes if policy is None else notes + self._folder.rotate(policy, self._rules.objectives)
 

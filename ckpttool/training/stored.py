@@ -7,9 +7,11 @@ from typing import Any
 
 from ckpttool.adapters.common.role_hints import hint_of, is_optimizer, is_scheduler
 from ckpttool.adapters.frameworks.checkpointer import layout
+from ckpttool.compute.ema_names import with_inner_averages
 from ckpttool.compute.selection import Selection, select_tensors
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
+from ckpttool.model.tensor import Role
 from ckpttool.model.tree import OrderedState, children, lookup
 from ckpttool.training import parts
 
@@ -81,10 +83,12 @@ def _foreign_weights(checkpoint: Checkpoint, name: str, wanted: parts.State) -> 
     rivals = [each for each in rivals if hint_of(each) != "aside" and wanted[each].state_dict()]
     if not wanted[name].state_dict():
         return {}
+    checkpoint = with_inner_averages(checkpoint)
     is_named = name in checkpoint.parts
-    if not is_named and (rivals != [name] or not checkpoint.by_role("ema" if is_ema(name) else "model")):
+    role: Role = "ema" if is_ema(name) else "model"
+    if not is_named and (rivals != [name] or not checkpoint.by_role(role)):
         return _ABSENT
-    selected = select_tensors(checkpoint, Selection(ema=is_ema(name) and not is_named, part=name if is_named else None))
+    selected = select_tensors(checkpoint, Selection(part=name) if is_named else Selection(include=(role,)))
     checkpoint.require_whole(selected.roles)
     tree = OrderedState({tensor.name: tensor for tensor in selected.tensors})
     first = selected.tensors[0]

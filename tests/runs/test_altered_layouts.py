@@ -92,12 +92,11 @@ def test_emmentals_best_file_still_wins_once_its_original_is_gone(tmp_path):
     assert ckpttool.best(run, metric=metric).path.name == "best_model_sentiment_toy_valid_loss.model.pth"
 
 
-def test_a_plain_best_file_stands_for_a_lost_best_only_without_a_metric(tmp_path):
+def test_a_best_file_wins_over_a_metric_that_was_only_guessed(tmp_path):
     loop(tmp_path, [0.5, 0.6])
     save(tmp_path / "best.pt", 9)
-    assert ckpttool.best(tmp_path).path.name == "step_100.pt"
-    (tmp_path / "metrics.csv").write_text("step,val_loss\n50,0.1\n")
-    assert ckpttool.best(tmp_path).path.name == "best.pt"
+    picks = ckpttool.best(tmp_path)
+    assert (picks.path.name, "by --metric val_loss, it would be step_100.pt" in picks.notes[0]) == ("best.pt", True)
     assert list(ckpttool.ls(tmp_path).best) == [tmp_path / "best.pt"]
     assert ckpttool.best(tmp_path, metric="val_loss").path.name == "step_100.pt"
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
+from typing import Literal, NamedTuple
 
 from ckpttool.adapters.common.vocabulary import direction_of, is_score_name, is_setting_name, words
 from ckpttool.adapters.registry import declared_suffixes
@@ -37,8 +39,25 @@ _SCORE = re.compile(
     r"(?P<name>[A-Za-z][\w/@]*?)(?P<join>[-_=]?)"
     r"(?P<value>(?<![\d.])(?:(?<=[-=_])-)?\d+\.\d+(?:e-?\d+)?|(?<==)(?:nan|-?inf(?![A-Za-z])|-?\d+(?:e-?\d+|(?![\dA-Za-z]))))"
 )
+_DATE = r"(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?:[-_T+ ]?[0-2]\d[-_:.]?[0-5]\d(?:[-_:.]?[0-5]\d)?(?:\+\d\d)?)?"
+_UNNAMED = re.compile(
+    rf"(?<!\d)(?:(?P<date>{_DATE})(?!\d)|(?<!\d\.)(?P<decimal>\d+\.\d+(?!\.?\d)(?:e-\d+)?|\d+e-\d+)|(?P<integer>\d{{1,18}}))"
+)
+_BEFORE_A_LABEL = re.compile(
+    r"(?i)(fold|rank|shard|part|seed|split|stage|phase|client|consolidated|version|trial|run|(^|[^a-z])v|-of)[-_.=]?$"
+)
 _SPLITS = {"train", "val", "valid", "validation", "eval", "dev", "test"}
 _MAY_BE_NEGATIVE = {"reward", "return"}
+
+
+# What the words around a number say of it. A "label" tells siblings apart, as in `fold_3`, and counts nothing.
+Meaning = Literal["step", "epoch", "count", "score", "date", "label", "decimal", "integer"]
+
+
+class Number(NamedTuple):
+    span: tuple[int, int]
+    value: int | float
+    meaning: Meaning
 
 
 @dataclass(frozen=True)
@@ -47,7 +66,16 @@ class NameFacts:
     epoch: int | float | None = None
     count: int | float | None = None  # After a word such as "checkpoint": it orders saves, in a unit that is not said.
     metrics: dict[str, float] = field(default_factory=dict)
-    spans: tuple[tuple[int, int], ...] = ()  # Where in the name those numbers are.
+    numbers: tuple[Number, ...] = ()  # Those that the facts come from, from left to right.
+
+    @property
+    def spans(self) -> tuple[tuple[int, int], ...]:
+        return tuple(number.span for number in self.numbers)
+
+    @property
+    def counter(self) -> int | float | None:
+        """The finest of the three."""
+        return next((value for value in (self.step, self.epoch, self.count) if value is not None), None)
 
 
 @cache
@@ -70,30 +98,59 @@ def number_of(text: str) -> int | float:
 
 def parse_name(name: str) -> NameFacts:
     stem = stem_of(name)
-    spans: list[tuple[int, int]] = []
+    numbers: list[Number] = []
 
-    def find(patterns: tuple[re.Pattern[str], ...]) -> int | float | None:
+    def find(patterns: tuple[re.Pattern[str], ...], meaning: Meaning) -> int | float | None:
         for pattern in patterns:
             match = pattern.search(stem)
-            if match and all(match.start("number") != start for start, _ in spans):
+            if match and all(match.start("number") != each.span[0] for each in numbers):
                 unit = match.groupdict().get("unit")
-                spans.append((match.start("number"), match.end("unit" if unit else "number")))
-                return round(float(match["number"]) * _UNITS[unit]) if unit else number_of(match["number"])
+                value = round(float(match["number"]) * _UNITS[unit]) if unit else number_of(match["number"])
+                numbers.append(Number((match.start("number"), match.end("unit" if unit else "number")), value, meaning))
+                return value
         return None
 
-    epoch, step, count = find(_EPOCH), find(_STEP), find(_SAVE)
-    # The counters are blanked out so that a score's name starts after them.
-    rest = stem
-    for start, end in spans:
-        rest = rest[:start] + " " * (end - start) + rest[end:]
+    epoch, step, count = find(_EPOCH, "epoch"), find(_STEP, "step"), find(_SAVE, "count")
     metrics = {}
-    for match in _SCORE.finditer(rest):
+    # The counters are blanked out so that a score's name starts after them.
+    for match in _SCORE.finditer(_blanked(stem, numbers)):
         if _is_score(match["name"], match["value"]):
-            spans.append(match.span("value"))
+            numbers.append(Number(match.span("value"), float(match["value"]), "score"))
             # In `reward-9.1`, nothing tells a minus sign from a separator.
             if match["join"] != "-" or _MAY_BE_NEGATIVE.isdisjoint(words(match["name"])):
                 metrics[_score_name(match["name"])] = float(match["value"])
-    return NameFacts(step, epoch, count, metrics, tuple(sorted(spans)))
+    return NameFacts(step, epoch, count, metrics, tuple(sorted(numbers)))
+
+
+@lru_cache(maxsize=4096)
+def numbers_in(name: str) -> tuple[Number, ...]:
+    """Every number in a name, from left to right, whether or not the name says what it is."""
+    stem = stem_of(name)
+    dates = [match for match in _UNNAMED.finditer(stem) if match["date"]]
+    # The 20240517 of `checkpoint_20240517` is a date, but that of `step_20240517` a step.
+    named = [n for n in parse_name(name).numbers if n.meaning != "count" or all(n.span[0] != d.start() for d in dates)]
+    unnamed = [_unnamed(match, stem) for match in _UNNAMED.finditer(_blanked(stem, named))]
+    return tuple(sorted([*named, *unnamed]))
+
+
+def _unnamed(match: re.Match[str], stem: str) -> Number:
+    if match["date"]:
+        return Number(match.span(), int(re.sub(r"\D", "", match[0]).ljust(16, "0")), "date")
+    is_label = _BEFORE_A_LABEL.search(stem[: match.start()]) or stem.startswith("-of-", match.end())
+    return Number(
+        match.span(), number_of(match[0]), "label" if is_label else "decimal" if match["decimal"] else "integer"
+    )
+
+
+def _blanked(stem: str, numbers: Iterable[Number]) -> str:
+    return with_numbers(stem, {number: " " * (number.span[1] - number.span[0]) for number in numbers})
+
+
+def with_numbers(name: str, texts: Mapping[Number, str]) -> str:
+    """The name with a text in the place of each of these numbers."""
+    for number in sorted(texts, reverse=True):
+        name = name[: number.span[0]] + texts[number] + name[number.span[1] :]
+    return name
 
 
 def _is_score(name: str, value: str) -> bool:

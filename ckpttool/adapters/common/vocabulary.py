@@ -18,6 +18,10 @@ HIGHER_IS_BETTER = frozenset({
     "miou", "dice", "bleu", "sacrebleu", "rouge", "meteor", "chrf", "cider", "psnr", "ssim", "mrr", "ndcg", "reward",
     "return", "pearson", "spearman", "spearmanr", "matthews", "mcc", "correlation", "em", "fitness", "kappa",
 })  # fmt: skip
+COUNTING_WORDS = frozenset({
+    "step", "steps", "global", "epoch", "epochs", "ep", "iter", "iters", "iteration", "it", "itr", "update", "updates",
+    "k", "v",
+})  # fmt: skip
 _SCORE_WORDS = LOWER_IS_BETTER | HIGHER_IS_BETTER | {"metric", "score", "best", "val", "valid", "validation", "eval"}
 _SETTING_WORDS = frozenset({
     "lr", "learning", "version", "time", "timestamp", "elapsed", "runtime", "seconds", "second", "flos", "seed",

@@ -17,7 +17,8 @@ from ckpttool.cli.run_options import (
 )
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.resources import Resources
-from ckpttool.ops.prune.plan import PrunePlan, prune
+from ckpttool.ops.prune.operation import prune
+from ckpttool.ops.prune.plan import PrunePlan
 from ckpttool.ops.prune.policy import Policy
 from ckpttool.render.runs import show_applied, show_plan
 from ckpttool.render.screen import Screen
@@ -25,7 +26,12 @@ from ckpttool.render.screen import Screen
 
 @click.command("prune", short_help="Delete the checkpoints that no rule keeps.")
 @run_argument
-@click.option("--keep", type=int, metavar="N", help="Keep the N newest. With 0, only what else is kept stays.")
+@click.option(
+    "--keep",
+    type=int,
+    metavar="N",
+    help="Keep the N newest. With 0, keep only what is protected or what other rules select.",
+)
 @click.option("--keep-best", type=int, default=0, metavar="N", help="Keep the N best for each metric.")
 @metric_option
 @mode_option
@@ -36,7 +42,7 @@ from ckpttool.render.screen import Screen
 @click.option("--order", type=click.Choice(["step", "time"]), help="What newest means in a reused folder.")
 @click.option("--delete-broken", is_flag=True, help="Also delete incomplete and damaged checkpoints.")
 @click.option("--grace", type=Duration(), default="1h", help="Spare broken ones changed this recently (default: 1h).")
-@click.option("--delete-all", is_flag=True, help="Delete every checkpoint, protected ones too.")
+@click.option("--delete-all", is_flag=True, help="Delete every checkpoint, protected ones too, but no doubtful series.")
 @click.option("--recursive", is_flag=True, help="Prune each of several runs under RUN by itself.")
 @click.option("--quick", is_flag=True, help="Check only the structure of what stays, not its values.")
 @click.option("--trash", metavar="DIR", help="Move checkpoints here instead of deleting them.")
@@ -60,8 +66,8 @@ def command(
 ) -> None:
     """Delete the checkpoints in RUN that no rule keeps, after showing the plan.
 
-    The newest one that can be resumed from, best and last files, link targets and a final model always stay, and
-    what stays is read in full before anything goes.
+    The rules apply to each training by itself. Files that only look like a series stay, and the plan says why. So do
+    the newest sound save, best and last files, link targets and a final model.
 
     \b
     Examples:
@@ -83,7 +89,8 @@ def command(
         output.result(plan, show_plan)
     elif must_ask:
         show_plan(Screen(sys.stderr), plan)
-    output.notes(plan.notes)
+    in_the_plan = () if output.as_json else {doubt.cause for doubt in plan.skipped}
+    output.notes(note for note in plan.notes if note.code not in in_the_plan)
     if must_ask:
         _confirm(plan)
     if not dry_run:

@@ -15,15 +15,15 @@ from ckpttool.model.history import Mode
 from ckpttool.model.phrases import plural
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
-from ckpttool.ops.latest_best import best_picks
 from ckpttool.ops.report.curves import curve_of, metric_names
 from ckpttool.ops.report.disk import disk_use
 from ckpttool.ops.report.drift import Drift, drift_section, measure_drift
 from ckpttool.ops.report.html.content import Chapter, Curves, DiskUse, Number, Section, Table, TableRow, Tone
 from ckpttool.ops.report.records import LeftOut
 from ckpttool.runs import ranking
+from ckpttool.runs.best import choose_best
 from ckpttool.runs.ranking import Objective
-from ckpttool.runs.walk import Survey
+from ckpttool.runs.survey import Survey
 
 _MOST_CURVES = 24  # Shared among the runs, though each gets at least two.
 _MOST_METRIC_COLUMNS = 4
@@ -87,7 +87,7 @@ def _standing(run: Run, asked: Objective | None, is_named: bool, drift: Drift | 
     try:
         standing.objective = objective = asked or ranking.choose_objective(run.path, [run], None, None)
         metric = asked.metric if asked and is_named else None
-        picks, notes = best_picks(run.path, [run], metric, asked.mode if asked else None, None)
+        picks, notes = choose_best(run.path, [run], metric, asked.mode if asked else None, None)
     except RefusedError as error:
         standing.notes.append(f"none is marked best: {error.detail}. {error.remedy}")
         return standing

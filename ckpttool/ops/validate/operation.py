@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,21 +14,24 @@ from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError, usage
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import some
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.run import Entry, Run
 from ckpttool.ops.opening import load_checkpoint, load_target
 from ckpttool.ops.validate.given_config import read_given_config
 from ckpttool.ops.validate.plan import Plan
-from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, Validation, is_outage
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, RunHealth, Validation, is_outage
 from ckpttool.ops.validate.user_model import build_model
+from ckpttool.ops.validate.whole_run import Outcome, checks_and_notes, validate_run
 from ckpttool.storage.files import PathLike, as_path, lexists, list_folder
+from ckpttool.storage.outages import stops_at_outage
 
 Input = TypeVar("Input")
 Target = PathLike | Checkpoint
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
+@stops_at_outage
 def validate(
     paths: Target | Iterable[Target] = ".",
     *,
@@ -35,6 +39,8 @@ def validate(
     require: Sequence[str] = (),
     against: Target | None = None,
     model: str | Callable[[], Any] | None = None,
+    base: Target | None = None,
+    merge_lora: bool = False,
     resumable: bool = False,
     fingerprint: str | None = None,
     weights_only: bool = False,
@@ -48,7 +54,8 @@ def validate(
 
     Damage is a failed check, as is a check that was asked for and could not run. `CheckpointError` is raised only
     for a mistake in the call, such as a path that does not exist. `model` is a function that builds a torch module,
-    or its name as "module:function".
+    or its name as "module:function". A LoRA adapter is checked as merged into `base`, or with `merge_lora` into the
+    base that it names.
     """
     targets = [paths] if isinstance(paths, (str, os.PathLike, Checkpoint)) else list(paths)
     if not targets:
@@ -60,7 +67,9 @@ def validate(
     plan = Plan(
         config=_prepared(config, lambda source: read_given_config(source, resources)),
         require=_several(require),
-        against=_prepared(against, lambda ref: ref if isinstance(ref, Checkpoint) else load_checkpoint(ref, resources)),
+        against=_prepared(against, partial(_opened, resources=resources)),
+        base=_prepared(base, partial(_opened, resources=resources)),
+        merge_lora=merge_lora,
         model=_prepared(model, build_model),
         resumable=resumable,
         fingerprint=fingerprint,
@@ -72,7 +81,12 @@ def validate(
     )
     outcomes = [outcome for target in targets for outcome in _validate_target(target, plan)]
     checks = [_strictly(each) if strict else each for each in outcomes if isinstance(each, Check)]
-    return Validation(tuple(checks), tuple(each for each in outcomes if isinstance(each, str)))
+    notes = tuple(each for each in outcomes if isinstance(each, Note))
+    return Validation(tuple(checks), notes, tuple(each for each in outcomes if isinstance(each, RunHealth)))
+
+
+def _opened(target: Target, resources: Resources) -> Checkpoint:
+    return target if isinstance(target, Checkpoint) else load_checkpoint(target, resources)
 
 
 def _several(texts: Sequence[str]) -> Sequence[str]:
@@ -107,10 +121,9 @@ def _strictly(check: Check) -> Check:
     return replace(check, status="fail", message=f"skipped, which --strict does not allow: {check.message}")
 
 
-def _validate_target(target: Target, plan: Plan) -> Iterator[Check | str]:
-    """The checks, and notes as text."""
+def _validate_target(target: Target, plan: Plan) -> Iterator[Outcome]:
     if isinstance(target, Checkpoint):
-        yield from _validate_checkpoint(target, plan)
+        yield from checks_and_notes(target, plan)
         return
     outcomes = Outcomes(as_path(target), "structure")
     try:
@@ -121,11 +134,11 @@ def _validate_target(target: Target, plan: Plan) -> Iterator[Check | str]:
         yield outcomes.error(error)
         return
     if isinstance(found, Checkpoint):
-        yield from _validate_checkpoint(found, plan)
+        yield from checks_and_notes(found, plan)
         if outcomes.path in found.path.parents:
             yield from _validate_strays([outcomes.path], {*found.files}, plan)
         return
-    results = [outcome for run in found for outcome in _validate_run(run, plan)]
+    results = [outcome for run in found for outcome in validate_run(run, plan)]
     claimed = {file for run in found for entry in run.entries for file in (entry.path, *entry.files)}
     results += _validate_strays([outcomes.path, *(run.path for run in found)], claimed, plan)
     yield from results
@@ -134,38 +147,7 @@ def _validate_target(target: Target, plan: Plan) -> Iterator[Check | str]:
         yield outcomes.failed("no_checkpoint", f"there is no {what} in this folder")
 
 
-def _validate_checkpoint(checkpoint: Checkpoint, plan: Plan) -> Iterator[Check | str]:
-    yield from plan.checks(checkpoint)
-    yield from (f"{checkpoint.path}: {note}" for note in checkpoint.notes)
-
-
-def _validate_run(run: Run, plan: Plan) -> Iterator[Check | str]:
-    yield from run.notes
-    for index, entry in enumerate(run.entries):
-        outcomes = Outcomes(entry.path, "structure")
-        if entry.status == "incomplete":
-            if later := _overtaken_by(entry, run.entries[index + 1 :]):
-                message = f"the save never finished ({entry.why}), and the run went on to {later.path.name}"
-                yield outcomes.failed(entry.error.cause if entry.error else "incomplete", message)
-            else:
-                yield f"{entry.path} was not checked, as it may still be being saved: {entry.why}"
-            continue
-        try:
-            checkpoint = read_checkpoint(Probe(entry.path, plan.resources.max_memory))
-        except CheckpointError as error:
-            yield outcomes.error(entry.error or error)
-            continue
-        is_export = entry.kind == "final" and any(e.kind != "final" and e.status == "complete" for e in run.entries)
-        results = list(_validate_checkpoint(checkpoint, replace(plan, resumable=False) if is_export else plan))
-        if entry.status == "damaged" and not any(isinstance(r, Check) and r.status == "fail" for r in results):
-            # Only the run shows it, as when a file that its neighbours all have is missing.
-            results[0] = outcomes.error(entry.error) if entry.error else outcomes.failed("corrupt", str(entry.why))
-        yield from results
-        if is_export and plan.resumable:
-            yield Outcomes(entry.path, "resumable").skipped(NOT_APPLICABLE, "a run's final model is not for resuming")
-
-
-def _validate_strays(folders: Iterable[Path], claimed: set[Path], plan: Plan) -> Iterator[Check | str]:
+def _validate_strays(folders: Iterable[Path], claimed: set[Path], plan: Plan) -> Iterator[Outcome]:
     """Files that are named like checkpoints and are none. Some hold other data; others are damaged past telling."""
     for folder in dict.fromkeys(folders):
         others = []
@@ -178,10 +160,6 @@ def _validate_strays(folders: Iterable[Path], claimed: set[Path], plan: Plan) ->
                     if lexists(path):  # A live job may have rotated it away.
                         yield Outcomes(path, "structure").error(error)
         if others:
-            yield f"{folder}: not taken for checkpoints, and checked only if given by name: {some(others)}"
-
-
-def _overtaken_by(entry: Entry, later: Sequence[Entry]) -> Entry | None:
-    """A later save of the same series that has finished, which shows that this one is no longer in progress."""
-    finished = (each for each in later if each.status == "complete" and each.series == entry.series)
-    return next((each for each in finished if each.kind == entry.kind == "numbered"), None)
+            yield Note(
+                "not_checked", f"{folder}: not taken for checkpoints, and checked only if given by name: {some(others)}"
+            )

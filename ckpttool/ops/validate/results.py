@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckpttool.model.errors import CheckpointError
+from ckpttool.model.notes import Note
+from ckpttool.model.run import Entry
 
 Status = Literal["pass", "fail", "skipped"]
 Verdict = Literal["same", "differs", "note", "not_compared"]
@@ -39,9 +41,27 @@ class Check:
 
 
 @dataclass(frozen=True)
+class RunHealth:
+    """Where a run was last sound, and where it first was not."""
+
+    path: Path
+    last_sound: Entry | None
+    first_bad: Entry | None
+    fault: str | None  # What is wrong with `first_bad`, such as "NaN in fc.weight".
+
+    def to_json(self) -> dict[str, Any]:
+        saves = {"last_sound": self.last_sound, "first_bad": self.first_bad}
+        places = {
+            key: save and {"path": save.path, "step": save.step, "epoch": save.epoch} for key, save in saves.items()
+        }
+        return {"path": self.path, **places, "fault": self.fault}
+
+
+@dataclass(frozen=True)
 class Validation:
     checks: tuple[Check, ...]
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
+    runs: tuple[RunHealth, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -63,7 +83,8 @@ class Validation:
         return grouped
 
     def to_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, "checks": [asdict(check) for check in self.checks], "notes": self.notes}
+        checks, runs = [asdict(check) for check in self.checks], [run.to_json() for run in self.runs]
+        return {"ok": self.ok, "checks": checks, "runs": runs, "notes": self.notes}
 
 
 @dataclass(frozen=True)

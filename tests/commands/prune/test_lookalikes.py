@@ -12,7 +12,9 @@ from ckpttool import Policy
 
 
 def going(folder, policy=None, **options):
-    return sorted(each.entry.name for each in ckpttool.prune(folder, policy or Policy(keep=1), **options).delete)
+    """The names of the saves that go, and of their companions."""
+    saves = [each.entry for each in ckpttool.prune(folder, policy or Policy(keep=1), **options).delete]
+    return sorted(name for save in saves for name in (save.name, *(each.path.name for each in save.companions)))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_a_star_in_a_pattern_joins_dates_but_not_models(tmp_path):
 def test_names_with_a_date_get_a_pattern_suggested(tmp_path):
     for epoch in (1, 2, 3):
         save(tmp_path / f"epoch{epoch}_2026010{epoch}.pt")
-    assert "--pattern 'epoch{step}_*.pt'" in ckpttool.prune(tmp_path, Policy(keep=1)).notes[0]
+    assert "--pattern 'epoch{epoch}_*.pt'" in ckpttool.prune(tmp_path, Policy(keep=1)).notes[0]
 
 
 def test_the_last_whole_set_stays_when_a_job_died_between_its_files(tmp_path):
@@ -217,9 +219,10 @@ def test_a_second_number_counts_only_if_it_is_the_recorded_step(tmp_path):
 
 def test_saves_in_an_unknown_format_are_mentioned(tmp_path):
     for step in (1, 2):
-        (tmp_path / f"step_{step}.msgpack").write_bytes(b"\x82\xa6params\x00")
+        (tmp_path / f"step_{step}.caffemodel").write_bytes(b"\x82\xa6params\x00")
     listing = ckpttool.ls(tmp_path)
-    assert (listing.checkpoints, "2 files like step_N.msgpack are not listed" in listing.notes[0]) == ([], True)
+    assert (listing.checkpoints, "step_N.caffemodel: the 2 files cannot be read" in listing.notes[0]) == ([], True)
+    assert [doubt.cause for doubt in ckpttool.prune(tmp_path, Policy(keep=1)).skipped] == ["unknown_format"]
 
 
 def test_files_that_repeat_their_folders_count(tmp_path):

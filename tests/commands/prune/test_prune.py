@@ -119,8 +119,8 @@ def test_after_a_divergence_the_newest_good_one_stays_too(tmp_path):
     for step in (300, 400, 500):
         save(tmp_path / f"step_{step}.pt", nan=True, step=step)
     plan = ckpttool.prune(tmp_path, Policy(keep=2), apply=True)
-    assert steps(tmp_path) == [200, 400, 500]
-    assert "NaN in fc.weight" in plan.keep[0].reasons[0]
+    assert steps(tmp_path) == [100, 200, 400, 500]
+    assert plan.keep[1].reasons[0] == "newest sound one: step_500.pt has NaN in fc.weight"
 
 
 def test_if_nothing_passes_nothing_goes(tmp_path):

@@ -9,8 +9,12 @@ from hypothesis import strategies as st
 
 from ckpttool.model.errors import DamagedError, UnreadableError
 from ckpttool.model.run import Entry, Run
-from ckpttool.ops.prune.policy import Policy, decide
+from ckpttool.ops.prune.decision import Case, decide
+from ckpttool.ops.prune.links import Link
+from ckpttool.ops.prune.policy import Policy
+from ckpttool.runs.evidence import Evidence
 from ckpttool.runs.ranking import Objective
+from ckpttool.runs.trainings import Training
 
 RUN, NOW = Path("run"), 1_000_000
 LOSS = Objective("loss", "min")
@@ -41,8 +45,7 @@ def runs(draw):
         )
         entries.append(entry)
     some = st.lists(st.sampled_from([entry.path for entry in entries]), max_size=1) if entries else st.just([])
-    links = tuple((RUN / "link", target) for target in draw(some))
-    return Run(RUN, tuple(entries), recorded_best=dict.fromkeys(draw(some), "loss"), links=links)
+    return Run(RUN, tuple(entries), recorded_best=dict.fromkeys(draw(some), "loss"))
 
 
 @st.composite
@@ -60,8 +63,12 @@ def policies(draw):
     )
 
 
-def kept(run, policy):
-    decision = decide(run, policy, [LOSS] if policy.keep_best else [], NOW)
+def kept(run, policy, level="recorded", **known):
+    """Each series is one training."""
+    by_series = {name: Training(name, Evidence(level, "", "so"), ()) for name in "ab"}
+    trainings = {entry.path: by_series[entry.series] for entry in run.entries if entry.is_own}
+    objectives = [LOSS] if policy.keep_best else []
+    decision = decide(Case(run=run, trainings=trainings, policy=policy, objectives=objectives, now=NOW, **known))
     assert all(decision.reasons.values())
     assert decision.reasons.keys() <= {entry.path for entry in run.entries}
     return [entry for entry in run.entries if entry.path in decision.reasons]
@@ -74,9 +81,10 @@ def lines(run):
 @many
 @given(runs(), policies())
 def test_what_is_protected_stays(run, policy):
-    stays = kept(run, policy)
+    links = [Link(RUN / "link", entry.path) for entry in run.entries[:1]]
+    stays = kept(run, policy, links=links)
     for entry in run.entries:
-        is_target = any(target == entry.path for _, target in run.links)
+        is_target = any(target == entry.path for _, target in links)
         if entry.kind != "numbered" or entry.path in run.recorded_best or is_target:
             assert entry in stays
         is_spared = entry.has_weights or entry.modified > NOW - 3600 or isinstance(entry.error, UnreadableError)
@@ -123,5 +131,23 @@ def test_a_second_prune_by_step_deletes_no_whole_checkpoint(run, policy):
 @many
 @given(runs())
 def test_delete_all_leaves_only_strays_and_broken_ones(run):
-    stays = kept(replace(run, links=()), Policy(delete_all=True))
+    stays = kept(run, Policy(delete_all=True))
     assert stays == [entry for entry in run.entries if entry.kind == "unnumbered" or entry.status != "complete"]
+
+
+@many
+@given(runs(), policies() | st.just(Policy(delete_all=True, delete_broken=True)))
+def test_nothing_goes_from_a_doubtful_training(run, policy):
+    stays = kept(run, policy, "doubtful")
+    assert all(entry in stays for entry in run.entries if entry.kind == "numbered")
+
+
+@many
+@given(runs(), policies(), st.sets(st.integers(0, 11)))
+def test_a_ruined_save_fills_no_slot(run, policy, indices):
+    ruined = {RUN / f"{index}.pt": "NaN" for index in indices}
+    stays = kept(run, policy, ruined=ruined)
+    for line in lines(run) if policy.keep != 0 else ():
+        sound = [entry for entry in line if entry.path not in ruined]
+        wanted = [*sound[-(policy.keep or 1) :], *[entry for entry in sound if entry.resumable][-1:]]
+        assert all(entry in stays for entry in wanted or line)

@@ -1,0 +1,68 @@
+"""The symbolic links under a folder and beside it, which protect what they point to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ckpttool.runs.walk import INSTALLED_CODE
+from ckpttool.storage.removal import TRASH_MARK
+from ckpttool.storage.store import store_of
+
+_MAX_HOPS = 40
+
+
+class Link(NamedTuple):
+    path: Path
+    target: Path  # Its target, or a link on the way there.
+
+
+def links_around(root: Path) -> list[Link]:
+    """As real paths. Hidden folders and experiment trackers' are searched too, though they hold no runs."""
+    if not store_of(root).has_links:
+        return []
+    found = [*_links_under(root), *(Path(each) for each in _entries(root / "..") if each.is_symlink())]
+    return [hop for link in dict.fromkeys(map(_real_place, found)) for hop in _hops(link)]
+
+
+def links_into(run: Path, links: Sequence[Link]) -> list[Link]:
+    """With the paths that lie in the run spelt as its entries' are."""
+    real = run.resolve() if links else run
+
+    def as_listed(place: Path) -> Path:
+        return run / place.relative_to(real) if place.is_relative_to(real) else place
+
+    return [Link(as_listed(link), as_listed(target)) for link, target in links if target.is_relative_to(real)]
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return list(entries)
+    return []
+
+
+def _links_under(root: Path) -> Iterator[Path]:
+    pending = [root]
+    while pending:
+        entries = _entries(pending.pop())
+        if all(each.name != TRASH_MARK for each in entries):
+            yield from (Path(each) for each in entries if each.is_symlink())
+            pending += [Path(e) for e in entries if e.is_dir(follow_symlinks=False) and e.name not in INSTALLED_CODE]
+
+
+def _hops(link: Path) -> Iterator[Link]:
+    place = link
+    for _ in range(_MAX_HOPS):
+        try:
+            place = _real_place(place.parent / os.readlink(place))
+        except OSError:  # It is no link, and so the end.
+            return
+        yield Link(link, place)
+
+
+def _real_place(path: Path) -> Path:
+    """Where a name lies, without following it if it is itself a link."""
+    return path.resolve() if path.name in ("", "..") else Path(os.path.realpath(path.parent), path.name)

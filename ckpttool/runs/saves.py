@@ -1,0 +1,191 @@
+"""From files to saves: all that was written at one moment is one candidate, led by the file with the model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, permutations
+
+from ckpttool.adapters.common import companions
+from ckpttool.adapters.common.companions import Label, label_of
+from ckpttool.adapters.common.filenames import numbers_in, with_numbers
+from ckpttool.model.errors import DamagedError
+from ckpttool.model.run import Companion, Part
+from ckpttool.runs import naming
+from ckpttool.runs.examine import Candidate, deciding_error, with_files
+
+# Files were written together if they are this much closer in time than one save is to the next.
+_LOCKSTEP = 0.1
+_MAX_STREAMS = 12  # With more kinds of name than this, a folder holds many runs and not the parts of one.
+
+
+@dataclass(frozen=True, eq=False)
+class _File:
+    candidate: Candidate
+    label: Label
+
+    @property
+    def stream(self) -> str:
+        """The same for the files that play one part in successive saves."""
+        name, counter = self.label.name, self.label.counter
+        return with_numbers(name, {n: "#" for n in numbers_in(name) if n == counter or n.meaning == "score"})
+
+
+@dataclass(frozen=True)
+class _Pairing:
+    leader: _File
+    companion: _File
+    part: Part
+
+
+def as_saves(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The candidates, with each companion joined to its leader. What an adapter has grouped stays as it is."""
+    files = [_File(each, label_of(each.name)) for each in candidates if _may_be_paired(each)]
+    pairings = _regular(list(_paired_by_name(files)), files)
+    taken = {each.companion for each in pairings}
+    pairings += _paired_by_contents([file for file in files if file not in taken], {p.leader for p in pairings})
+    saves = {each.entry.path: each for each in candidates}
+    for each in pairings:
+        path = each.leader.candidate.entry.path
+        saves[path] = _joined(saves[path], saves.pop(each.companion.candidate.entry.path), each.part)
+    examples = {each.companion.stream: each for each in pairings if each.companion.label.counter}
+    for file in files:
+        if file.candidate.entry.path in saves and (example := examples.get(file.stream)):
+            saves[file.candidate.entry.path] = _without_its_leader(file, example.leader.label)
+    return list(saves.values())
+
+
+def _may_be_paired(candidate: Candidate) -> bool:
+    is_a_set = candidate.save is not None and len(candidate.save.files) > 1
+    return not is_a_set and not naming.is_temporary(candidate.entry.path.name)
+
+
+def _could_lead(file: _File) -> bool:
+    entry = file.candidate.entry
+    return entry.contents.is_model or (isinstance(entry.error, DamagedError) and not naming.names_data(entry.name))
+
+
+def _paired_by_name(files: Sequence[_File]) -> Iterator[_Pairing]:
+    leaders: dict[float | None, dict[Label, _File]] = {}
+    for file in files:
+        if file.label.part is None and _could_lead(file):
+            leaders.setdefault(file.label.count, {})[file.label] = file
+    for file in files:
+        if file.label.part is not None and (rivals := leaders.get(file.label.count)):
+            label = companions.leader_among(list(rivals), file.label)
+            if label is not None and _bears_out(file, rivals[label]):
+                yield _Pairing(rivals[label], file, file.label.part)
+
+
+def _bears_out(file: _File, leader: _File) -> bool:
+    ours, theirs, label = file.candidate, leader.candidate, file.label
+    if ours.summary is None:
+        return label.count is not None and (label.is_declared or _is_broken_here(ours))
+    if not companions.plays_its_part(label, ours.summary, ours.roles, leader.label):
+        return False
+    if theirs.summary is None:
+        return label.count is not None
+    # An average that was scored by itself has a best of its own, and ranks with other seeds are other trainings.
+    is_scored_apart = label.part == "ema" and not ours.entry.metrics.items() <= theirs.entry.metrics.items()
+    is_set_apart = label.part == "piece" and ours.entry.contents.settings != theirs.entry.contents.settings
+    is_no_shard = "-of-" in label.name and ours.entry.contents.structure == theirs.entry.contents.structure
+    if is_scored_apart or is_set_apart or is_no_shard:
+        return False
+    return companions.are_of_one_moment(theirs.summary, ours.summary, label.count is not None)
+
+
+def _is_broken_here(candidate: Candidate) -> bool:
+    error = candidate.entry.error
+    return isinstance(error, DamagedError) or (error is not None and error.cause in ("permission_denied", "archived"))
+
+
+def _regular(pairings: Sequence[_Pairing], files: Sequence[_File]) -> list[_Pairing]:
+    """Without weights that lie beside only one of many saves: somebody exported those by hand."""
+    sizes = Counter(file.stream for file in files)
+    return [
+        each
+        for each in pairings
+        if each.part == "state" or sizes[each.companion.stream] > 1 or sizes[each.leader.stream] <= 2
+    ]
+
+
+def _paired_by_contents(files: Sequence[_File], leaders: set[_File]) -> list[_Pairing]:
+    """Names that say nothing of parts, but that were written in step with one model's and hold something else."""
+    streams: dict[str, dict[float, _File]] = {}
+    for file in files:
+        if file.label.count is not None and naming.special_kind(file.label.name) is None:
+            streams.setdefault(file.stream, {})[file.label.count] = file
+    long = [stream for stream in streams.values() if len(stream) > 1]
+    options: dict[_File, list[_Pairing]] = {}
+    for leading, other in permutations(long, 2) if len(long) <= _MAX_STREAMS else ():
+        pairs = [(leading[count], other[count]) for count in sorted(leading.keys() & other.keys())]
+        is_in_step = len(pairs) > 1 and len(pairs) >= max(len(leading), len(other)) - 1
+        if is_in_step and leaders.isdisjoint(other.values()) and (part := _part_shown(pairs)):
+            for leader, file in pairs:
+                options.setdefault(file, []).append(_Pairing(leader, file, part))
+    plain = ([each for each in found if each.leader not in options] for found in options.values())
+    return [found[0] for found in plain if len(found) == 1]
+
+
+def _part_shown(pairs: Sequence[tuple[_File, _File]]) -> Part | None:
+    """What the second files are to the first, going by the oldest pair and by when all of them were written."""
+    leader, other = (file.candidate for file in pairs[0])
+    if not leader.entry.contents.is_model or leader.summary is None or other.summary is None:
+        return None
+    if not companions.are_of_one_moment(leader.summary, other.summary, True):
+        return None
+    if not other.entry.contents.is_model:
+        return "state" if other.summary.optimizers and not leader.summary.optimizers else None
+    is_another_model = leader.entry.contents.structure != other.entry.contents.structure
+    is_rival = bool(other.entry.metrics) or leader.entry.contents.settings != other.entry.contents.settings
+    times = [(a.candidate.entry.modified, b.candidate.entry.modified) for a, b in pairs]
+    shortest = min(later - earlier for (earlier, _), (later, _) in pairwise(times))
+    is_lockstep = shortest > 1 and all(abs(a - b) < shortest * _LOCKSTEP for a, b in times)
+    is_first = (times[0][0], leader.name) < (times[0][1], other.name)
+    return "network" if is_another_model and is_lockstep and is_first and not is_rival else None
+
+
+def _joined(leader: Candidate, companion: Candidate, part: Part) -> Candidate:
+    ours, theirs = leader.entry, companion.entry
+    # A companion is written after its leader, so it is deleted before it.
+    entry = with_files(ours, [file for file in theirs.files if file not in ours.files])
+    adds_state = part == "state" and companion.summary is not None
+    contents = replace(
+        ours.contents,
+        step=theirs.contents.step if ours.contents.step is None else ours.contents.step,
+        epoch=theirs.contents.epoch if ours.contents.epoch is None else ours.contents.epoch,
+        settings={**(theirs.contents.settings if adds_state else {}), **ours.contents.settings},
+        other_files=(*ours.contents.other_files, *theirs.contents.other_files),
+    )
+    has_optimizer = adds_state and (
+        "optimizer" in companion.roles or bool(companion.summary and companion.summary.optimizers)
+    )
+    entry = replace(
+        entry,
+        step=ours.step if contents.step is None else contents.step,
+        epoch=ours.epoch if contents.epoch is None else contents.epoch,
+        metrics={**(theirs.metrics if adds_state else {}), **ours.metrics},
+        resumable=ours.status == "complete" and (ours.resumable or has_optimizer),
+        folders=(*ours.folders, *theirs.folders),
+        companions=(*ours.companions, Companion(theirs.path, part)),
+        contents=contents,
+    )
+    if theirs.status == "incomplete" or (
+        theirs.status == "damaged" and (companion.summary or _is_broken_here(companion))
+    ):
+        error = deciding_error([each for each in (ours.error, theirs.error) if each is not None])
+        status = theirs.status if ours.status == "complete" else ours.status
+        entry = replace(
+            entry, status=status, why=ours.why or f"{theirs.name}: {theirs.why}", error=error, resumable=False
+        )
+    return replace(leader, entry=entry)
+
+
+def _without_its_leader(file: _File, example: Label) -> Candidate:
+    """A companion that is alone is what is left, or all that was written, of a save in its leaders' series."""
+    name, counter = file.label.name, file.label.counter
+    if counter is None or example.counter is None:
+        return file.candidate
+    leader = with_numbers(example.name, {example.counter: name[slice(*counter.span)]})
+    return replace(file.candidate.unfinished(f"it has no {leader}"), lost_leader=leader)
