@@ -33,6 +33,7 @@ _FIRST_TOO_LARGE = {
     DType.FLOAT8_E5M2FNUZ: 61440.0, DType.FLOAT8_E8M0FNU: 1.5 * 2.0**127,
 }  # fmt: skip
 _BLOCK = 1 << 16  # Elements at a time, so that the temporaries stay in the processor's cache.
+_WORTH_SIMD = 1 << 12
 
 
 class Overflowed(RefusedError):
@@ -143,19 +144,27 @@ def _encode(values: NDArray[Any], target: DType, out: memoryview) -> None:
             if target is not DType.FLOAT16 or not simd_casts.cast(values.data, DType.FLOAT32, narrowed):
                 narrowed[:] = values
             return
+        if target is DType.BFLOAT16:
+            words = np.frombuffer(out, "<u2")
+            if len(values) < _WORTH_SIMD or not simd_casts.to_bfloat16(values, words):
+                words[:] = _rounded_upper_halves(values.view(np.uint32))
+            if np.isnan(values.max()):
+                words[np.isnan(values)] = 0x7FC0
+            return
         bits = values.view(np.uint32)
         upper = bits >> 16
-        if target is DType.BFLOAT16:  # Round to nearest, ties to even.
-            upper &= 1
-            upper += 0x7FFF
-            upper += bits
-            upper >>= 16
-            if np.isnan(values.max()):
-                upper[np.isnan(values)] = 0x7FC0
-            np.frombuffer(out, "<u2")[:] = upper
-        else:  # The lower half matters only in whether it is zero, which the last bit of the upper can say.
-            upper |= (bits & 0xFFFF) != 0
-            np.frombuffer(out, np.uint8)[:] = _float8_codes(target).take(upper)
+        upper |= (bits & 0xFFFF) != 0  # The lower half matters only in whether it is zero, which this bit can say.
+        np.frombuffer(out, np.uint8)[:] = _float8_codes(target).take(upper)
+
+
+def _rounded_upper_halves(bits: NDArray[Any]) -> NDArray[Any]:
+    """To the nearest, and ties to even."""
+    upper: NDArray[Any] = bits >> 16
+    upper &= 1
+    upper += 0x7FFF
+    upper += bits
+    upper >>= 16
+    return upper
 
 
 @cache

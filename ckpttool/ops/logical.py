@@ -49,6 +49,11 @@ def config_dtype(config: Mapping[str, Any] | None) -> DType:
     return next((BY_NAME[name] for name in names if name in _MODEL_DTYPES), DType.FLOAT32)
 
 
+def is_lone_tensor(checkpoint: Checkpoint) -> bool:
+    """A file that is one bare array has no model, and nothing else to choose."""
+    return isinstance(checkpoint.state, Tensor)
+
+
 def grouped(checkpoint: Checkpoint) -> Checkpoint:
     """With one tensor for each weight that is stored as several."""
     if not checkpoint.quantization.weights:

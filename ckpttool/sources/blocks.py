@@ -118,7 +118,12 @@ def _package_decodes(dtype: DType) -> bool:
 
 def _half(blocks: Array, at: int) -> Array:
     """Each block's float16 at this byte, as a column."""
-    return blocks[:, at : at + 2].copy().view("<f2").astype("<f4")
+    return blocks[:, at : at + 2].view("<f2").astype("<f4")
+
+
+def _gathered(octets: Array) -> Array:
+    """The same bytes of each block, side by side. Copying each block's as one item takes a tenth of the time."""
+    return octets.view(f"V{octets.shape[1]}").copy().view("u1")
 
 
 def _bits(octets: Array, width: int, run: int) -> Array:
@@ -126,9 +131,9 @@ def _bits(octets: Array, width: int, run: int) -> Array:
     import numpy as np
 
     if run == 1 and width == 1:
-        return np.unpackbits(octets, axis=1, bitorder="little")
+        return np.unpackbits(_gathered(octets), bitorder="little").reshape(len(octets), -1)
     # Shifting whole words, and moving whole runs, takes a fraction of the steps that single bytes would.
-    words = np.ascontiguousarray(octets).reshape(-1).view(f"<u{min(run, 8)}")
+    words = _gathered(octets).reshape(-1).view(f"<u{min(run, 8)}")
     mask = words.dtype.type(int.from_bytes(bytes([(1 << width) - 1]) * words.itemsize, "little"))
     runs = np.empty((octets.size // run, 8 // width), f"V{run}")
     for index in range(8 // width):
@@ -174,7 +179,7 @@ def _look_up(out: Array, values: tuple[float, ...], codes: Array) -> None:
 
 
 def _q8_0(b: Array, out: Array) -> None:
-    _scale(out, b[:, 2:].view("i1"), _half(b, 0))
+    _scale(out, _gathered(b[:, 2:]).view("i1"), _half(b, 0))
 
 
 def _q4_0(b: Array, out: Array) -> None:
@@ -206,7 +211,7 @@ def _six_bit_scales(b: Array) -> tuple[Array, Array]:
     """The eight scales and eight offsets of a Q4_K or Q5_K block."""
     import numpy as np
 
-    x, y, z = np.ascontiguousarray(b[:, 4:16]).view("<u4").T
+    x, y, z = _gathered(b[:, 4:16]).view("<u4").T
 
     def unpacked(own: Array, shared: Array) -> Array:
         later = (shared & 0x0F0F0F0F) | ((own >> 2) & 0x30303030)

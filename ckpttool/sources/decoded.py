@@ -184,7 +184,7 @@ def _read_band(tensor: Tensor, width: int, rows: range, columns: range) -> Array
         return band
     step = max(MIB // (width * band.itemsize), 1)
     for first in range(0, len(rows), step):
-        whole = buffer("whole rows", (min(step, len(rows) - first), width), f"<u{band.itemsize}")
+        whole = np.empty((min(step, len(rows) - first), width), band.dtype)
         tensor.read_into((rows.start + first) * width, whole.reshape(-1).data.cast("B"))
         band[first : first + step] = whole[:, columns.start : columns.stop]
     return band

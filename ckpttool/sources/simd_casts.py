@@ -30,6 +30,32 @@ def cast(raw: memoryview, source: DType, out: NDArray[Any]) -> bool:
     return True
 
 
+def to_bfloat16(values: NDArray[Any], out: NDArray[Any]) -> bool:
+    """Round contiguous float32 values into an array of 16-bit words. False, with nothing done, where it cannot."""
+    if not _rounds_to_even():
+        return False
+    _narrow(values, out)
+    return True
+
+
+def _narrow(values: NDArray[Any], out: NDArray[Any]) -> None:
+    import numkong
+
+    numkong.astype(values, "bf16", out=numkong.from_pointer(out.ctypes.data, (len(out),), "bf16", owner=out))
+
+
+@cache
+def _rounds_to_even() -> bool:
+    """Some processors' instruction flushes tiny values to zero. What becomes of a NaN is left to the caller."""
+    bits = (np.arange(0, 1 << 16, 3, dtype="<u4")[:, None] << 16 | np.array([0, 0x7FFF, 0x8000, 0x8001], "<u4")).ravel()
+    values, found = bits.view("<f4"), np.empty(len(bits), "<u2")
+    try:
+        _narrow(values, found)
+    except (ImportError, AttributeError, TypeError, ValueError, LookupError):
+        return False
+    return bool(((found == (bits + 0x7FFF + (bits >> 16 & 1)) >> 16) | np.isnan(values)).all())
+
+
 def bfloat16_dot(a: memoryview, b: memoryview, block: int) -> float:
     """For a whole number of blocks, once `cast` has taken bfloat16. Each is summed in float32, and those in float64."""
     import numkong

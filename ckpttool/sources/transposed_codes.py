@@ -42,6 +42,19 @@ def _octets(words: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
+class Turned(_ByColumns):
+    """The transpose of a decoded matrix."""
+
+    matrix: Tensor
+
+    def inputs(self) -> Iterable[Tensor]:
+        return (self.matrix,)
+
+    def fill(self, first: int, out: Array) -> None:
+        out[:] = _columns(self.matrix, first, first + len(out)).T
+
+
+@dataclass(frozen=True, eq=False)
 class _Grouped(_ByColumns):
     """(code - zero point) * scale, where the grids have a row for each group of inputs."""
 

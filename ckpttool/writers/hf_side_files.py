@@ -68,7 +68,13 @@ class Sides:
 
 def source_folder(bundle: Bundle) -> Path | None:
     """The folder whose side files are the source's: itself, its chosen part's, or that of a weights file."""
-    return _folder_of(bundle.base or bundle.path, bundle.part)
+    folder = _folder_of(bundle.base or bundle.path, bundle.part)
+    if folder is None or config_in(folder) or (folder / PIPELINE_INDEX).exists():
+        return folder
+    # A training save may keep its model in a subfolder, such as unet/.
+    homes = {blob.path.parent for tensor in bundle.weights if tensor.source for blob in tensor.source.blobs()}
+    inner = homes.pop() if len(homes) == 1 else folder
+    return inner if folder in inner.parents and config_in(inner) else folder
 
 
 def _folder_of(path: Path, part_name: str | None = None) -> Path | None:

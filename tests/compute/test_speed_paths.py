@@ -34,6 +34,19 @@ def test_narrowing_to_float16_is_torchs_on_and_beside_every_16_bit_pattern(monke
     assert ((found.view("u2") == expected.view("u2")) | (np.isnan(found) & np.isnan(expected))).all()
 
 
+@pytest.mark.parametrize("installed", [True, False])
+def test_narrowing_to_bfloat16_is_torchs_on_and_beside_every_tie(monkeypatch, request, installed):
+    if not installed:
+        monkeypatch.setitem(sys.modules, "numkong", None)
+    simd_casts._rounds_to_even.cache_clear()
+    request.addfinalizer(simd_casts._rounds_to_even.cache_clear)
+    bits = (np.arange(1 << 16, dtype="u4")[:, None] << 16 | np.array([0, 0x7FFF, 0x8000, 0x8001], "u4")).ravel()
+    found = np.empty(len(bits), "i2")
+    cast_into(bits.data.cast("B"), DType.FLOAT32, DType.BFLOAT16, found.data.cast("B"))
+    expected = torch.from_numpy(bits.view("f4")).bfloat16().view(torch.int16).numpy()
+    assert (found == np.where(np.isnan(bits.view("f4")), 0x7FC0, expected)).all()
+
+
 def test_only_views_turned_alike_are_read_in_stored_order(tmp_path):
     a, b = torch.randn(2, 3, 4), torch.randn(2, 3, 4)
     views = {

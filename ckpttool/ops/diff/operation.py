@@ -21,7 +21,7 @@ from ckpttool.ops.diff.fields import changed_fields, is_saved, same_layout
 from ckpttool.ops.diff.pairing import Pair, pair_tensors
 from ckpttool.ops.diff.records import Allowance, Diff, FieldDiff, Status, TensorDiff, Verdict
 from ckpttool.ops.diff.sides import Side, choose_sides
-from ckpttool.ops.logical import Base, is_adapter, merged_or_itself
+from ckpttool.ops.logical import Base, is_adapter, is_lone_tensor, merged_or_itself
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.sources.quantized import Quantized
 from ckpttool.storage.files import PathLike
@@ -80,6 +80,8 @@ def diff(
     """
     limits, allowed = _limits(atol, rtol, max_rel_l2), _allowed(allow)
     first, second = map(selection.view_of, _opened(a, b, base, merge_lora, resources))
+    if selection.include is None and all(is_lone_tensor(each) for each in (first, second)):
+        selection = replace(selection, include=("model", "other"))
     sides = choose_sides(first, second, selection, renaming)
     fields = _changed_fields(first, second, sides, selection)
     judged = _judge_all(sides, limits, quick, bool(fields.deciding), resources)
@@ -128,7 +130,7 @@ def _changed_fields(a: Checkpoint, b: Checkpoint, sides: Sequence[Side], selecti
     if everything and not with_state:
         text = "the layouts differ, so of the state besides tensors only step, metrics and config are compared"
         notes.append(Note("layouts_differ", text))
-    elif not everything and {"optimizer", "scheduler", "rng", "other"}.intersection(selection.roles(())):
+    elif not everything and not is_lone_tensor(a) and {"optimizer", "scheduler", "rng", "other"}.intersection(selection.roles(())):
         text = "only tensors are compared; --include all compares learning rates and the other values too"
         notes.append(Note("only_tensors", text))
     return _Fields(list(fields), [field for field in fields if everything and is_saved(field, a, b)], saw_all, notes)

@@ -60,7 +60,7 @@ def check_values(
             yield check if check.cause == NOT_APPLICABLE else outcomes.skipped("quick", "--quick reads no values")
         return
     try:
-        found = scan(checkpoint, tensors, resources)
+        found = scan(checkpoint, [tensor for tensor in tensors if tensor.dtype.block == 1], resources)
     except CheckpointError as error:
         in_checksummed_data = isinstance(error, DamagedError) and checkpoint.checksummed
         stopped, other = (crcs, values) if in_checksummed_data else (values, crcs)
@@ -115,7 +115,7 @@ def _sound_crcs(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
 
 
 def _sound_values(outcomes: Outcomes, checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> Check:
-    count = sum(map(can_be_nonfinite, tensors))
+    count = sum(can_be_nonfinite(tensor) for tensor in tensors if tensor.dtype.block == 1)
     clean = f"no NaN or Inf in {plural(count, 'float tensor')}"
     if unread := [tensor.name for tensor in tensors if not tensor.has_data or tensor.dtype.block > 1]:
         return outcomes.skipped("unreadable", f"the values of {some(unread)} cannot be read; {clean}", unread)

@@ -25,6 +25,12 @@ def rendered(text):
     return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(text)
 
 
+def test_two_bare_tensors_are_compared_without_a_flag(tmp_path, cli):
+    for name, value in (("a", 1.0), ("b", 1.0), ("c", 2.0)):
+        torch.save(torch.full((3,), value), tmp_path / f"{name}.pt")
+    assert [cli("diff", tmp_path / "a.pt", tmp_path / other).code for other in ("b.pt", "c.pt")] == [0, 1]
+
+
 def test_exit_codes(cli, save, model):
     a, near = save(model), save({name: tensor + 1e-4 for name, tensor in model.items()})
     wrapped = save({f"module.{name}": tensor.half() for name, tensor in model.items()})

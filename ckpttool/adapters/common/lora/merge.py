@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ckpttool.adapters.common.conv1d import is_conv1d
 from ckpttool.adapters.common.lora.adapter import LoraAdapter, Update
-from ckpttool.adapters.common.lora.orientation import is_stored_transposed
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note
@@ -203,7 +203,9 @@ class Merger:
         fits_plain = weight.shape == product and not update.is_embedding
         fits_transposed = len(product) == 2 and weight.shape == product[::-1]
         if fits_plain and fits_transposed:
-            return is_stored_transposed(update.module, self.adapter, self.config)
+            # peft goes by each layer's class, and saves one flag for all: that of the last layer which it wrapped.
+            known = is_conv1d(update.module, self.config)
+            return bool(self.adapter.config.get("fan_in_fan_out")) if known is None else known
         if fits_plain or fits_transposed:
             return fits_transposed
         if len(product) > 2 and weight.shape[0] == product[0] and math.prod(product) % weight.numel == 0:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ckpttool.adapters.common.lora.adapter import LoraAdapter
 from ckpttool.model.errors import RefusedError
-from ckpttool.storage.files import is_remote
 
 
 def find_named_base(adapter: LoraAdapter) -> Path:
@@ -34,7 +33,7 @@ def _candidates(adapter: LoraAdapter, name: str) -> Iterator[Path]:
     with suppress(OSError, ValueError):  # A commit's hash has no such file, and is itself the snapshot's name.
         revision = (repository / "refs" / revision).read_text(encoding="ascii").strip()
     yield repository / "snapshots" / revision
-    if not is_remote(adapter.path):
+    if isinstance(adapter.path, Path):  # A URL's path is none.
         above = Path(os.path.abspath(adapter.path)).parents
         # The run's own folder is often named after its base, and may hold a trained model.
         yield from (folder / name for folder in above if folder / name not in above)

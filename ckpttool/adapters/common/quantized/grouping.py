@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
+from ckpttool.adapters.common.conv1d import is_conv1d
 from ckpttool.adapters.common.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, mxfp4
 from ckpttool.adapters.common.quantized.module import Module, unknown_scheme
-from ckpttool.adapters.common.quantized.settings import method_of, settings_of
+from ckpttool.adapters.common.quantized.settings import method_of, model_config, settings_of
 from ckpttool.containers.document import parsing
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import DType
@@ -17,21 +18,23 @@ from ckpttool.model.numbers import FLOAT8_FORMATS
 from ckpttool.model.quantization import Quantization, QuantizedWeight
 from ckpttool.model.tensor import Tensor
 from ckpttool.sources.decoded import Decoded
+from ckpttool.sources.transposed_codes import Turned
 
 
 class Scheme(NamedTuple):
     claims: Callable[[Module], bool]
     decode: Callable[[Module], Decoded]
     require_known: Callable[[Module], None] | None = None
+    turns_conv1d: bool = False  # It stores such a layer as the linear one that it computes.
 
 
 # By `quant_method`.
 _SCHEMES = {
     "fp8": Scheme(fp8.claims, fp8.decode),
     "fbgemm-fp8": Scheme(fp8.claims, fp8.decode),
-    "gptq": Scheme(gptq.claims, gptq.decode),
-    "awq": Scheme(awq.claims, awq.decode),
-    "bitsandbytes": Scheme(bitsandbytes.claims, bitsandbytes.decode),
+    "gptq": Scheme(gptq.claims, gptq.decode, turns_conv1d=True),
+    "awq": Scheme(awq.claims, awq.decode, turns_conv1d=True),
+    "bitsandbytes": Scheme(bitsandbytes.claims, bitsandbytes.decode, turns_conv1d=True),
     "compressed-tensors": Scheme(
         compressed_tensors.claims, compressed_tensors.decode, compressed_tensors.require_known
     ),
@@ -50,7 +53,7 @@ _SCALE_NAMES = ("scales", "weight_scale", "weight_scale_inv")
 
 def group_weights(checkpoint: Checkpoint) -> Quantization:
     try:
-        settings = settings_of(checkpoint)
+        config, settings = model_config(checkpoint), settings_of(checkpoint)
     except DamagedError as error:
         return Quantization(errors=(error,))
     method = method_of(settings)
@@ -63,7 +66,7 @@ def group_weights(checkpoint: Checkpoint) -> Quantization:
     sources: dict[Hashable, Decoded] = {}
     for module in _modules(checkpoint, settings):
         try:
-            if weight := _weight_of(module, method, sources):
+            if weight := _weight_of(module, method, config, sources):
                 weights.append(weight)
         except CheckpointError as error:
             if not isinstance(error, DamagedError) and error.cause != "unknown_quantization":
@@ -93,7 +96,9 @@ def _modules(checkpoint: Checkpoint, settings: Mapping[str, object]) -> Iterator
             yield Module(checkpoint.path, prefix, tensors, settings)
 
 
-def _weight_of(module: Module, method: str | None, sources: dict[Hashable, Decoded]) -> QuantizedWeight | None:
+def _weight_of(
+    module: Module, method: str | None, config: Mapping[str, object], sources: dict[Hashable, Decoded]
+) -> QuantizedWeight | None:
     """`sources` lets the weights of layers that are tied be tied too."""
     candidates = [_SCHEMES[name] for name in ([method] if method else _SELF_DESCRIBING)]
     if require_known := candidates[0].require_known:
@@ -107,6 +112,8 @@ def _weight_of(module: Module, method: str | None, sources: dict[Hashable, Decod
             source = scheme.decode(module)
     except re.error as error:
         raise module.misfit(f"the quantization config has a faulty pattern ({error})", "config_mismatch") from error
+    if scheme.turns_conv1d and len(source.shape) == 2 and is_conv1d(module.name, config):
+        source = Turned(source.shape[::-1], source.as_tensor(), label=source.label)
     source = sources.setdefault((source.label, *(part.memory for part in module.taken)), source)
     codes = module.taken[0]
     name = module.name if module.prefix.endswith("_") else f"{module.prefix}weight"
