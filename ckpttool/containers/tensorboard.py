@@ -1,57 +1,104 @@
-"""The scalars in a TensorBoard event file, decoded with tensorboardX's protobuf classes."""
+"""The scalars and restarts in a TensorBoard event file."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from ckpttool.containers.protobuf import FIXED32, as_float, fields, signed
+from ckpttool.model.crc_kinds import crc32c
 from ckpttool.model.errors import corrupt
 from ckpttool.model.limits import MIB
 from ckpttool.storage.blobs import stream
 from ckpttool.storage.files import open_file
 
 _FRAME_HEAD = struct.Struct("<QI")  # The length and its checksum. Another checksum follows the record.
+_WALL_TIME, _STEP, _SUMMARY, _SESSION_LOG = 1, 2, 5, 7  # The fields of an event,
+_TAG, _SIMPLE_VALUE, _TENSOR = 1, 2, 8  # of a value in its summary,
+_DTYPE, _SHAPE, _CONTENT, _FLOAT_VALUES, _DOUBLE_VALUES = 1, 2, 4, 5, 6  # and of a tensor.
+_STATUS, _START = 1, 1
 _PACKED_FLOATS = {1: "<f", 2: "<d"}  # By TensorFlow's number for the dtype.
 
 
-def read_scalars(path: Path) -> Iterator[tuple[int, str, float]]:
-    """Each scalar's step, tag and value. A last record that is still being written is left out."""
-    from google.protobuf.message import DecodeError
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
+class Event(NamedTuple):
+    time: float
+    step: int
+    scalars: list[tuple[str, float]]
+    is_restart: bool  # What was logged at this step and after it no longer holds. `purge_step` writes one.
 
-    blob = open_file(path)
-    file = stream(blob)
+
+def read_events(path: Path) -> Iterator[Event]:
+    """A last record that is still being written is left out."""
+    for end, record, checksum in _records(path):
+        try:
+            event = _event(record)
+        except ValueError as error:
+            raise corrupt(path, f"the record before byte {end:,} is not an event") from error
+        if (event.scalars or event.is_restart) and _masked_crc(record) != checksum:
+            raise corrupt(path, f"the record of step {event.step} fails its checksum")
+        yield event
+
+
+def _records(path: Path) -> Iterator[tuple[int, bytes, int]]:
+    blob, end = open_file(path), 0
+    file = stream(blob, MIB)
     while len(head := file.read(_FRAME_HEAD.size)) == _FRAME_HEAD.size:
         size, checksum = _FRAME_HEAD.unpack(head)
-        if masked_crc32c(head[:8]) != checksum:
-            raise corrupt(path, f"the record at byte {file.tell() - len(head):,} has a damaged length")
-        if file.tell() + size + 4 > blob.size:
+        if _masked_crc(head[:8]) != checksum:
+            raise corrupt(path, f"the record at byte {end:,} has a damaged length")
+        end += _FRAME_HEAD.size + size + 4
+        if end > blob.size:
             return
         if size > MIB:  # An image or a graph.
-            file.seek(size + 4, 1)
-            continue
-        record, checksum = file.read(size), int.from_bytes(file.read(4), "little")
-        try:
-            event = Event.FromString(record)
-        except DecodeError as error:
-            raise corrupt(path, f"the record before byte {file.tell():,} is not an event") from error
-        scalars = [(value.tag, number) for value in event.summary.value if (number := _scalar(value)) is not None]
-        if scalars and masked_crc32c(record) != checksum:
-            raise corrupt(path, f"the record of step {event.step} fails its checksum")
-        yield from ((event.step, tag, number) for tag, number in scalars)
+            file.seek(end)
+        else:
+            yield end, file.read(size), int.from_bytes(file.read(4), "little")
 
 
-def _scalar(value: Any) -> float | None:
-    if value.HasField("simple_value"):
-        return float(value.simple_value)
-    tensor = value.tensor
-    if not value.HasField("tensor") or tensor.tensor_shape.dim or tensor.dtype not in _PACKED_FLOATS:
+def _masked_crc(data: bytes) -> int:
+    crc = crc32c(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _event(record: bytes) -> Event:
+    time, step, is_restart = 0.0, 0, False
+    scalars: list[tuple[str, float]] = []
+    for number, wire_type, value in fields(record):
+        if isinstance(value, int):
+            if number == _WALL_TIME:
+                time = as_float(wire_type, value)
+            elif number == _STEP:
+                step = signed(value)
+        elif number == _SUMMARY:
+            scalars += filter(None, (_scalar(each) for _, _, each in fields(value) if isinstance(each, bytes)))
+        elif number == _SESSION_LOG:
+            is_restart = any((field, status) == (_STATUS, _START) for field, _, status in fields(value))
+    return Event(time, step, scalars, is_restart)
+
+
+def _scalar(message: bytes) -> tuple[str, float] | None:
+    tag, scalar = "", None
+    for number, _, value in fields(message):
+        if isinstance(value, int):
+            scalar = as_float(FIXED32, value & 0xFFFFFFFF) if number == _SIMPLE_VALUE else scalar
+        elif number == _TAG:
+            tag = value.decode()
+        elif number == _TENSOR:
+            scalar = _only_element(value)
+    return None if scalar is None else (tag, scalar)
+
+
+def _only_element(tensor: bytes) -> float | None:
+    """TensorFlow 2 logs a scalar as a tensor with no dimensions."""
+    found = {number: (wire_type, value) for number, wire_type, value in fields(tensor)}
+    dtype, shape = (found.get(number, (0, b""))[1] for number in (_DTYPE, _SHAPE))
+    if shape or not isinstance(dtype, int) or dtype not in _PACKED_FLOATS:
         return None
-    if listed := [*tensor.float_val, *tensor.double_val]:
-        return float(listed[0])
-    code = _PACKED_FLOATS[tensor.dtype]
-    is_whole = len(tensor.tensor_content) == struct.calcsize(code)
-    return float(struct.unpack(code, tensor.tensor_content)[0]) if is_whole else None
+    for wire_type, value in (found[number] for number in (_FLOAT_VALUES, _DOUBLE_VALUES, _CONTENT) if number in found):
+        if isinstance(value, int):
+            return as_float(wire_type, value)
+        if len(value) == struct.calcsize(_PACKED_FLOATS[dtype]):
+            return float(struct.unpack(_PACKED_FLOATS[dtype], value)[0])
+    return None

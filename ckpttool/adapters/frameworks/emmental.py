@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import number_of
-from ckpttool.adapters.common.logs import LogReader
+from ckpttool.adapters.common.logs import LogReader, general_history
 from ckpttool.adapters.common.progress import scores_in
 from ckpttool.adapters.draft import Draft, missing_file
 from ckpttool.adapters.probe import Probe
@@ -29,6 +30,7 @@ _LOG_SCORE = re.compile(r"'([^']+)': (?:np\.\w+\()?(-?(?:\d[\d.]*(?:e[-+]?\d+)?|
 
 class Emmental(Adapter):
     name = "emmental"
+    suffixes = (".pth",)
 
     def claims(self, probe: Probe) -> bool:
         document = probe.document_or_none()
@@ -75,14 +77,20 @@ class Emmental(Adapter):
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
         from ckpttool.containers.text.settings import read_mapping
 
-        reader, steps = LogReader(), [each.step for each in checkpoints if each.step is not None]
-        reader.add(folder, "log.json", _json_log)
-        reader.add(folder, "emmental.log", lambda path: _text_log(path, steps))
-        reader.add_general([folder], axis="step")
-        if "config.yaml" in folder.files:
-            with reader.noting_failure():
-                reader.goals += _goals(read_mapping(folder.path / "config.yaml"))
-        return reader.finish()
+        steps = [each.step for each in checkpoints if each.step is not None]
+
+        def add_own_logs(reader: LogReader, place: Probe) -> None:
+            known = len(reader.logs)
+            reader.add(place, "log.json", _json_log)
+            reader.add(place, "emmental.log", lambda path: _text_log(path, steps))
+            if "config.yaml" in place.files and (place is folder or len(reader.logs) > known):
+                with reader.noting_failure():
+                    reader.goals += _goals(read_mapping(place.path / "config.yaml"))
+
+        history = general_history(folder, checkpoints, add_own_logs)
+        # Whatever unit it counts in, it is the checkpoints'.
+        logs = (replace(log, numbering="aligned") for log in history.logs if log.axis == "step")
+        return replace(history, logs=tuple(logs))
 
 
 def _json_log(path: Path) -> Log:

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
-from ckpttool.adapters.common.logs import CHECKPOINT_FOLDERS, LogReader
+from ckpttool.adapters.common.logs import LogReader, general_history
+from ckpttool.adapters.common.logs.tables import ascii_head
 from ckpttool.adapters.common.role_hints import is_optimizer, is_scheduler
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.compressed import unpacked_head
 from ckpttool.containers.document import Document
 from ckpttool.containers.safetensors import is_safetensors
-from ckpttool.containers.text.files import decode_text, malformed
+from ckpttool.containers.text.files import malformed
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log
+from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import number_in, to_plain
 from ckpttool.model.tree import lookup
 
@@ -35,7 +38,7 @@ _SETS = ("train", "valid")
 class Luz(Adapter):
     name = "luz"
     priority = 10  # Read as plain safetensors, a version 3 file has addresses for names and R code for a weight.
-    suffixes = (".rds",)
+    suffixes = (".rds", ".pt")
 
     def claims(self, probe: Probe) -> bool:
         return bool(_saved_files(probe)) if probe.is_folder else _is_from_r(probe)
@@ -66,25 +69,14 @@ class Luz(Adapter):
                 yield Save(path, f"epoch-N-{match['monitor']}-N.pt", (path,), epoch=int(match["epoch"]))
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        reader = LogReader()
-        above = [folder.parent] if folder.name.lower() in (*CHECKPOINT_FOLDERS, "models") else []
-        for place in (folder, *above):
-            with reader.noting_failure():
-                tables = [name for name in place.listing.files if _is_csv_log(place / name)]
-                if len(tables) == 1:
-                    reader.add(place, tables[0], _csv_log)
-                elif tables:
-                    reader.notes.append(f"{place.path} has several logs of luz ({', '.join(tables)}), so none is used")
-                if tables:
-                    break
-        reader.add_general([folder, *above])
+        history = general_history(folder, checkpoints, _add_csv_log)
         rounded: dict[float, dict[str, float]] = {}
         for match in filter(None, (_DEFAULT_NAME.fullmatch(each.path.name) for each in checkpoints)):
             value = float(match["value"].replace("NA", "NaN"))
             rounded.setdefault(int(match["epoch"]), {})[match["monitor"]] = value
-        reader.logs += [Log(folder.path, "epoch", rounded)] if rounded else []
-        reader.goals += dict.fromkeys(Goal(monitor) for row in rounded.values() for monitor in row)
-        return reader.finish()
+        named = [Log(folder.path, "epoch", rounded)] if rounded else []
+        goals = dict.fromkeys(Goal(monitor) for row in rounded.values() for monitor in row)
+        return replace(history, logs=(*history.logs, *named), goals=tuple(goals))
 
 
 def _is_from_r(file: Probe) -> bool:
@@ -170,11 +162,21 @@ def _scores(name: str, value: Any) -> Iterator[tuple[str, float]]:
             yield from _scores(name if len(value) == 1 and key == 1 else f"{name}/{key}", inner)
 
 
+def _add_csv_log(reader: LogReader, folder: Probe) -> None:
+    tables = [name for name in folder.listing.files if _is_csv_log(folder / name)]
+    if len(tables) == 1:
+        reader.add(folder, tables[0], _csv_log)
+    elif tables:
+        reader.taken.update(folder.path / name for name in tables)
+        text = f"{folder.path} has several logs of luz ({', '.join(tables)}), so none is used"
+        reader.notes.append(Note("logs_disagree", text))
+
+
 def _is_csv_log(file: Probe) -> bool:
     if not file.name.lower().endswith(".csv"):
         return False
     try:
-        return {"epoch", "set"} <= set(re.findall(r"\w+", decode_text(file.head).lower()))
+        return {"epoch", "set"} <= set(re.findall(r"\w+", ascii_head(file).lower()))
     except CheckpointError:
         return False
 

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
-from ckpttool.adapters.common.logs import LogReader
 from ckpttool.adapters.draft import Draft, missing_file
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import hdf5, nnabla_protobuf
 from ckpttool.containers.detect import ZIP_MAGIC
 from ckpttool.containers.document import Document
-from ckpttool.containers.text.files import decode_text, read_json_object
+from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, OptimizerInfo, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
-from ckpttool.model.history import History, Log
+from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import number_in
 from ckpttool.model.tensor import Role, Tensor
 
@@ -26,7 +25,8 @@ _INDEX_NAME = re.compile(r"checkpoint_(\d{1,18})\.json")
 _MEMBER_NAME = re.compile(r"(?:.*_)?(?:params|states)_(\d{1,18})\.h5")
 _NUMBERED = re.compile(r"[-_]\d+\.")
 _NNP_MARK = "nnp_version.txt"
-_SERIES = ".series.txt"
+_SERIES = "checkpoint_N.json"
+_INDEX_START = re.compile(rb'[^\w{]*\{.*"(current_iter|params_path|states_path|params_names)"', re.DOTALL)
 _SOLVERS = {
     frozenset({"mean", "var"}): "Adam-like", frozenset({"m"}): "Momentum-like", frozenset({"v"}): "RMSprop or Adagrad",
     frozenset({"m", "u"}): "Adamax", frozenset({"m", "v", "v_hat"}): "AMSGRAD", frozenset(): "SGD",
@@ -64,37 +64,43 @@ class Nnabla(Adapter):
             yield Finding("params_names", "pass", "every parameter that a solver names is present")
 
     def saves(self, folder: Probe) -> Iterable[Save]:
-        members: dict[int, list[str]] = {}
-        for name in folder.listing.files:
-            if match := _MEMBER_NAME.fullmatch(name):
-                members.setdefault(int(match[1]), []).append(name)
+        members = _members_by_step(folder)
         indexes = {int(match[1]): match[0] for name in folder.listing.files if (match := _INDEX_NAME.fullmatch(name))}
         named = {step: _named_files(folder / name) for step, name in indexes.items()}
-        # Without an index, only names that this run's own saves use are taken for parts of one.
-        shapes = {re.sub(r"\d+\.h5$", "", name) for names in named.values() for name in names or ()}
         # An index that was copied to `best.json` or the like needs the files that it names.
         copies = [name for name in folder.listing.files if members and _is_renamed_index(folder / name)]
         theirs = {name: _named_files(folder / name) or [] for name in copies}
         yield from (Save(folder.path / name, name, _files(folder, name, theirs[name])) for name in copies)
+        shapes = {_shape_of(name) for names in named.values() for name in names or ()}
+        taken = {name for names in theirs.values() for name in names}
         for step in sorted({*indexes, *members}):
             index, names = indexes.get(step, f"checkpoint_{step}.json"), named.get(step)
-            unfinished = None
-            if names is None:
-                names = [n for n in members.get(step, ()) if not shapes or re.sub(r"\d+\.h5$", "", n) in shapes]
-                names = [n for n in names if step in indexes or not any(n in each for each in theirs.values())]
-                if not any("states_" in name for name in names):  # Written first. Parameters alone are an export.
-                    continue
-                if not shapes and step not in indexes and not any(self.claims(folder / name) for name in names):
-                    continue
-                unfinished = f"{index}, which is written last, is {'not whole' if step in indexes else 'missing'}"
-            yield Save(folder.path / index, "checkpoint_N.json", _files(folder, index, names), step, None, unfinished)
+            if names is not None:
+                yield Save(folder.path / index, _SERIES, _files(folder, index, names), step)
+            elif parts := self._unindexed(folder, index, members.get(step, []), shapes, taken):
+                why = f"{index}, which is written last, is {'not whole' if step in indexes else 'missing'}"
+                yield Save(folder.path / index, _SERIES, _files(folder, index, parts), step, None, why)
 
-    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        reader = LogReader()
-        for name in folder.listing.files:
-            if name.endswith(_SERIES):
-                reader.add(folder, name, _monitor_log)
-        return reader.finish()
+    def _unindexed(self, folder: Probe, index: str, names: list[str], shapes: set[str], taken: set[str]) -> list[str]:
+        """The files of a save whose index is missing or cut short. Only names like this run's own are taken."""
+        has_index = index in folder.files
+        names = [
+            name for name in names if (not shapes or _shape_of(name) in shapes) and (has_index or name not in taken)
+        ]
+        if not any("states_" in name for name in names):  # Written first. Parameters alone are an export.
+            return []
+        return names if shapes or has_index or any(self.claims(folder / name) for name in names) else []
+
+
+def _members_by_step(folder: Probe) -> dict[int, list[str]]:
+    members: dict[int, list[str]] = {}
+    for match in filter(None, map(_MEMBER_NAME.fullmatch, folder.listing.files)):
+        members.setdefault(int(match[1]), []).append(match[0])
+    return members
+
+
+def _shape_of(name: str) -> str:
+    return re.sub(r"\d+\.h5$", "", name)
 
 
 def _files(folder: Probe, index: str, names: Iterable[str]) -> tuple[Path, ...]:
@@ -112,13 +118,6 @@ def _is_renamed_index(file: Probe) -> bool:
         return False
 
 
-def _monitor_log(path: Path) -> Log:
-    from ckpttool.containers.text.tables import read_series
-
-    metric = path.name.removesuffix(_SERIES)
-    return Log(path, "step", {step: {metric: value} for step, value in read_series(path)})
-
-
 def _members(probe: Probe) -> Mapping[str, Any]:
     from ckpttool.containers.zip import read_directory
 
@@ -129,9 +128,8 @@ def _members(probe: Probe) -> Mapping[str, Any]:
 
 
 def _is_index(probe: Probe) -> bool:
-    text = decode_text(probe.head).lstrip()
-    has_keys = any(f'"{key}"' in text for key in ("current_iter", "params_path", "states_path", "params_names"))
-    return text.startswith("{") and has_keys
+    """Every file that is in no known encoding is asked this, so it is not decoded. UTF-16 only adds zeros."""
+    return _INDEX_START.match(probe.head.replace(b"\0", b"")) is not None
 
 
 def _kind_of(document: Document) -> Role | None:
@@ -182,7 +180,8 @@ def _read_index(draft: Draft) -> None:
             else:
                 _add_states(draft, solver, document)
     if "params_path" not in index:
-        draft.notes.append("saved one file a solver: what no solver owns, such as batch-norm statistics, is in none")
+        text = "saved one file a solver: what no solver owns, such as batch-norm statistics, is in none"
+        draft.notes.append(Note("solver_files_only", text))
     if not any("model" in problem.roles for problem in draft.problems):
         _require_named_parameters(draft, index)
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.common.logs.evaluations import MEAN_REWARD
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.detect import HEAD_BYTES, ZIP_MAGIC, read_document
@@ -13,6 +17,7 @@ from ckpttool.containers.text.files import decode_text, parse_json
 from ckpttool.containers.zip import Member, read_directory, read_small
 from ckpttool.model.checkpoint import Checkpoint, PickleUse
 from ckpttool.model.errors import CheckpointError, DamagedError, corrupt
+from ckpttool.model.history import Goal, History
 from ckpttool.model.limits import require_memory
 from ckpttool.model.plain_values import number_in
 from ckpttool.storage.blobs import MemoryBlob
@@ -24,6 +29,7 @@ _PROGRESS = ("num_timesteps", "start_time")
 class StableBaselines(Adapter):
     name = "stable-baselines3"
     priority = -50
+    companions = ("replay_buffer", "vecnormalize")
 
     def claims(self, probe: Probe) -> bool:
         if probe.head.startswith(ZIP_MAGIC) and probe.document_or_none() is None:
@@ -56,9 +62,14 @@ class StableBaselines(Adapter):
             _read_settings(draft, members[_SETTINGS])
         return draft.finish()
 
+    def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        history = general_history(folder, checkpoints)
+        is_evaluated = any(MEAN_REWARD in log.metrics for log in history.logs)
+        return replace(history, goals=(Goal(MEAN_REWARD, "max"),)) if is_evaluated else history
+
 
 def _read_settings(draft: Draft, record: Member) -> None:
-    settings = parse_json(record.path, decode_text(read_small(record)))
+    settings = parse_json(record.path, decode_text(record.path, read_small(record)))
     if not isinstance(settings, dict):
         raise corrupt(record.path, f"its record {_SETTINGS} is not a JSON object")
     draft.step = number_in(settings.get("num_timesteps"))

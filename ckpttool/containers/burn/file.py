@@ -11,8 +11,9 @@ from ckpttool.containers.detect import HEAD_BYTES, diagnose
 from ckpttool.containers.document import Document, parsing
 from ckpttool.containers.text.files import decode_text, parse_json
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import CheckpointError, corrupt, not_a_checkpoint, truncated
+from ckpttool.model.errors import CheckpointError, UnreadableError, corrupt, not_a_checkpoint, truncated
 from ckpttool.model.limits import MAX_NESTING, over_limit, require_memory
+from ckpttool.model.notes import Note
 
 if TYPE_CHECKING:
     from ckpttool.containers.burn.tensors import Assembler
@@ -24,6 +25,7 @@ _MAGICS = {
     "json": re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"metadata"\s*:\s*\{\s*"float"\s*:\s*"[\w:]+"\s*,\s*"int"'),
     "bincode": re.compile(rb"[\x03-\x20][\w:]*f(16|32|64)[\x02-\x20][\w:]{2,32}(\xfb..|.)burn(_core)?::", re.DOTALL),
 }
+_MORE_OF_A_RECORD = re.compile(rb"[\x80-\xdf]")  # MessagePack's tags, but for small integers.
 _SHORTEST_RECORD = 32
 # What the json module needs for a value, by the sign that comes with it. A float is an object; a byte is not.
 _JSON_COSTS = {b",": 10, b".": 32, b"[": 80, b"{": 200, b'"': 40}
@@ -60,12 +62,23 @@ def _decoded(blob: Blob, encoding: str, max_memory: int) -> Document:
     if encoding == "mpk":
         from ckpttool.containers import messagepack
 
-        root = messagepack.read(blob, budget, assembler, ("bytes", "value"))
+        root, left = messagepack.read_first(blob, budget, assembler, ("bytes", "value"))
     else:
-        root = _read_json(blob, budget, assembler)
+        root, left = _read_json(blob, budget, assembler), 0
     if not assembler.metadata or not isinstance(root, dict) or "item" not in root:
         raise corrupt(path, "the record lacks its metadata or its item")
-    return Document(path, encoding, root["item"], assembler.metadata)
+    return Document(
+        path, encoding, root["item"], assembler.metadata, notes=(_after_the_record(blob, left),) if left else ()
+    )
+
+
+def _after_the_record(blob: Blob, size: int) -> Note:
+    """Burn reads one value and stops. But more of a record there means that a length in this one may be wrong."""
+    what = f"{size:,} bytes follow the record" if size > 1 else "one byte follows the record"
+    if _MORE_OF_A_RECORD.match(blob.read(blob.size - size, 1)):
+        detail = f"{what}, and they look like more of one"
+        raise UnreadableError(blob.path, "trailing_data", detail, "Load it with Burn and save it again")
+    return Note("trailing_data", f"{what}; Burn reads no further either")
 
 
 def _not_a_record(file: Blob) -> CheckpointError:
@@ -81,7 +94,7 @@ def _read_json(blob: Blob, budget: Budget, assembler: Assembler) -> Any:
     data = blob.read()
     needed = 2 * blob.size + sum(data.count(sign) * cost for sign, cost in _JSON_COSTS.items())
     require_memory(blob.path, "JSON", needed, budget.max_memory)
-    text = decode_text(data)
+    text = decode_text(blob.path, data)
     del data
     if not text[-HEAD_BYTES:].rstrip().endswith("}"):
         raise truncated(blob.path, "the JSON stops unfinished")

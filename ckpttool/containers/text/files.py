@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -25,15 +24,14 @@ def malformed(path: Path, detail: str, remedy: str) -> UnreadableError:
     return UnreadableError(path, "malformed_text", detail, remedy)
 
 
-def decode_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def decode_text(path: Path, data: bytes) -> str:
+    from ftfy import guess_bytes
+
+    try:
+        text, _ = guess_bytes(data)
+    except UnicodeDecodeError as error:
+        raise malformed(path, f"it is not whole text ({error.reason})", "Save it again as UTF-8") from error
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:
@@ -43,7 +41,7 @@ def read_text(path: Path) -> str:
     data = file.read()
     if (error := stand_in(file, data[:HEAD_BYTES])) is not None:
         raise error
-    return decode_text(data)
+    return decode_text(path, data)
 
 
 def strict_json(text: str) -> str:

@@ -6,7 +6,9 @@ import csv
 import io
 import json
 import re
+import sys
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,8 @@ _WRAPPED = re.compile(r"(?:tensor|np\.\w+)\(([^,()]+)(?:,.*)?\)")
 _REMARK = re.compile(r"^[ \t]*(#|//|```).*$", re.MULTILINE)
 _JSON_START = re.compile(r'\s*(\{|\[\s*[]{["\d])')
 _NOT_SPACE = re.compile(r"\S")
+_IDENTIFIER = re.compile(r"(?<![a-z])(id|hash|name|checkpoint)$", re.IGNORECASE)  # Its text may look like a number.
+_MOST_TITLE_ROWS = 50
 _EMPTY = {"", "na", "n/a", "#n/a", "none", "null", "-", "--"}
 
 
@@ -35,24 +39,29 @@ def read_records(path: Path) -> list[Record]:
     return _csv_records(path, text)
 
 
-def _json_records(path: Path, text: str) -> list[Record]:
-    values: list[Any] = []
+def _json_records(path: Path, text: str) -> Iterator[Record]:
+    values = _json_values(path, text)
+    first = list(islice(values, 2))
+    for row in _rows_of(first[0]) if len(first) == 1 else chain(first, values):
+        if not isinstance(row, dict):
+            remedy = 'Write rows such as {"step": 100, "val_loss": 0.5}'
+            raise malformed(path, "its JSON is not a list of rows", remedy)
+        yield row
+
+
+def _json_values(path: Path, text: str) -> Iterator[Any]:
     position, decoder = 0, json.JSONDecoder()
     while start := _NOT_SPACE.search(text, position):
         try:
             value, position = decoder.raw_decode(text, start.start())
         except (ValueError, RecursionError):
-            if not values:
+            if position == 0:
                 parse_json(path, text)
             if "\n" not in text[start.start() :]:  # A line that is still being written.
-                break
+                return
             line = text.count("\n", 0, start.start()) + 1
             raise malformed(path, f"line {line} is not JSON", "Mend or remove that line") from None
-        values.append(value)
-    rows = _rows_of(values[0]) if len(values) == 1 else values
-    if not all(isinstance(row, dict) for row in rows):
-        raise malformed(path, "its JSON is not a list of rows", 'Write rows such as {"step": 100, "val_loss": 0.5}')
-    return rows
+        yield value
 
 
 def _rows_of(value: Any) -> list[Any]:
@@ -62,11 +71,20 @@ def _rows_of(value: Any) -> list[Any]:
     lists = {key: each for key, each in value.items() if isinstance(each, list) and each}
     if tables := [each for each in lists.values() if isinstance(each[0], dict)]:
         return [row for table in tables for row in table]
-    if lists and len({len(each) for each in lists.values()}) == 1:
-        return [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
+    if lists:
+        return _rows_of_columns(lists) or [value]
     if value and all(_PLAIN.fullmatch(key) and isinstance(each, dict) for key, each in value.items()):
         return [{"step": float(key), **each} for key, each in value.items()]
     return [value]
+
+
+def _rows_of_columns(columns: dict[str, list[Any]]) -> list[Record]:
+    """Each is a list of values, or of pairs of a step and a value."""
+    if all(isinstance(point, list) and len(point) == 2 for points in columns.values() for point in points):
+        return [{"step": step, name: value} for name, points in columns.items() for step, value in points]
+    if len({len(each) for each in columns.values()}) > 1:
+        return []
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
 def _flat(record: Record, prefix: str = "") -> Record:
@@ -75,32 +93,41 @@ def _flat(record: Record, prefix: str = "") -> Record:
         if isinstance(value, dict) and prefix.count("/") < 3:
             flat |= _flat(value, prefix if key == "metrics" else f"{prefix}{key}/")
         elif type(value) in (int, float) or (isinstance(value, str) and _PLAIN.fullmatch(value.strip())):
-            flat[prefix + key.strip()] = float(str(value))
+            flat[sys.intern(prefix + key.strip())] = float(str(value))
         elif isinstance(value, str):
             flat[prefix + key.strip()] = value
     return flat
 
 
-def _csv_records(path: Path, text: str) -> list[Record]:
+def _csv_table(path: Path, text: str) -> list[tuple[int, list[str]]]:
+    """The line and cells of each row, from the column names on, under the delimiter that explains them best."""
     try:
-        tables = {delimiter: list(_split(text, delimiter)) for delimiter in _DELIMITERS if delimiter in text}
+        samples = {each: list(islice(_split(text, each), _MOST_TITLE_ROWS + 5)) for each in _DELIMITERS if each in text}
+        headers = {each: index for each, rows in samples.items() if (index := _header_index(rows)) is not None}
+        if not headers:
+            remedy = "Start the table with names, such as step,val_loss"
+            raise malformed(path, "no row of column names was found", remedy)
+        delimiter = max(headers, key=lambda each: _fit(samples[each][headers[each] :]))
+        return list(islice(_split(text, delimiter), headers[delimiter], None))
     except csv.Error as error:
         raise malformed(path, f"it is not a CSV table ({error})", "Save it as CSV") from error
-    headers = {delimiter: _header_index(rows) for delimiter, rows in tables.items()}
-    found = {delimiter: index for delimiter, index in headers.items() if index is not None}
-    if not found:
-        raise malformed(path, "no row of column names was found", "Start the table with names, such as step,val_loss")
-    delimiter = max(found, key=lambda each: _fit(tables[each][found[each] :]))
-    (_, header), *rows = tables[delimiter][found[delimiter] :]
+
+
+def _refuse_misshapen(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> None:
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise malformed(path, f"two columns are named {twice[0]}", "Rename one of them")
-    if rows and not text.endswith("\n") and len(rows[-1][1]) < len(header):  # A row that is still being written.
-        rows.pop()
-    rows = [(line, cells) for line, cells in rows if cells != header]  # timm repeats it on resuming.
     for line, cells in rows:
         if any(cells[len(header) :]):
             detail = f"line {line} has {len(cells)} cells under {len(header)} column names"
             raise malformed(path, detail, "Quote numbers with a decimal comma, or separate cells with semicolons")
+
+
+def _csv_records(path: Path, text: str) -> list[Record]:
+    (_, header), *rows = _csv_table(path, text)
+    if rows and not text.endswith("\n") and len(rows[-1][1]) < len(header):  # A row that is still being written.
+        rows.pop()
+    rows = [(line, cells) for line, cells in rows if cells != header]  # A resumed training may write it again.
+    _refuse_misshapen(path, header, rows)
     numbers = _Numbers(path, [cell for _, cells in rows for cell in cells])
     records = [
         {name: numbers.read(cell, line) for name, cell in zip(header, cells, strict=False) if name and _filled(cell)}
@@ -122,6 +149,7 @@ def _filled(cell: str) -> bool:
 def _refuse_mixed_columns(path: Path, lines: list[int], records: list[Record]) -> None:
     """A cell such as `0.5 dB` among numbers is a score that would otherwise be dropped without a word."""
     numeric = {name for record in records for name, value in record.items() if isinstance(value, float)}
+    numeric = {name for name in numeric if not _IDENTIFIER.search(name)}
     for line, record in zip(lines, records, strict=True):
         for name in numeric.intersection(record):
             if isinstance(value := record[name], str) and len(record) > 1 and any(map(str.isdigit, value)):
@@ -143,13 +171,14 @@ def _is_number(cell: str) -> bool:
 def _header_index(rows: list[tuple[int, list[str]]]) -> int | None:
     """The widest row of names before the numbers start. What is above it is a title."""
     best, widest = None, 1
-    for index, (_, cells) in enumerate(rows[:50]):
+    for index, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
         if any(map(_is_number, cells)) or next(filter(None, cells))[0].isdigit():
             if best is not None and len(cells) >= widest:
                 break
             continue
         width = sum(_filled(cell) and cell[0] not in "([" for cell in cells)  # A row of units has no names.
-        if width > widest or (width == widest and best is not None):
+        is_named = any(map(str.isdigit, cells[0]))  # A row such as `epoch_1.pt,#DIV/0!` is no better header.
+        if width > widest or (width == widest and best is not None and not is_named):
             best, widest = index, width
     return best
 

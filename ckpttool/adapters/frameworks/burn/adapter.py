@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History
+from ckpttool.model.notes import Note
 from ckpttool.model.tensor import Role
 
 # Each leading record, and those that are saved with it.
@@ -51,15 +53,19 @@ class _Epoch:
     def name(self, kind: str | None = None) -> str:
         return f"{kind or self.leader}-{self.number}{self.ending}"
 
-    def expected(self, folder: Probe, kinds: set[tuple[str, str]]) -> list[str]:
-        """The companions that it must have. A folder that has none at all holds weights alone, by someone's choice."""
+    def expected(self, folder: Probe, kinds: Counter[tuple[str, str]]) -> list[str]:
+        """The companions that it must have. A kind that no epoch has was removed by someone's choice."""
         companions = list(_COMPANIONS[self.leader])
-        used = [kind for kind in companions if (kind, self.ending) in kinds]
-        return companions if used and folder.name == _LEARNER_FOLDER else used
+        used = [kind for kind in companions if kinds[kind, self.ending]]
+        # Unless this is the learner's first save, and it stopped before the kinds that it writes last.
+        if used and folder.name == _LEARNER_FOLDER and kinds[self.leader, self.ending] < 2:
+            return companions[companions.index(used[0]) :]
+        return used
 
 
-def _kinds_in(folder: Probe) -> set[tuple[str, str]]:
-    return {(match["kind"], match["ending"]) for name in folder.listing.files if (match := _MEMBER.fullmatch(name))}
+def _kinds_in(folder: Probe) -> Counter[tuple[str, str]]:
+    matches = filter(None, map(_MEMBER.fullmatch, folder.listing.files))
+    return Counter((match["kind"], match["ending"]) for match in matches)
 
 
 class Burn(Adapter):
@@ -82,7 +88,8 @@ class Burn(Adapter):
         if epoch is not None and kind == epoch.leader:
             _add_companions(draft, contents, epoch)
         elif epoch is not None:
-            draft.notes.append(f"this is one part of a checkpoint; give {epoch.name()} to read all of it")
+            text = f"this is one part of a checkpoint; give {epoch.name()} to read all of it"
+            draft.notes.append(Note("one_part", text))
         in_learner_folder = epoch is not None and probe.parent.name == _LEARNER_FOLDER
         _add_context(
             draft, probe.parent.parent if in_learner_folder else probe.parent, epoch if in_learner_folder else None
@@ -177,11 +184,13 @@ def _add_context(draft: Draft, artifacts: Probe, epoch: _Epoch | None) -> None:
 
 def _add_notes(draft: Draft, document: Document) -> None:
     if document.encoding == "bincode":
-        draft.notes.append("a .bin record stores no names, so its tensors go by their ids, in the order of the fields")
+        text = "a .bin record stores no names, so its tensors go by their ids, in the order of the fields"
+        draft.notes.append(Note("no_tensor_names", text))
     if quantized := sum(not tensor.has_data for tensor in draft.tensors):
-        draft.notes.append(f"{quantized:,} of its tensors are quantized (QFloat), and their values are not read")
+        text = f"{quantized:,} of its tensors are quantized (QFloat), and their values are not read"
+        draft.notes.append(Note("values_not_read", text))
     if mismatch := _id_mismatch(draft):
-        draft.notes.append(mismatch)
+        draft.notes.append(Note("index_mismatch", mismatch))
 
 
 def _id_mismatch(checkpoint: Checkpoint | Draft) -> str | None:

@@ -57,10 +57,8 @@ def epoch_value(path: Path) -> float | None:
     text = read_text(path) if file_size(path) else ""
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
     matches = [_LINE.fullmatch(line) for _, line in lines]
-    if len(lines) > 1 and not text.endswith("\n"):  # The last line may still be being written.
-        first, last = matches[0], matches[-1]
-        if last is None or (first is not None and first["count"] and not last["count"]):
-            matches.pop()
+    if len(lines) > 1 and not text.endswith("\n") and _is_cut_short(matches[0], matches[-1]):
+        matches.pop()
     entries = [(float(match["value"]), (match["count"] or "1").lower()) for match in matches if match]
     if entries and entries[-1][1] == "final":  # The lines before it may be placeholders.
         return entries[-1][0]
@@ -68,6 +66,14 @@ def epoch_value(path: Path) -> float | None:
         number, line = lines[matches.index(None)]
         detail = f"line {number} has {line[:40]!r}, not a value and a count"
         raise malformed(path, detail, "Mend or remove that line")
-    counted = [(value, int(count)) for value, count in entries if count != "final"]
-    total = sum(count for _, count in counted)
-    return sum(value * count for value, count in counted) / total if total else None
+    return _weighted_mean([(value, int(count)) for value, count in entries if count != "final"])
+
+
+def _is_cut_short(first: re.Match[str] | None, last: re.Match[str] | None) -> bool:
+    """Whether the last line is still being written."""
+    return last is None or (first is not None and bool(first["count"]) and not last["count"])
+
+
+def _weighted_mean(batches: list[tuple[float, int]]) -> float | None:
+    total = sum(count for _, count in batches)
+    return sum(value * count for value, count in batches) / total if total else None

@@ -29,6 +29,7 @@ from ckpttool.containers.text.files import decode_text, parse_json, read_json_ob
 from ckpttool.model.checkpoint import Checkpoint, Finding, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError, corrupt, unsupported
 from ckpttool.model.history import History
+from ckpttool.model.notes import Note
 from ckpttool.model.tree import OrderedState
 
 _CONFIG, _METADATA, _WEIGHTS, _INDEX = "config.json", "metadata.json", "model.weights.h5", "model.weights.json"
@@ -38,6 +39,8 @@ _SAVE_AGAIN = "Wait if it is still being saved; otherwise save or copy the whole
 class Keras(Adapter):
     name = "keras"
     suffixes = (".keras", ".h5", ".hdf5")
+    markers = (_INDEX, _WEIGHTS)  # Without its weights, the folder of an unzipped model is no checkpoint.
+    own_files = ("assets/*",)
 
     def claims(self, probe: Probe) -> bool:
         if probe.is_folder:
@@ -114,9 +117,10 @@ def _read_hdf5(draft: Draft) -> None:
                 _keep(draft, key, parse_json(probe.path, text))
     if (shard := SHARD.fullmatch(probe.name)) and is_shard(probe.name, probe.parent):
         if index_name(shard) in probe.parent.files:
-            draft.notes.append(f"this is one shard; give {index_name(shard)} to read the whole model")
+            text = f"this is one shard; give {index_name(shard)} to read the whole model"
         else:
-            draft.notes.append(f"by its name this may be one shard of a model, whose {index_name(shard)} is missing")
+            text = f"by its name this may be one shard of a model, whose {index_name(shard)} is missing"
+        draft.notes.append(Note("one_shard", text))
 
 
 def _keep(draft: Draft, key: str, value: Any) -> None:
@@ -144,9 +148,9 @@ def _read_archive(draft: Draft) -> None:
     place_weights(draft, weights.tree)
     for name in filter(members.__contains__, (_CONFIG, _METADATA)):
         with draft.part("other"):
-            _keep(draft, name.removesuffix(".json"), parse_json(path, decode_text(read_small(members[name]))))
+            _keep(draft, name.removesuffix(".json"), parse_json(path, decode_text(path, read_small(members[name]))))
     if any(name.startswith("assets/") for name in members):
-        draft.notes.append("it also has assets, such as a vocabulary, which are not read")
+        draft.notes.append(Note("assets_not_read", "it also has assets, such as a vocabulary, which are not read"))
 
 
 def _read_folder(draft: Draft) -> None:

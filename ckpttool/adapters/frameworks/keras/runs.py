@@ -1,21 +1,21 @@
-"""The names that ModelCheckpoint gives its files, and CSVLogger's tables."""
+"""The names that ModelCheckpoint gives its files, and how its logs count."""
 
 from __future__ import annotations
 
-import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ckpttool.adapters.common.filenames import parse_name
-from ckpttool.adapters.common.logs import CHECKPOINT_FOLDERS, LogReader, disagree, table_logs
-from ckpttool.adapters.common.vocabulary import is_score_name, is_setting_name, words
+from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.common.logs.reader import renamed
+from ckpttool.adapters.common.vocabulary import words
+from ckpttool.adapters.frameworks.keras.weights import version_of
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers.text.files import decode_text
 from ckpttool.model.checkpoint import Checkpoint
-from ckpttool.model.history import History, Log
+from ckpttool.model.history import Axis, History, Log
+from ckpttool.model.tree import OrderedState
 
 ENDING = re.compile(r"(\.weights)?\.(keras|h5|hdf5)$|\.weights\.json$")
 SHARD = re.compile(r"(?P<base>.*)_(?P<number>\d{5})\.weights\.h5")
@@ -30,7 +30,8 @@ _COUNTS_SOMETHING_ELSE = {
     "size", "units", "dim", "member", "client", "task",
 }  # fmt: skip
 _MAX_EPOCH_DIGITS = 6
-_LOG_HEADER = re.compile(r"(^|\n)[\"' ]*epoch[\"' ]*[,;\t|]", re.IGNORECASE)
+_EPOCH_TAG = re.compile(r"((?P<split>train|validation)/)?epoch_(?P<metric>.+)")
+_NAMES_FROM_ONE = (2, 0, 9)  # Before this release, ModelCheckpoint numbered names from 0.
 
 
 class Numbering(NamedTuple):
@@ -96,63 +97,29 @@ def epoch_of(file: Probe) -> int | None:
 
 
 def read_history(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-    """CSVLogger's file has any name, so it is told by its header. It counts epochs from 0, and file names from 1."""
-    reader = LogReader()
-    for place in _log_places(folder):
-        with reader.noting_failure():
-            for name in place.listing.files:
-                with reader.noting_failure():
-                    if name.lower().endswith((".csv", ".tsv", ".log", ".txt")) and _is_log(place / name):
-                        reader.logs += table_logs(place.path / name, "epoch", offset=1)
-        if reader.logs:
-            break
-    if disagree(reader.logs):
-        names = ", ".join(log.path.name for log in reader.logs)
-        reader.notes.append(f"{names} give different scores for one epoch, so none is used; keep only this run's here")
-        reader.logs.clear()
-    reader.logs = [_without_other_trainings(log, checkpoints) for log in reader.logs]
-    return reader.finish()
+    """CSVLogger and TensorBoard count epochs from 0, and ModelCheckpoint's names from 1."""
+    history = general_history(folder, checkpoints)
+    return replace(history, logs=tuple(map(_as_keras_writes_it, history.logs)), offsets=_offsets(checkpoints))
 
 
-def _without_other_trainings(log: Log, checkpoints: Sequence[Checkpoint]) -> Log:
-    """A second `fit` logs the same epochs again. A row that lacks the score in a file's name is not that file's."""
-    named = [(each.epoch, _scores_in(each.path.name)) for each in checkpoints if each.epoch in log.rows]
-    uses = Counter(text for _, scores in named for text in scores)
-    foreign = set()
-    for epoch, scores in named if len(named) > 1 else ():
-        values = log.rows[epoch or 0].values()
-        may_be_settings = all(uses[text] > 1 for text in scores)
-        if not may_be_settings and not any(_rounds_to(value, text) for text in scores for value in values):
-            foreign.add(epoch)
-    return replace(log, rows={epoch: row for epoch, row in log.rows.items() if epoch not in foreign})
+def _as_keras_writes_it(log: Log) -> Log:
+    """`validation/epoch_loss` in an event file is CSVLogger's `val_loss`."""
+    if log.numbering != "unlabelled" or not any(map(_EPOCH_TAG.fullmatch, log.metrics)):
+        return log
+    is_validation = log.path.parent.name == "validation"
+
+    def name_of(tag: str) -> str | None:
+        match = _EPOCH_TAG.fullmatch(tag)
+        return match and ("val_" if is_validation else "") + match["metric"]
+
+    return replace(renamed(log, name_of), axis="epoch", numbering="unchecked")
 
 
-def _scores_in(name: str) -> set[str]:
-    """The decimals in a name, but for those right after a word such as `lr`."""
-    labelled = ((re.split(r"\d", name[: n.start()])[-1], n[0]) for n in _NUMBER.finditer(name) if n["score"])
-    return {text for label, text in labelled if not is_setting_name(label)}
-
-
-def _rounds_to(value: float, text: str) -> bool:
-    named = float(text)
-    if not (math.isfinite(named) and math.isfinite(value)):
-        return str(abs(named)) == str(abs(value))
-    digits, _, exponent = text.partition("e")
-    last_place = 10.0 ** min(int(exponent or 0) - len(digits.partition(".")[2]), 300)
-    return math.isclose(abs(value), abs(named), rel_tol=1e-6, abs_tol=last_place * 0.51)
-
-
-def _log_places(folder: Probe) -> Iterator[Probe]:
-    yield folder
-    if "logs" in folder.listing.folders:
-        yield folder / "logs"
-    if {*CHECKPOINT_FOLDERS, "models"} & set(words(folder.name)):
-        yield folder.parent
-        if "logs" in folder.parent.listing.folders:
-            yield folder.parent / "logs"
-
-
-def _is_log(file: Probe) -> bool:
-    head = decode_text(file.head)
-    has_epoch = _LOG_HEADER.search(head) or (file.name.lower().endswith(".csv") and "epoch" in words(head))
-    return bool(has_epoch) and is_score_name(head)
+def _offsets(checkpoints: Sequence[Checkpoint]) -> dict[Axis, int]:
+    """Nothing if the files leave it open. The counts and the scores in the names must then settle it."""
+    states = (each.state for each in checkpoints if isinstance(each.state, dict))
+    versions = {version_of(state["weights"]) for state in states if isinstance(state.get("weights"), OrderedState)}
+    if versions and all(version is not None and version < _NAMES_FROM_ONE for version in versions):
+        return {"epoch": 0}
+    is_modern = all(version is not None and version >= _NAMES_FROM_ONE for version in versions)
+    return {"epoch": 1} if is_modern and all(each.epoch != 0 for each in checkpoints) else {}

@@ -33,6 +33,15 @@ def _is_legacy(tree: OrderedState) -> bool:
     return any({"layer_names", "layer_names0"} & tree.attributes.get(root, {}).keys() for root in ("", "model_weights"))
 
 
+def version_of(tree: OrderedState) -> tuple[int, ...] | None:
+    """The release that wrote a file, or the first that could have. None for a legacy file that does not say."""
+    if not _is_legacy(tree):
+        return (2, 11)
+    texts = (tree.attributes.get(root, {}).get("keras_version") for root in ("", "model_weights"))
+    numbers = next((re.findall(r"\d{1,9}", text)[:3] for text in texts if isinstance(text, str)), None)
+    return tuple(map(int, numbers)) if numbers else None
+
+
 def place_weights(draft: Draft, tree: OrderedState) -> None:
     """Tensors are named by their paths in the file, which are all that Keras 3 goes by."""
     draft.state["weights"] = tree
@@ -102,7 +111,11 @@ def _legacy_roles(draft: Draft, tree: OrderedState) -> dict[str, Role]:
         detail = f"{len(absent):,} of the weights that it lists are not in it as numbers, such as {absent[0]}"
         error = DamagedError(draft.probe.path, "index_mismatch", detail, "Save the model again, as .keras")
         draft.problems.append(Problem(error, tuple({roles.pop(name): None for name in absent}), unreadable=False))
-    moments = [name for name, role in roles.items() if role == "optimizer"]
+    _learn_legacy_optimizer(draft, tree, [name for name, role in roles.items() if role == "optimizer"])
+    return roles
+
+
+def _learn_legacy_optimizer(draft: Draft, tree: OrderedState, moments: list[str]) -> None:
     counts = (_scalar(tree[name], "int") for name in moments if _LEGACY_STEP.fullmatch(name))
     draft.step = max((count for count in counts if count is not None), default=None)
     if moments:
@@ -111,4 +124,3 @@ def _legacy_roles(draft: Draft, tree: OrderedState) -> dict[str, Role]:
         )
         rates = (_scalar(tree[name], "float") for name in moments if name.endswith("/learning_rate"))
         draft.optimizers.append(OptimizerInfo("optimizer", kind, tuple(rate for rate in rates if rate is not None)))
-    return roles

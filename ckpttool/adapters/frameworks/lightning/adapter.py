@@ -10,12 +10,12 @@ from typing import Any
 
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
-from ckpttool.adapters.common.logs import read_logs
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Mode
+from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import number_in, to_plain
 from ckpttool.model.tree import children, key_text, lookup
 from ckpttool.storage.files import files_under
@@ -24,10 +24,12 @@ _COUNTERS = ("step", "epoch", "global_step")
 _CUT_AT_SLASH = re.compile(r"(.*[-_])?(epoch|step)=\d+([-_].*)?[-_][A-Za-z]\w*")
 _REST_OF_NAME = re.compile(r"(?!epoch=|step=)[\w/]+=.*\.ckpt")
 _NUMBER = re.compile(r"=(-?\d+(\.\d+)?|nan)(-v\d+)?")
+_ANY_NUMBER = re.compile(r"-v\d+|-?\d+(\.\d+)?")
 
 
 class Lightning(Adapter):
     name = "lightning"
+    suffixes = (".ckpt",)
 
     def claims(self, probe: Probe) -> bool:
         document = probe.document_or_none()
@@ -43,15 +45,16 @@ class Lightning(Adapter):
         draft.config = config if isinstance(config, dict) else None
         for _, callback in _checkpoint_callbacks(state):
             monitor, score = lookup(callback, "monitor"), number_in(lookup(callback, "current_score"))
-            # Other files, such as last.ckpt, carry the score of whichever file the callback saved before them.
-            ranked = [path for path, _ in children(lookup(callback, "best_k_models")) if isinstance(path, str)]
-            is_own = any(re.split(r"[/\\]", path)[-1] == probe.name for path in ranked)
-            if isinstance(monitor, str) and score is not None and is_own and monitor not in _COUNTERS:
+            if (
+                isinstance(monitor, str)
+                and score is not None
+                and _is_ranked(callback, probe.name)
+                and monitor not in _COUNTERS
+            ):
                 draft.metrics[monitor] = float(score)
         if "current_model_state" in state:
-            draft.notes.append(
-                "the model is the averaged weights; the trained ones are current_model_state, role other"
-            )
+            text = "the model is the averaged weights; the trained ones are current_model_state, role other"
+            draft.notes.append(Note("averaged_weights", text))
         return replace(draft.finish(), log_step=_batches_logged(state))
 
     def saves(self, folder: Probe) -> Iterable[Save]:
@@ -67,12 +70,9 @@ class Lightning(Adapter):
                         yield Save(file, series, (file,), facts.step, facts.epoch)
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-        # Rows are logged before the step counter moves on: those of global_step 12 say 11.
-        history = read_logs([folder, folder.parent], axis="step", offset=1)
-        if not history.logs and not history.notes:
-            from ckpttool.adapters.frameworks.lightning.logs import logs_elsewhere
+        from ckpttool.adapters.frameworks.lightning.logs import history_of
 
-            history = logs_elsewhere(folder, checkpoints)
+        history = history_of(folder, checkpoints)
         goals = []
         newest = [each for each in checkpoints if each.step == checkpoints[-1].step]
         for key, callback in (entry for each in reversed(newest) for entry in _checkpoint_callbacks(each.state)):
@@ -87,6 +87,21 @@ def _checkpoint_callbacks(state: Any) -> Iterator[tuple[str, Any]]:
     for key, callback in children(lookup(state, "callbacks")):
         if isinstance(callback, dict) and "best_model_path" in callback:
             yield key_text(key), callback
+
+
+def _is_ranked(callback: Any, name: str) -> bool:
+    """Whether this callback saved the file for its score. Others, such as last.ckpt, carry an earlier file's."""
+    if "best_k_models" in callback:
+        return any(
+            isinstance(path, str) and _base_name(path) == name for path, _ in children(callback["best_k_models"])
+        )
+    # Older releases keep only the best path. The rest of the top few are named by the same template.
+    best = callback["best_model_path"]
+    return isinstance(best, str) and _ANY_NUMBER.sub("", _base_name(best)) == _ANY_NUMBER.sub("", name)
+
+
+def _base_name(path: str) -> str:
+    return re.split(r"[/\\]", path)[-1]
 
 
 def _batches_logged(state: Any) -> int | float | None:

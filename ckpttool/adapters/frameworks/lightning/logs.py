@@ -1,24 +1,27 @@
-"""Finding the logs of Lightning checkpoints that a `dirpath` put away from their logger's `version_N` folder.
+"""Lightning's logs, also of checkpoints that a `dirpath` put away from their logger's `version_N` folder.
 
-Neither records where the other is, so a log is joined only where settings, scores and times leave no other choice.
+Neither records where the other is, so such a log is joined only where settings, scores and times leave no other choice.
 """
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckpttool.adapters.common.logs import CHECKPOINT_FOLDERS, disagree, read_logs
+from ckpttool.adapters.common.logs import general_history
+from ckpttool.adapters.common.logs.finding import logs_in
+from ckpttool.adapters.common.logs.folder_names import says_checkpoints
 from ckpttool.adapters.common.vocabulary import words
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text.settings import read_mapping
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import History, Log
+from ckpttool.model.notes import Note
 from ckpttool.storage.removal import stamp
 
 _VERSION = re.compile(r"version_\d+")
@@ -26,6 +29,7 @@ _OF_A_SECOND_TRAINING = re.compile(r"-v\d+\.ckpt$")
 _LOG_WORDS = {"log", "logs", "tb", "tensorboard"}
 _SETTINGS_FILE = "hparams.yaml"
 _SLACK_SECONDS = 600
+_OFFSET = 1  # Rows are logged before the step counter moves on: those of global_step 12 say 11.
 
 
 @dataclass(frozen=True)
@@ -37,25 +41,52 @@ class _Version:
     was_written_with_them: bool
 
 
-def logs_elsewhere(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+def history_of(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+    near = general_history(folder, checkpoints, skips=lambda name: _VERSION.fullmatch(name) is not None)
+    logs = tuple(replace(log, numbering="unchecked") if log.numbering == "unlabelled" else log for log in near.logs)
+    far = History() if any(log.standing == "likely" for log in logs) else _logs_elsewhere(folder, checkpoints)
+    return History((*far.logs, *logs), (), (*far.notes, *near.notes), far.spare, {"step": _OFFSET})
+
+
+def _logs_elsewhere(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
     versions = [found for place in _version_folders(folder) if (found := _weigh(place, checkpoints))]
-    possible = [each for each in versions if not each.is_ruled_out]
-    fitting = [each for each in possible if each.has_their_scores or each.was_written_with_them]
-    steps = set(map(_logged_step, checkpoints))
     is_reused = any(_OF_A_SECOND_TRAINING.search(each.path.name) for each in checkpoints)
-    # Several that agree are one training that was resumed.
-    for chosen in () if is_reused else (fitting, [each for each in fitting if each.has_their_scores]):
-        logs = tuple(log for each in chosen for log in each.logs)
-        if logs and not disagree(logs, steps):
-            return History(logs, notes=(f"scores are taken from {', '.join(str(each.path) for each in chosen)}",))
-    spare = tuple(log for each in (versions if is_reused else possible) for log in each.logs)
-    note = f"it is not plain which log is of {folder.path}; name it with --metrics-file: "
-    return History(notes=(note + ", ".join(str(log.path) for log in spare[-3:]),) if spare else (), spare=spare)
+    possible = [each for each in versions if is_reused or not each.is_ruled_out]
+    if not is_reused and (chosen := _choose(possible, set(map(_logged_step, checkpoints)))):
+        note = Note("log_source", f"scores are taken from {', '.join(str(each.path) for each in chosen)}")
+        return History(_logs_of(chosen), notes=(note,))
+    spare = _logs_of(possible)
+    listed = ", ".join(str(log.path) for log in spare[-3:])
+    note = Note("log_unowned", f"it is not plain which log is of {folder.path}; name it with --metrics-file: {listed}")
+    return History(notes=(note,) if spare else (), spare=spare)
+
+
+def _choose(versions: Sequence[_Version], steps: Container[float]) -> list[_Version]:
+    """Several that agree are one training that was resumed."""
+    fitting = [each for each in versions if each.has_their_scores or each.was_written_with_them]
+    choices = (fitting, [each for each in fitting if each.has_their_scores])
+    return next((chosen for chosen in choices if chosen and not _disagree(_logs_of(chosen), steps)), [])
+
+
+def _logs_of(versions: Sequence[_Version]) -> tuple[Log, ...]:
+    return tuple(log for each in versions for log in each.logs)
+
+
+def _disagree(logs: Sequence[Log], steps: Container[float]) -> bool:
+    seen: dict[tuple[float, str], str] = {}
+    rows = ((step, row) for log in logs for step, row in log.rows.items() if step in steps)
+    cells = ((step, name, f"{value:.5g}") for step, row in rows for name, value in row.items())
+    return any(seen.setdefault((step, name), value) != value for step, name, value in cells)
+
+
+def _aligned(log: Log) -> Log:
+    rows = {step + _OFFSET: row for step, row in log.rows.items()}
+    return replace(log, rows=rows, numbering="aligned", standing="certain", earlier={})
 
 
 def _version_folders(folder: Probe) -> Iterator[Probe]:
     """Such as `lightning_logs/version_0` and `logs/name/version_0`, in the folder or beside it."""
-    is_two_down = folder.parent.name.lower() in CHECKPOINT_FOLDERS
+    is_two_down = says_checkpoints(folder.parent.name)
     for home in (folder, folder.parent, *([folder.parent.parent] if is_two_down else [])):
         for top in _subfolders(home):
             for inner in _subfolders(top) if _LOG_WORDS.intersection(words(top.name)) else ():
@@ -77,7 +108,7 @@ def _weigh(version: Probe, checkpoints: Sequence[Checkpoint]) -> _Version | None
     """None if it has checkpoints of its own, or no row for any of these."""
     if any(each.name == "checkpoints" for each in _subfolders(version)):
         return None
-    logs = read_logs([version], axis="step", offset=1).logs
+    logs = tuple(_aligned(log) for log in logs_in(version).logs if log.axis == "step")
     rows = [(each, row) for each in checkpoints for log in logs if (row := log.rows.get(_logged_step(each)))]
     alike = [
         math.isclose(score, row[name], rel_tol=1e-5)
