@@ -53,6 +53,7 @@ def test_metrics_files_as_people_save_them(tmp_path, text, encoding):
         ("step;val_loss\n100;1,234\n", "line 2 has 1,234"),
         ("step,val_loss\n100,0,5\n", "line 2 has 3 cells"),
         ("step,val_loss\n100,0.5\n200,0.4 dB\n", "line 3"),
+        ("checkpoint,val_loss\nstep_100.pt,#DIV/0!\nstep_200.pt,0.4\n", "line 2"),
         ("time,val_loss\n100,0.5\n", "no step or epoch column"),
         ("100,0.5\n200,0.4\n", "no row of column names"),
     ],

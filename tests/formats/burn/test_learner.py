@@ -132,3 +132,26 @@ def test_a_policy_and_its_agent_are_one_checkpoint(tmp_path, cli):
     assert len(epochs(cli, tmp_path)[3]["files"]) == 2
     roles = [tensor.role for tensor in ckpttool.open(tmp_path / "policy-3.mpk").tensors]
     assert roles == ["model", "other", "optimizer", "optimizer"]
+
+
+@pytest.mark.parametrize("kind", ["optim", "scheduler"])
+def test_a_run_that_lost_one_kind_of_file_has_a_best(run, kind):
+    wanted = ckpttool.best(run).path
+    for file in run.glob(f"checkpoint/{kind}-*"):
+        file.unlink()
+    assert ckpttool.best(run).path == wanted
+
+
+@pytest.mark.parametrize("tail", [b"\n", b"\r\n", bytes(512)])
+def test_bytes_after_a_record_are_no_damage(run, tail):
+    file = run / "checkpoint/model-10.mpk"
+    file.write_bytes(file.read_bytes() + tail)
+    assert ckpttool.diff(file, FIXTURES / "burn/run/checkpoint/model-10.mpk").verdict == "identical"
+    assert [note.code for note in ckpttool.open(file).notes] == ["trailing_data"]
+
+
+def test_a_second_record_after_the_first_is_not_read_and_not_called_damage(run):
+    file = run / "checkpoint/model-10.mpk"
+    file.write_bytes(file.read_bytes() * 2)
+    with pytest.raises(ckpttool.UnreadableError, match="look like more"):
+        ckpttool.open(file)

@@ -189,11 +189,19 @@ def test_scores_come_from_the_log_row_of_the_epoch_before(cli, tmp_path):
 
 
 def test_logs_that_disagree_are_not_chosen_between(cli, tmp_path):
+    for epoch in (1, 2):
+        copy_of(WEIGHTS, tmp_path / f"epoch{epoch}.weights.h5")
+    (tmp_path / "training.log").write_text("epoch,val_loss\n0,0.5\n1,0.4\n")
+    (tmp_path / "other.csv").write_text("epoch,val_loss\n0,9.0\n1,9.5\n")
+    assert not any(row["metrics"] for row in rows_of(cli, tmp_path))
+    outcome = cli("ls", tmp_path)
+    assert "different scores" in outcome.out + outcome.err
+
+
+def test_the_scores_in_the_names_choose_between_logs(cli, tmp_path):
     run = copy_of(KERAS / "run", tmp_path / "run")
     (run / "other.csv").write_text("epoch,val_loss\n0,9.0\n")
-    assert not any(row["metrics"] for row in rows_of(cli, run))
-    outcome = cli("ls", run)
-    assert "different scores" in outcome.out + outcome.err
+    assert all(f"{row['metrics']['val_loss']:.2f}" in row["path"] for row in rows_of(cli, run))
 
 
 def weights_file(path, value, step=None, width=2):

@@ -103,3 +103,12 @@ def test_files_whose_names_have_no_count_are_ranked_and_never_pruned(tmp_path, t
     assert ckpttool.best(tmp_path).path.name == best
     assert ckpttool.latest(tmp_path).checkpoints[0].entry.step == 8
     assert not ckpttool.prune(tmp_path, Policy(keep=1)).delete
+
+
+def test_old_releases_keep_no_list_of_the_top_few(tmp_path):
+    for name, step, score in (("epoch=0-step=29", 30, 0.25), ("epoch=1-step=59", 60, 0.5), ("last", 90, 0.5)):
+        callback = {"monitor": "val_loss", "current_score": torch.tensor(score), "best_model_score": torch.tensor(0.25)}
+        callback["best_model_path"] = "runs/epoch=0-step=29.ckpt"
+        state = {"pytorch-lightning_version": "1.4.4", "global_step": step, "callbacks": {"ModelCheckpoint": callback}}
+        torch.save({**state, "state_dict": {"fc.weight": torch.ones(2, 2) * step}}, tmp_path / f"{name}.ckpt")
+    assert losses(tmp_path) == [0.25, 0.5, None]
