@@ -17,6 +17,7 @@ Keys = tuple[str, ...]
 _ROLE_WORDS: dict[str, Role] = {
     "opt": "optimizer", "optimizer": "optimizer", "optimiser": "optimizer", "ema": "ema", "rng": "rng", "rngs": "rng",
 }  # fmt: skip
+_NNX_LEAVES = ("value", "raw_value")  # The second is from early releases.
 _STATISTICS = "batch_stats"
 
 
@@ -71,7 +72,7 @@ class _Model:
         self._shared = _shared_length(self.owners)
         self.parts = tuple(filter(None, (".".join(owner[self._shared :]) for owner in self.owners)))
         names = self._under(arrays, set(roots)) if roots else _all_but_progress(arrays)
-        self._is_nnx = bool(names) and all(len(name) > 1 and name[-1] == "value" for name in names.values())
+        self._is_nnx = bool(names) and all(len(name) > 1 and name[-1] in _NNX_LEAVES for name in names.values())
         self._names = names
 
     def _under(self, arrays: dict[Keys, Tensor], roots: set[Keys]) -> dict[Keys, Keys]:
@@ -89,7 +90,7 @@ class _Model:
         return names
 
     def _text(self, name: Keys) -> str:
-        return ".".join(name[:-1] if self._is_nnx and name[-1] == "value" and len(name) > 1 else name)
+        return ".".join(name[:-1] if self._is_nnx and name[-1] in _NNX_LEAVES and len(name) > 1 else name)
 
     def name_of(self, keys: Keys) -> str | None:
         return self._text(self._names[keys]) if keys in self._names else None

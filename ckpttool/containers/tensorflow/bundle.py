@@ -22,6 +22,7 @@ from ckpttool.model.tensor import Source, Tensor
 from ckpttool.sources.dense import Contiguous, checked_sizes, little_endian
 from ckpttool.sources.sharded import Tile, Tiled, coverage_fault
 from ckpttool.storage.blobs import slice_of
+from ckpttool.storage.files import exists
 
 _STRING, _VARIANT = 7, 21
 _DTYPES = {
@@ -32,6 +33,7 @@ _DTYPES = {
     28: DType.FLOAT8_E5M2FNUZ,
 }  # fmt: skip
 _WHOLE_AXIS = -1
+_MAX_SHARDS = 99_999  # Their names have five digits.
 Extents = list[tuple[int, int]]  # A slice's start and length on each axis.
 
 
@@ -86,6 +88,8 @@ class Bundle:
         with parsing(self.index.path, "the header of the index"):
             header = last_fields(self._table.pop(b""))
             self._shard_count, self._big_endian = int(header.get(1, 0)), header.get(2) == 1
+            if self._shard_count > _MAX_SHARDS:
+                raise ValueError(f"it has {self._shard_count:,} data files")
             self.keys = [key.decode() for key in self._table if not key.startswith(b"\0")]
 
     def read(self, key: str, largest_text: int = 1 << 20) -> Any:
@@ -112,13 +116,20 @@ class Bundle:
         self.records[-1].verify()
         return message
 
+    def data_files(self) -> list[Path]:
+        """Those that exist. TensorFlow also writes ones that hold no entry."""
+        paths = (self.index.path.parent / self._data_name(number) for number in range(self._shard_count))
+        return [path for number, path in enumerate(paths) if number in self._shards or exists(path)]
+
+    def _data_name(self, number: int) -> str:
+        return f"{self.index.path.name.removesuffix('.index')}.data-{number:05}-of-{self._shard_count:05}"
+
     def _stored(self, entry: _Entry) -> Blob:
         number = entry.fields.get(3, 0)
         if number not in self._shards:
             if not number < self._shard_count:
                 raise ValueError(f"it lies in data file {number} of {self._shard_count}")
-            prefix = self.index.path.name.removesuffix(".index")
-            name = f"{prefix}.data-{number:05}-of-{self._shard_count:05}"
+            name = self._data_name(number)
             if (file := open_inside(self.index.path.parent, name)) is None:
                 raise missing_shard(self.index.path.parent / name, "this data file")
             self._shards[number] = file

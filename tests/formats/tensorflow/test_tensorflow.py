@@ -31,7 +31,7 @@ def test_weights_are_those_that_were_saved(cli, name, truth):
 
 
 def test_strings_are_values():
-    assert ckpttool.open(TENSORFLOW / "saved").state["values"] == {"labels": ["cat", "dög", ""]}
+    assert ckpttool.open(TENSORFLOW / "saved").state["strings"] == {"labels": ["cat", "dög", ""]}
 
 
 @pytest.mark.parametrize("name", ["ckpt-3", DATA])

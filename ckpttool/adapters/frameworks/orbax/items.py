@@ -69,6 +69,8 @@ def _read_items(draft: Draft, handlers: dict[str, Any]) -> dict[str, Any]:
     items = {final_name(name): folder / name for name in folder.listing.folders}
     trees, values, unread = {}, {}, []
     for name, item in items.items():
+        if handlers and name not in (*handlers, _METRICS) and COMMITTED not in item.files:
+            continue  # Someone else's folder.
         json_file = next((file for file in _JSON_FILES if file in item.files), None)
         if layout.is_tree(item) or layout.MANIFEST in item.files or _saves_a_tree(handlers.get(name)):
             trees[name] = _read_tree_item(draft, name, item)

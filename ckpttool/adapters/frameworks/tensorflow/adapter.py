@@ -16,7 +16,7 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.containers.document import parsing
 from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.errors import CheckpointError, truncated, unsupported
-from ckpttool.storage.files import files_under
+from ckpttool.storage.files import exists, files_under
 
 _INDEX = ".index"
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
@@ -131,14 +131,13 @@ def _read_prefix(given: Probe) -> Checkpoint:
 
     folder, prefix = given.parent, _MEMBER.sub(r"\g<prefix>", given.name)
     index = given if given.name == prefix + _INDEX else folder / (prefix + _INDEX)
-    own = [name for name in folder.listing.files if name.startswith(f"{prefix}.") and ".tempstate" not in name]
-    own = [name for name in own if (match := _MEMBER.fullmatch(name)) and match["prefix"] == prefix]
-    if index.name not in own:
+    if index is not given and not exists(index.path):
         raise missing_file(index.path, given.name)
-    draft = Draft(index, TensorFlow.name, files=[index.path, *(folder.path / name for name in own)])
+    draft, graph = Draft(index, TensorFlow.name, files=[index.path]), folder / f"{prefix}.meta"
     read_variables(draft, index, root_is_model=prefix == "variables")
-    if f"{prefix}.meta" in own:
-        _require_whole_message(draft, folder / f"{prefix}.meta")
+    if exists(graph.path):
+        draft.files.append(graph.path)
+        _require_whole_message(draft, graph)
     checkpoint = draft.finish()
     if checkpoint.step is not None or (step := _save(index.path, prefix).step) is None:
         return checkpoint

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ckpttool.adapters.common.vocabulary import words
 from ckpttool.containers.cursor import Budget
 from ckpttool.containers.tensorflow.bundle import last_fields, repeated
-from ckpttool.model.tensor import Role
+from ckpttool.model.tensor import ROLES, Role
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _SLOT = "/.OPTIMIZER_SLOT/"
@@ -50,10 +50,12 @@ def by_object_graph(graph: bytes, budget: Budget) -> dict[str, Place]:
             return "optimizer"
         if route[-1] == "ema" or (len(route) == 1 and "ema" in words(route[0])):
             return "ema"
+        if len(route) == 1 and "rng" in words(route[0]):
+            return "rng"
         return "other" if route[-1] == "keras_api" else None
 
     places: dict[str, Place] = {}
-    entrances: dict[Role, deque[tuple[Route, int]]] = {role: deque() for role in ("model", "ema", "optimizer", "other")}
+    entrances: dict[Role, deque[tuple[Route, int]]] = {role: deque() for role in ROLES}
     entrances["model"].append(((), 0))
     entered: set[int] = set()
     while role := next((role for role, queue in entrances.items() if queue), None):

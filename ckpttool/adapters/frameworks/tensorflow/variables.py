@@ -32,6 +32,7 @@ def read_variables(draft: Draft, index: Probe, *, root_is_model: bool) -> None:
     has_graph = OBJECT_GRAPH in bundle.keys
     places = _places(bundle, has_graph)
     values = _values(draft, bundle, places)
+    draft.files += bundle.data_files()
     arrays = [(_aside_if_counter(places[key], value, has_graph), value) for key, value in values.items()]
     arrays = [(place, value) for place, value in arrays if isinstance(value, Tensor)]
     routes = [place.route for place, _ in arrays if place.role == "model"]
@@ -46,7 +47,7 @@ def read_variables(draft: Draft, index: Probe, *, root_is_model: bool) -> None:
         draft.state.setdefault(tensor.role, {})[tensor.name] = draft.tensors[-1]
     for key, value in values.items():
         if not isinstance(value, Tensor):
-            draft.state.setdefault("values", {})["/".join(places[key].route)] = _as_text(value)
+            draft.state.setdefault("strings", {})["/".join(places[key].route)] = _as_text(value)
     _learn_progress(draft, arrays)
     notes = (Note("values_not_read", f"not read, being no numbers: {some(bundle.unread)}"),) if bundle.unread else ()
     draft.documents.append(Document(index.path, "tensorflow", None, checksummed=tuple(bundle.records), notes=notes))
