@@ -1,6 +1,6 @@
 """Inspect, compare, validate, convert and prune model checkpoints of any framework, without running their code.
 
-The names in `__all__` are the public API. Every module of the package is internal.
+The names in `__all__` are the public API, with those of `ckpttool.plugin`. Every other module is internal.
 """
 
 from __future__ import annotations

@@ -51,6 +51,8 @@ class Adapter(Protocol):
     pointers: tuple[Pointer, ...] = ()
     # What the names of a save's other files add to its leading file's, as "buffer" does in `agent_buffer_900.pkl`.
     companions: tuple[str, ...] = ()
+    # Its files are usually exports. Beside another framework's checkpoints, they are not listed and never pruned.
+    is_export: bool = False
     implied_suffix: str = ""  # An ending that users leave out when they name its checkpoints.
 
     def claims(self, probe: Probe) -> bool:

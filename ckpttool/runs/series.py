@@ -17,6 +17,7 @@ from ckpttool.adapters.common.filenames import (
     parse_name,
     with_numbers,
 )
+from ckpttool.adapters.registry import adapter_of, all_adapters
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.phrases import plural
 from ckpttool.model.run import Doubt, Entry, Naming
@@ -38,7 +39,7 @@ def sort_into_series(candidates: Sequence[Candidate], patterns: Sequence[Pattern
     for pattern in patterns:
         declared, rest = _declared(rest, pattern)
         vouched += declared
-    rest = _without_unlikely_layouts(rest)
+    rest, exports = _without_exports(_without_unlikely_layouts(rest), vouched)
     vouched += [_laid_out(each) for each in rest if each.save is not None]
     rest = [each for each in rest if each.save is None]
     versioned = {naming.before_versioning(each.name) for each in rest}
@@ -48,7 +49,7 @@ def sort_into_series(candidates: Sequence[Candidate], patterns: Sequence[Pattern
     members = [*vouched, *(each for each in named if _belongs(each, readable))]
     listed = {each.entry.path for each in members}
     strangers = [each for each in rest if each.entry.path not in listed]
-    return Sorted(members, [*_unordered(members, run), *_not_checkpoints(strangers, run)])
+    return Sorted(members, [*_unordered(members, run), *_not_checkpoints(strangers, run), *_exported(exports, run)])
 
 
 def _placed(candidate: Candidate, named: Naming, **fields: object) -> Candidate:
@@ -89,6 +90,20 @@ def _declared(candidates: Sequence[Candidate], pattern: Pattern) -> tuple[list[C
             )
         )
     return declared, rest
+
+
+def _without_exports(
+    candidates: Sequence[Candidate], declared: Sequence[Candidate]
+) -> tuple[list[Candidate], list[Candidate]]:
+    """The others, and the exports that lie beside real checkpoints."""
+    suffixes = tuple(suffix for adapter in all_adapters() if adapter.is_export for suffix in adapter.suffixes)
+
+    def is_export(each: Candidate) -> bool:
+        return adapter_of(each.summary).is_export if each.summary else each.name.endswith(suffixes)
+
+    if not any(each.entry.contents.is_model and not is_export(each) for each in (*candidates, *declared)):
+        return list(candidates), []
+    return [each for each in candidates if not is_export(each)], [each for each in candidates if is_export(each)]
 
 
 def _without_unlikely_layouts(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -211,6 +226,12 @@ def _not_checkpoints(strangers: Sequence[Candidate], run: Path) -> Iterator[Doub
         elif count > 1 and first.summary is None and naming.names_another_format(first.name):
             reason = f"the {plural(count, 'file')} cannot be read, and are not listed: {first.entry.why}"
             yield replace(_doubt(group, run, "unknown_format", reason), pattern="")
+
+
+def _exported(exports: Sequence[Candidate], run: Path) -> Iterator[Doubt]:
+    for group in alike_names(exports):
+        if len(group.members) > 1:
+            yield _doubt(group, run, "exports", "beside checkpoints of another format, they are taken for exports")
 
 
 def _doubt(group: Alike, run: Path, cause: str, reason: str) -> Doubt:

@@ -21,7 +21,7 @@ from ckpttool.runs.scores import score_run
 from ckpttool.runs.walk import Folder, Walk
 
 # These are plainly no series, so only `prune`, which must account for all that it leaves, mentions them.
-_QUIET_DOUBTS = ("labelled", "no_model")
+_QUIET_DOUBTS = ("labelled", "no_model", "exports")
 _DOUBTS_NOTED = 3
 
 

@@ -130,7 +130,11 @@ def _changed_fields(a: Checkpoint, b: Checkpoint, sides: Sequence[Side], selecti
     if everything and not with_state:
         text = "the layouts differ, so of the state besides tensors only step, metrics and config are compared"
         notes.append(Note("layouts_differ", text))
-    elif not everything and not is_lone_tensor(a) and {"optimizer", "scheduler", "rng", "other"}.intersection(selection.roles(())):
+    elif (
+        not everything
+        and not is_lone_tensor(a)
+        and {"optimizer", "scheduler", "rng", "other"}.intersection(selection.roles(()))
+    ):
         text = "only tensors are compared; --include all compares learning rates and the other values too"
         notes.append(Note("only_tensors", text))
     return _Fields(list(fields), [field for field in fields if everything and is_saved(field, a, b)], saw_all, notes)
