@@ -160,6 +160,17 @@ def test_a_square_conv1d_is_transposed_whatever_flag_peft_saved_last(tmp_path, c
     assert_has(values(ckpttool.convert(adapter, tmp_path / "a.pt", base=base).path), truth("lora", "gpt2_conv1d"), 1e-5)
 
 
+def test_a_multimodal_base_keeps_the_names_of_its_files(tmp_path, copied):
+    adapter, base = copied()
+    edit_tensors(base / "model.safetensors", lambda t: t.update({f"language_model.{n}": t.pop(n) for n in list(t)}))
+    live = ".model.layers.", ".model.language_model.layers."
+    edit_tensors(
+        adapter / "adapter_model.safetensors", lambda t: t.update({n.replace(*live): t.pop(n) for n in list(t)})
+    )
+    wanted = {f"language_model.{name}": each for name, each in truth("lora", "plain").items()}
+    assert_has(values(ckpttool.convert(adapter, tmp_path / "a.pt", base=base).path), wanted, 1e-5)
+
+
 def test_the_base_is_never_written_over(tmp_path, cli, copied):
     adapter, base = copied()
     refused = cli("convert", adapter, base, "--to", "hf", "--base", base, "--force", "--json")

@@ -91,16 +91,17 @@ def test_a_conv1d_layer_is_turned_back(tmp_path, monkeypatch):
     assert_has(values(path), {"h.0.attn.c_proj.weight": codes.T})
 
 
-def test_stacked_experts_in_short_blocks_with_exponents_for_scales(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "scale"), [("e.weight", "e.scale"), ("e.up_proj", "e.up_proj_scale_inv")])
+def test_stacked_experts_in_short_blocks_with_exponents_for_scales(name, scale, tmp_path, monkeypatch):
     import torch
     from safetensors.torch import save_file as save_torch
 
     use_tiny_tiles(monkeypatch)
     path = folder(tmp_path / "a", {}, quant_method="fp8", weight_block_size=[4, 8])
     codes, exponents = torch.randn(3, 10, 20).to(torch.float8_e4m3fn), torch.randint(120, 130, (3, 3, 3))
-    save_torch({"e.weight": codes, "e.scale": exponents.to(torch.uint8)}, path / "model.safetensors")
+    save_torch({name: codes, scale: exponents.to(torch.uint8)}, path / "model.safetensors")
     scales = (2.0 ** (exponents - 127)).repeat_interleave(4, 1).repeat_interleave(8, 2)[:, :10, :20]
-    assert_has(values(path), {"e.weight": (codes.float() * scales).numpy()})
+    assert_has(values(path), {name: (codes.float() * scales).numpy()})
 
 
 @pytest.mark.parametrize(
@@ -153,5 +154,5 @@ def test_a_norm_with_a_scale_and_a_script_s_own_setting_are_no_quantization(tmp_
     import torch
 
     model = {"norm.scale": torch.ones(2), "norm.weight": torch.ones(2, 2), "fc.weight_scale": torch.ones(1)}
-    torch.save({"model": model, "config": {"quantization": {"enabled": False}}}, tmp_path / "a.pt")
+    torch.save({"model": model, "config": {"quantization": {"bits": 8}}}, tmp_path / "a.pt")
     assert not ckpttool.open(tmp_path / "a.pt").quantization

@@ -60,12 +60,14 @@ class Merger:
         self.twins: dict[Hashable, list[str]] = {}
         for name, tensor in self.base.items():
             self.twins.setdefault(tensor.memory or name, []).append(name)
+        bare = Counter(map(_unnested, self.base))
+        self.moved = {_unnested(name): name for name in self.base if bare[_unnested(name)] == 1}
         self.embedding = next(filter(_EMBEDDING.fullmatch, self.base), None)
         stated = (config.get("text_config") or {}).get("tie_word_embeddings", True)
         self.ties_head = self.embedding is not None and bool(config.get("tie_word_embeddings", stated))
 
     def run(self) -> Merged:
-        saved = {self.prefix + name: tensor for name, tensor in self.adapter.saved.items()}
+        saved = {self._in_base(name): tensor for name, tensor in self.adapter.saved.items()}
         self._untie(saved)
         # The embedding last, so that it is the one which counts where a tied head was saved with it.
         for name in sorted(saved, key=lambda name: name == self.embedding):
@@ -74,6 +76,12 @@ class Merger:
         for update in sorted(self.adapter.updates, key=lambda update: not update.is_embedding):
             self._apply(update)
         return self.result
+
+    def _in_base(self, name: str) -> str:
+        """What the base's files call a tensor of the live model. One that they lack keeps its name."""
+        if self.prefix + name in self.base:
+            return self.prefix + name
+        return self.moved.get(_unnested(name), name)
 
     def _misfit(self, cause: str, detail: str) -> RefusedError:
         named = self.adapter.config.get("base_model_name_or_path")
@@ -114,7 +122,7 @@ class Merger:
 
     def _is_alone(self, head: str, saved: Mapping[str, Tensor]) -> bool:
         """peft also saves a tied pair that it did not train, and the layer beneath a LoRA."""
-        is_target = any(f"{self.prefix}{update.module}.weight" == head for update in self.adapter.updates)
+        is_target = any(self._in_base(f"{update.module}.weight") == head for update in self.adapter.updates)
         return self.embedding not in saved and not is_target
 
     def _set(self, names: Sequence[str], tensor: Tensor) -> None:
@@ -155,7 +163,7 @@ class Merger:
             self.result.vocabulary = tensors[self.embedding].shape[0]
 
     def _apply(self, update: Update) -> None:
-        name = f"{self.prefix}{update.module}.weight"
+        name = self._in_base(f"{update.module}.weight")
         names = self._names_of(name)
         if not names:
             raise self._misfit("key_mismatch", f"it changes {name}, which is not there")
@@ -171,7 +179,7 @@ class Merger:
         self._set(names, Updated(weight.shape, weight, down, up, scale, transposed, magnitudes).as_tensor())
         self.result.updated += 1
         if "B.bias" in update.parts:
-            self._shift_bias(f"{self.prefix}{update.module}.bias", update.parts["B.bias"], scale)
+            self._shift_bias(self._in_base(f"{update.module}.bias"), update.parts["B.bias"], scale)
         if self.ties_head and not self.result.untied and self.embedding in names and self._has_head():
             text = (
                 f"{self.embedding} is tied to the head, so an update to either is merged into both, as peft does:"
@@ -231,6 +239,11 @@ def _is_head(name: str) -> bool:
     return bool(_HEAD.fullmatch(name))
 
 
+def _unnested(name: str) -> str:
+    """A multimodal model is loaded as `model.language_model.layers`, and saved as `language_model.model.layers`."""
+    return ".".join(part for part in name.split(".") if part not in ("model", "language_model"))
+
+
 def _modern(name: str) -> str:
     """transformers renames these as it loads them."""
     return next((name.removesuffix(old) + new for old, new in _OLD_NORM_NAMES.items() if name.endswith(old)), name)
@@ -242,7 +255,8 @@ def _prefixes(targets: Sequence[str], base: Mapping[str, Tensor]) -> tuple[str, 
     if all(name in base for name in targets):
         return "", ""
     outer = targets[0].partition(".")[0] + "."
-    if all(name.startswith(outer) and name.removeprefix(outer) in base for name in targets):
+    is_bare = not any(f".{outer}" in f".{name}" for name in base)
+    if is_bare and all(name.startswith(outer) and name.removeprefix(outer) in base for name in targets):
         return outer, ""
     starts = {name.partition(".")[0] + "." for name in base}
     fitting = [start for start in starts if all(start + name in base for name in targets)]

@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 from ckpttool.adapters.common.conv1d import is_conv1d
 from ckpttool.adapters.common.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, mxfp4
-from ckpttool.adapters.common.quantized.module import Module, unknown_scheme
+from ckpttool.adapters.common.quantized.module import CODE_TYPES, Module, unknown_scheme
 from ckpttool.adapters.common.quantized.settings import method_of, model_config, settings_of
 from ckpttool.containers.document import parsing
 from ckpttool.model.checkpoint import Checkpoint
-from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
-from ckpttool.model.numbers import FLOAT8_FORMATS
 from ckpttool.model.quantization import Quantization, QuantizedWeight
 from ckpttool.model.tensor import Tensor
 from ckpttool.sources.decoded import Decoded
@@ -43,11 +41,14 @@ _SCHEMES = {
 }
 _SELF_DESCRIBING = ("bitsandbytes", "mxfp4", "fp8")
 _MODULE = re.compile(r"(.*\.|)weight\.(?:absmax|quant_state\.\w+)|(.*_)(?:blocks|scales)|(.*\.|)[^.]*", re.DOTALL)
-_ACTIVATION_SCALE = re.compile(
-    r"(.*\.)?((input|output|activation|[qkv]|kv)_(global_scale|scale|scale_ub|zero_point)|scale_input)"
-)
+_FUSED = re.compile(r"(.*\.|)([^.]+)_scale(?:_inv)?", re.DOTALL)
+_ACTIVATION_PARTS = (
+    "input_scale", "input_global_scale", "input_scale_ub", "input_zero_point", "output_scale", "output_zero_point",
+    "activation_scale", "scale_input",
+)  # fmt: skip
+_CACHE_SCALE = re.compile(r".*\.(q|k|v|kv)_(scale|zero_point)", re.DOTALL)  # Of an attention layer.
 _CODE_NAMES = ("qweight", "weight_packed")
-_CODE_TYPES = (*FLOAT8_FORMATS, DType.INT8, DType.UINT8, DType.UINT32, DType.INT32)
+_MODEL_KEYS = {"model_type", "_class_name"}
 _SCALE_NAMES = ("scales", "weight_scale", "weight_scale_inv")
 
 
@@ -57,10 +58,11 @@ def group_weights(checkpoint: Checkpoint) -> Quantization:
     except DamagedError as error:
         return Quantization(errors=(error,))
     method = method_of(settings)
-    if settings and method not in _SCHEMES:
-        return Quantization(
-            errors=(unknown_scheme(checkpoint.path, method or "a method that the config does not name"),)
-        )
+    if method is None:  # Such as a script's own settings for training with fake quantization.
+        settings = {}
+    elif method not in _SCHEMES:
+        return Quantization(errors=(unknown_scheme(checkpoint.path, method),))
+    extras: list[Tensor] = []
     weights: list[QuantizedWeight] = []
     errors: dict[str, CheckpointError] = {}
     sources: dict[Hashable, Decoded] = {}
@@ -68,18 +70,18 @@ def group_weights(checkpoint: Checkpoint) -> Quantization:
         try:
             if weight := _weight_of(module, method, config, sources):
                 weights.append(weight)
+                extras += map(module.peek, filter(module.has, _ACTIVATION_PARTS))
         except CheckpointError as error:
             if not isinstance(error, DamagedError) and error.cause != "unknown_quantization":
                 raise  # Such as a store that does not answer.
             errors.setdefault(error.detail, error)
-    is_whole_model = checkpoint.path not in checkpoint.files or bool(checkpoint.config)
-    stored = (tensor for tensor in checkpoint.tensors if tensor.role in ("model", "ema"))
-    return Quantization(
-        tuple(weights),
-        tuple(tensor for tensor in stored if weights and _ACTIVATION_SCALE.fullmatch(tensor.name)),
-        tuple(errors.values()),
-        method if is_whole_model and _promises_codes(settings) else None,
-    )
+    extras += _cache_scales(checkpoint) if weights and method else ()
+    is_declared = checkpoint.config and checkpoint.config.keys() & _MODEL_KEYS and _promises_codes(settings)
+    return Quantization(tuple(weights), tuple(extras), tuple(errors.values()), method if is_declared else None)
+
+
+def _cache_scales(checkpoint: Checkpoint) -> list[Tensor]:
+    return [t for t in checkpoint.tensors if t.role == "model" and t.numel == 1 and _CACHE_SCALE.fullmatch(t.name)]
 
 
 def _promises_codes(settings: Mapping[str, object]) -> bool:
@@ -94,6 +96,10 @@ def _modules(checkpoint: Checkpoint, settings: Mapping[str, object]) -> Iterator
         matches = (match for name in tensors if (match := _MODULE.fullmatch(name)))
         for prefix in dict.fromkeys(match[match.lastindex or 0] for match in matches):
             yield Module(checkpoint.path, prefix, tensors, settings)
+        fused = (match.groups() for name in tensors if (match := _FUSED.fullmatch(name)))
+        for prefix, leaf in dict.fromkeys(fused):
+            if leaf != "weight" and prefix + leaf in tensors and tensors[prefix + leaf].dtype in CODE_TYPES:
+                yield Module(checkpoint.path, prefix, tensors, settings, leaf)
 
 
 def _weight_of(
@@ -116,7 +122,7 @@ def _weight_of(
         source = Turned(source.shape[::-1], source.as_tensor(), label=source.label)
     source = sources.setdefault((source.label, *(part.memory for part in module.taken)), source)
     codes = module.taken[0]
-    name = module.name if module.prefix.endswith("_") else f"{module.prefix}weight"
+    name = module.weight_name
     return QuantizedWeight(
         source.as_tensor().placed(codes.role, name, _place(codes, module.prefix, name)),
         tuple(module.taken),
@@ -135,7 +141,7 @@ def _place(codes: Tensor, prefix: str, name: str) -> tuple[object, ...]:
 def _require_no_codes(module: Module, method: str | None) -> None:
     """Codes with scales that no scheme claims must not pass for weights."""
     codes = [part for part in _CODE_NAMES if module.has(part)]
-    codes += ["weight"] * (module.has("weight") and module.peek("weight").dtype in _CODE_TYPES)
+    codes += ["weight"] * (module.has("weight") and module.peek("weight").dtype in CODE_TYPES)
     if not codes or not any(map(module.has, _SCALE_NAMES)):
         return
     if method:

@@ -10,8 +10,10 @@ from typing import Any
 
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import DamagedError, UnreadableError
+from ckpttool.model.numbers import FLOAT8_FORMATS
 from ckpttool.model.tensor import Tensor
 
+CODE_TYPES = frozenset({*FLOAT8_FORMATS, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.UINT32})
 _REMEDY = "Copy the weights and their config again, from one export"
 
 
@@ -21,6 +23,7 @@ class Module:
     prefix: str  # What the names of its tensors begin with, such as "model.layers.0.mlp.up_proj.".
     tensors: Mapping[str, Tensor]  # All of the model's, by name.
     settings: Mapping[str, Any]
+    leaf: str = "weight"  # A layer of fused experts calls it otherwise, as in `up_proj` and `up_proj_scale_inv`.
     taken: list[Tensor] = field(default_factory=list)  # A scheme takes the codes first.
     scales: list[Tensor] = field(default_factory=list)
 
@@ -28,13 +31,22 @@ class Module:
     def name(self) -> str:
         return self.prefix[:-1]
 
+    @property
+    def weight_name(self) -> str:
+        return self.name if self.prefix.endswith("_") else self.prefix + self.leaf
+
+    def name_of(self, part: str) -> str:
+        if self.leaf == "weight":
+            return self.prefix + part
+        return f"{self.prefix}{self.leaf}{part.removeprefix('weight') if part.startswith('weight') else f'_{part}'}"
+
     def has(self, part: str) -> bool:
-        return self.prefix + part in self.tensors
+        return self.name_of(part) in self.tensors
 
     def peek(self, part: str) -> Tensor:
         if not self.has(part):
-            raise self.misfit(f"{self.prefix}{part} is missing, and the quantized weight needs it", "missing_part")
-        return self.tensors[self.prefix + part]
+            raise self.misfit(f"{self.name_of(part)} is missing, and the quantized weight needs it", "missing_part")
+        return self.tensors[self.name_of(part)]
 
     def take(self, part: str, *dtypes: DType, shape: tuple[int, ...] | None = None) -> Tensor:
         tensor = self.peek(part)

@@ -63,7 +63,7 @@ class Gguf(Adapter):
                 sets.setdefault((match[1], match[3], match[4]), []).append(name)
         for (stem, count, ending), names in sets.items():
             first, named = f"{stem}-00001-of-{count}{ending}", parse_name(stem + ending)
-            series = first if named.step is None and named.epoch is None else re.sub(r"\d+", "N", stem) + ending
+            series = _series(stem, (named.step, named.epoch)) + ending
             unfinished = f"it has {len(names)} of its {int(count)} parts" if len(names) < int(count) else None
             files = tuple(folder.path / name for name in names)
             yield Save(folder.path / first, series, files, named.step, named.epoch, unfinished)
@@ -75,6 +75,11 @@ class Gguf(Adapter):
         from ckpttool.adapters.frameworks.gguf.hf_names import translation
 
         return translation(checkpoint)
+
+
+def _series(stem: str, counters: tuple[float | None, ...]) -> str:
+    """Only the counters vary in a series: the 4 of Q4_K_M makes another."""
+    return re.sub(r"\d+", lambda match: "N" if int(match[0]) in counters else match[0], stem)
 
 
 def _whole_name(name: str) -> str:
