@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ckpttool.cli.lora_options import lora_options
 from ckpttool.cli.options import common_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.model.errors import CheckpointError, RefusedError
@@ -34,6 +35,7 @@ _MODEL_HELP = "The weights load strictly into the model that this function build
 @click.option("--all", "everything", is_flag=True, help="List every check, and every tensor at fault.")
 @click.option("--junit", metavar="FILE", help="Also write the results as JUnit XML.")
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a CI summary or a pull request.")
+@lora_options
 @selection_options
 @common_options
 def command(
@@ -47,6 +49,7 @@ def command(
       ckpttool validate my-model/
       ckpttool validate run/ --quick --junit checkpoints.xml
       ckpttool validate run@latest --resumable --config train.yaml
+      ckpttool validate adapter/ --base base-model/
       ckpttool validate model.pt --model models.gpt:build
     """
     output.require_no_json(markdown)

@@ -23,6 +23,7 @@ from ckpttool.ops.convert.quantized import dequantized_if_asked
 from ckpttool.ops.listing import find_runs
 from ckpttool.ops.logical import require_decoded
 from ckpttool.ops.opening import load_checkpoint
+from ckpttool.ops.soundness import require_sound_weights
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.storage.outages import stops_at_outage
 from ckpttool.writers.bundle import DEFAULT_PACKAGING, Packaging, Target
@@ -67,11 +68,13 @@ def average(
     notes = [] if dry_run else convert_paths.recover_around(path)
     stored = [each if isinstance(each, Checkpoint) else load_checkpoint(each, resources) for each in chosen]
     checkpoints = [_plain(selection.view_of(each), transform, packaging) for each in stored]
-    newest = _newest(checkpoints) if last is None and best is None else checkpoints[-1]
     models = [_weights_of(checkpoint, selection, renaming, transform) for checkpoint in checkpoints]
-    reference = models[next(index for index, each in enumerate(checkpoints) if each is newest)]
+    latest = _oldest_first(checkpoints)[-1] if last is None and best is None else -1
+    newest, reference = checkpoints[latest], models[latest]
     for checkpoint, model in zip(checkpoints, models, strict=True):
         _require_alike(checkpoint, model, newest, reference)
+    if not dry_run:
+        _require_sound(checkpoints, models, shares, resources)
     means = {
         (tensor.where, tensor.source): mean_of([model[key] for model in models], shares, tensor)
         for key, tensor in reference.items()
@@ -122,10 +125,18 @@ def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
     return [float(weight) for weight in weights]
 
 
-def _newest(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
-    """By the counters that all of them have; failing that, and among equals, the last one given."""
+def _oldest_first(checkpoints: Sequence[Checkpoint]) -> list[int]:
+    """Their places, by the counters that all of them have; failing that, and among equals, as they were given."""
     counters = [name for name in ("step", "epoch") if all(getattr(each, name) is not None for each in checkpoints)]
-    return max(reversed(checkpoints), key=lambda each: [getattr(each, name) for name in counters])
+    return sorted(range(len(checkpoints)), key=lambda index: [getattr(checkpoints[index], name) for name in counters])
+
+
+def _require_sound(
+    checkpoints: Sequence[Checkpoint], models: Sequence[_Weights], shares: Sequence[float], resources: Resources
+) -> None:
+    """One NaN would spread to the mean. A checkpoint with a weight of zero is not in it."""
+    used = [index for index in _oldest_first(checkpoints) if shares[index]]
+    require_sound_weights([checkpoints[i] for i in used], [list(models[i].values()) for i in used], resources)
 
 
 def _plain(checkpoint: Checkpoint, transform: Transform, packaging: Packaging) -> Checkpoint:

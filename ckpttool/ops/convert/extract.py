@@ -17,6 +17,7 @@ from ckpttool.ops.convert import paths as convert_paths
 from ckpttool.ops.convert.operation import Conversion, convert
 from ckpttool.ops.latest_best import Pick, Picks
 from ckpttool.ops.opening import load_checkpoint
+from ckpttool.ops.soundness import require_sound_save
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.storage.outages import stops_at_outage
 from ckpttool.writers.bundle import TARGETS, Target
@@ -84,6 +85,8 @@ def extract(
         return replace(result, outputs=(*result.outputs, config.path), omitted=omitted)
 
     planned = tuple(write(*job, dry_run=True) for job in jobs)  # Any refusal comes before the first file.
+    for pick in () if dry_run else winners.values():
+        require_sound_save(pick.entry, resources)
     return Extraction(picks, planned if dry_run else tuple(write(*job, dry_run=False) for job in jobs))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from ckpttool.adapters.common.optimizer_names import described
 from ckpttool.adapters.registry import adapter_of
 from ckpttool.compute.scan import NonFinite, Scan, can_be_nonfinite, scan
 from ckpttool.compute.selection import matches
@@ -60,7 +61,7 @@ def check_values(
             yield check if check.cause == NOT_APPLICABLE else outcomes.skipped("quick", "--quick reads no values")
         return
     try:
-        found = scan(checkpoint, [tensor for tensor in tensors if tensor.dtype.block == 1], resources)
+        found = scan(checkpoint, tensors, resources)
     except CheckpointError as error:
         in_checksummed_data = isinstance(error, DamagedError) and checkpoint.checksummed
         stopped, other = (crcs, values) if in_checksummed_data else (values, crcs)
@@ -85,17 +86,22 @@ def _nonfinite(outcomes: Outcomes, checkpoint: Checkpoint, found: Scan, allowed:
     bad = [each for each in found.nonfinite if not any(matches(each.tensor.name, glob) for glob in allowed)]
     if bad:
         kinds = " and ".join(kind for kind in ("NaN", "Inf") if any(getattr(each, kind.lower()) for each in bad))
-        message = f"{kinds} in {plural(len(bad), 'tensor')}: {some([each.tensor.name for each in bad])}"
-        return outcomes.failed("nonfinite", message, map(_counts, bad))
+        message = (
+            f"{kinds} in {plural(len(bad), 'tensor')}: {some([described(checkpoint, each.tensor) for each in bad])}"
+        )
+        return outcomes.failed("nonfinite", message, (_counts(checkpoint, each) for each in bad))
     if not found.nonfinite:
         return clean
     message = f"{clean.message}, but for {len(found.nonfinite):,} that --allow-nonfinite names"
-    return replace(clean, message=message, details=(*clean.details, *map(_counts, found.nonfinite)))
+    return replace(
+        clean, message=message, details=(*clean.details, *(_counts(checkpoint, each) for each in found.nonfinite))
+    )
 
 
-def _counts(found: NonFinite) -> str:
+def _counts(checkpoint: Checkpoint, found: NonFinite) -> str:
+    name = described(checkpoint, found.tensor)
     counts = " and ".join(f"{count:,} {kind}" for count, kind in ((found.nan, "NaN"), (found.inf, "Inf")) if count)
-    return f"{found.tensor.name} ({found.tensor.role}): {counts} of {plural(found.tensor.numel, 'value')}"
+    return f"{name} ({found.tensor.role}): {counts} of {plural(found.tensor.numel, 'value')}"
 
 
 def _sound_crcs(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
@@ -115,7 +121,7 @@ def _sound_crcs(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
 
 
 def _sound_values(outcomes: Outcomes, checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> Check:
-    count = sum(can_be_nonfinite(tensor) for tensor in tensors if tensor.dtype.block == 1)
+    count = sum(map(can_be_nonfinite, tensors))
     clean = f"no NaN or Inf in {plural(count, 'float tensor')}"
     if unread := [tensor.name for tensor in tensors if not tensor.has_data or tensor.dtype.block > 1]:
         return outcomes.skipped("unreadable", f"the values of {some(unread)} cannot be read; {clean}", unread)

@@ -65,6 +65,14 @@ def test_models_that_differ_are_refused(cli, tmp_path, change, cause):
     assert found == cause and next(iter(change)) in message and not (tmp_path / "out.pt").exists()
 
 
+def test_a_nan_is_refused_unless_its_checkpoint_has_no_weight(cli, tmp_path):
+    paths = [tmp_path / "a.pt", tmp_path / "b.pt"]
+    for path, value in zip(paths, (1.0, float("nan")), strict=True):
+        torch.save({"fc.weight": torch.full((2, 2), value)}, path)
+    assert cli("average", *paths, "-o", tmp_path / "c.pt", "--json").json["error"]["cause"] == "unsound"
+    assert cli("average", *paths, "-o", tmp_path / "c.pt", "--weights", "1,0").code == 0
+
+
 def test_no_input_is_replaced_or_trusted_past_its_crc(cli, tmp_path):
     models = [model(1), model(2)]
     paths = write(tmp_path, models)

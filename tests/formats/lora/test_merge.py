@@ -95,6 +95,9 @@ def test_a_run_s_best_is_released_with_the_adapter_s_tokenizer(tmp_path, cli, co
     assert cli("best", run, "--out", tmp_path / "a.safetensors", "--base", base).code == 0
     assert json.loads((tmp_path / "a.config.json").read_text())["model_type"] == "llama"
     assert cli("best", run, "--out", tmp_path / "fake", "--to", "hf", "--config", base).code == 2
+    weights = run / "checkpoint-1" / "adapter_model.safetensors"
+    edit_tensors(weights, lambda tensors: tensors[f"{QUERY}.lora_A.weight"].fill_(float("nan")))
+    assert cli("best", run, "--out", tmp_path / "b.pt", "--base", base, "--json").json["error"]["cause"] == "unsound"
 
 
 def test_the_named_base_is_taken_from_the_hub_s_cache_and_never_downloaded(tmp_path, cli, copied, monkeypatch):
