@@ -63,7 +63,8 @@ class Gguf(Adapter):
                 sets.setdefault((match[1], match[3], match[4]), []).append(name)
         for (stem, count, ending), names in sets.items():
             first, named = f"{stem}-00001-of-{count}{ending}", parse_name(stem + ending)
-            series = _series(stem, (named.step, named.epoch)) + ending
+            counters = named.step, named.epoch
+            series = first if counters == (None, None) else _series(stem, counters) + ending
             unfinished = f"it has {len(names)} of its {int(count)} parts" if len(names) < int(count) else None
             files = tuple(folder.path / name for name in names)
             yield Save(folder.path / first, series, files, named.step, named.epoch, unfinished)
