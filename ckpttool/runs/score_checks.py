@@ -18,6 +18,7 @@ from ckpttool.model.history import Log, Row
 from ckpttool.model.run import Entry
 
 _DECIMAL = re.compile(r"\d+\.\d+(?!\d|\.\d)(?:e[-+]?\d+)?")
+_NO_SCORE = re.compile(r"(\d{4}\.\d\d\.\d\d.?|\d{6}\.\d+.?|\d[kKM])$")  # A date, a time stamp, or steps such as 1.5k.
 _SPELLINGS = {"validation": "val", "valid": "val", "eval": "val", "accuracy": "acc", "training": "train"}
 _NAME = ""  # In place of a metric, for the scores in a name.
 
@@ -115,7 +116,8 @@ def _decimals_in(entry: Entry) -> Iterator[tuple[str, str]]:
     stem, labels = stem_of(entry.name), {abs(value): name for name, value in parse_name(entry.name).metrics.items()}
     for match in _DECIMAL.finditer(stem):
         value, before = float(match[0]), "".join(words(re.split(r"\d", stem[: match.start()])[-1])[-1:])
-        if math.isfinite(value) and (value in labels or not is_setting_name(before)):
+        is_count = value in (entry.step, entry.epoch, entry.number) or _NO_SCORE.search(stem[: match.end() + 1])
+        if math.isfinite(value) and (value in labels or not (is_count or is_setting_name(before))):
             yield match[0], labels.get(value, "")
 
 

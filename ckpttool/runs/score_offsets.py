@@ -157,7 +157,7 @@ def _from_one(epochs: Sequence[float], last: float, counters: Counters) -> int |
         if (step := next(steps, None)) is not None:
             return 1 if step else 0
         return 1 if len(epochs) == epochs[-1] + 1 == last else None
-    if _are_multiples(epochs):
+    if _are_multiples(epochs) and len(epochs) > 2:
         return 0
     # A prune takes epoch 0 first. What is left of a count from 0 ends one early, or lies just before round numbers.
     is_even = len(epochs) > 2 and len({after - before for before, after in pairwise(epochs)}) == 1

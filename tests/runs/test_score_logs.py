@@ -236,6 +236,7 @@ def test_train_and_validation_tables(tmp_path):
         ([5, 10], [1, 12], [5, 10]),
         ([3, 9], [0, 9], [3, 9]),
         ([1, 2], [1, 3], None),  # What a prune leaves of 0, 1 and 2.
+        ([2, 4], [1, 5], None),
         ([0, 5, 10], [1, 12], None),
         ([0, 1, 2, 3], [1, 3], None),
         ([3, 7], [0, 9], None),
@@ -397,3 +398,30 @@ def test_a_line_that_mlflow_is_still_writing(tmp_path, cut, logged):
     file = mlflow_run(tmp_path, {"val_loss": OURS}) / "metrics/val_loss"
     file.write_text(file.read_text()[:-cut])
     assert list(given_logs(tmp_path)[0].rows) == logged
+
+
+@pytest.mark.parametrize(
+    ("fixture", "logs", "home"),
+    [
+        ("nnabla/adam", ("*.series.txt",), "monitor"),
+        ("emmental/three-files", ("log.json", "config.yaml", "*.log"), "."),
+    ],
+)
+def test_a_frameworks_own_logs_away_from_its_checkpoints(tmp_path, fixture, logs, home):
+    run = copy_of(FIXTURES / fixture, tmp_path / "saved")
+    before = ckpttool.ls(run)
+    (tmp_path / home).mkdir(exist_ok=True)
+    for file in [file for pattern in logs for file in run.glob(pattern)]:
+        file.rename(tmp_path / home / file.name)
+    after = ckpttool.ls(run)
+    assert any(entry.metrics for entry in before.checkpoints)
+    assert [entry.metrics for entry in after.checkpoints] == [entry.metrics for entry in before.checkpoints]
+    assert after.best == before.best
+
+
+@pytest.mark.parametrize("name", ["step_{0}_2026.01.0{1}.pt", "step_{0}_176760540{1}.25.pt", "step_0.{1}k.pt"])
+def test_a_decimal_in_a_name_that_is_no_score_contradicts_nothing(tmp_path, name):
+    for step in OURS:
+        save(tmp_path / name.format(step, step // 100), step=step)
+    table(tmp_path / "log.csv", OURS)
+    assert scores(tmp_path) == SCORED

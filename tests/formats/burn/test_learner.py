@@ -1,5 +1,4 @@
 import math
-import shutil
 
 import numpy as np
 import pytest
@@ -105,9 +104,10 @@ def test_a_run_kept_without_its_optimizers_is_complete(run, cli):
     assert [row["status"] for row in epochs(cli, run).values()] == ["complete", "complete"]
 
 
-def test_numbered_models_outside_a_learners_folder_are_never_pruned(tmp_path, cli):
+def test_numbered_seeds_outside_a_learners_folder_are_never_pruned(tmp_path, cli):
     for number in (1, 2, 3):
-        shutil.copyfile(FIXTURES / "burn/records/net.mpk", tmp_path / f"model-{number}.mpk")
+        values = np.random.default_rng(number).normal(size=(16, 16)).astype(np.float32)
+        write(tmp_path / f"model-{number}.mpk", {"fc": {"weight": param("weight", values)}})
     cli("prune", tmp_path, "--keep", 1, "--yes")
     assert names_in(tmp_path) == ["model-1.mpk", "model-2.mpk", "model-3.mpk"]
 

@@ -174,7 +174,7 @@ def test_of_two_numbers_the_one_that_changes_is_the_epoch(cli, tmp_path):
     for name in ("unet_256_09", "unet_256_10", "fold_1", "fold_2"):
         copy_of(WEIGHTS, tmp_path / f"{name}.weights.h5")
     assert ckpttool.open(tmp_path / "unet_256_09.weights.h5").epoch == 9
-    assert doomed(cli, tmp_path) == ["unet_256_09.weights.h5"]
+    assert [row["epoch"] for row in rows_of(cli, tmp_path) if "unet" in row["path"]] == [9, 10]
 
 
 def test_scores_come_from_the_log_row_of_the_epoch_before(cli, tmp_path):
@@ -220,15 +220,14 @@ def weights_file(path, value, step=None, width=2):
         ({10: {"step": 900}, 20: {"step": 700}}, False),
         ({1: {"width": 1}, 2: {"width": 2}}, False),
         ({256: {"step": 768}, 512: {"step": 1536}}, True),
-        ({10: {}, 20: {}}, True),
-        ({7: {"step": 700}, 8: {"step": 100}}, True),
+        ({10: {}, 20: {}}, False),
+        ({7: {"step": 700}, 8: {"step": 100}}, False),
     ],
 )
-def test_a_bare_number_is_an_epoch_unless_the_files_belie_it(cli, tmp_path, files, are_epochs):
+def test_a_bare_number_is_pruned_as_an_epoch_only_if_the_files_show_it(cli, tmp_path, files, are_epochs):
     for number, facts in files.items():
         weights_file(tmp_path / f"unet_{number}.weights.h5", number, **facts)
     first = f"unet_{min(files)}.weights.h5"
     assert doomed(cli, tmp_path) == ([first] if are_epochs else [])
-    assert {row["epoch"] for row in rows_of(cli, tmp_path)} == (set(files) if are_epochs else {None})
     told = ckpttool.prune(tmp_path, ckpttool.Policy(keep=1), patterns=["unet_{epoch}.weights.h5"])
     assert [each.entry.name for each in told.delete] == [first]
