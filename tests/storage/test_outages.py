@@ -1,3 +1,4 @@
+import inspect
 from contextlib import suppress
 
 import pytest
@@ -41,3 +42,8 @@ def test_a_callers_own_read_gets_the_public_error(failing):
     with pytest.raises(ckpttool.UnreadableError) as caught:
         ckpttool.open(failing).tensors[1].read(0, 100)
     assert caught.value.cause == "network_error"
+
+
+def test_every_public_function_stops_at_an_outage():
+    functions = filter(inspect.isfunction, (getattr(ckpttool, name) for name in ckpttool.__all__))
+    assert [each.__name__ for each in functions if each.__code__ is not stops_at_outage(print).__code__] == []

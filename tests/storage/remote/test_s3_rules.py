@@ -49,7 +49,7 @@ def test_a_policy_for_one_prefix_is_enough(s3, cli, run):
     assert cli("validate", f"{run}/").code == 0
     assert cli("latest", f"{run}/not-begun").code == 1
     assert cli("convert", f"{run}/checkpoint-2", f"{run}/out.pt").code == 0
-    assert cli("diff", f"{run}/checkpoint-2", f"{run}/out.pt").code == 0
+    assert cli("diff", f"{run}@latest", f"{run}/out.pt").code == 0
     assert cli("prune", f"{run}/", "--keep", 1, "--yes").code == 0
     assert cli("latest", s3.url("other/"), "--json").json["error"]["cause"] == "permission_denied"
     s3.fault = None
@@ -82,3 +82,16 @@ def test_an_access_point_stands_where_a_bucket_does(s3, arn):
     path = as_path(f"s3://{arn}/run/a.pt")
     assert (path.origin.host, path.key, str(path)) == (arn, "run/a.pt", f"s3://{arn}/run/a.pt")
     assert splits_at(as_path(f"s3://{arn}@best:loss"), "@") == [(path.parent.parent, "best:loss")]
+
+
+@pytest.mark.parametrize(("code", "cause"), [("AccessDenied", "permission_denied"), ("InvalidObjectState", "archived")])
+@pytest.mark.parametrize("part", ["checkpoint-2/", "checkpoint-2/model", "checkpoint-2/trainer_state"])
+def test_a_save_that_cannot_be_read_is_neither_damaged_nor_absent(s3, cli, run, tmp_path, part, code, cause):
+    s3.fault = lambda request, _: s3.error(403, code) if request.range and part in request.path else None
+    for command in (["latest", run], ["best", run], ["convert", f"{run}@latest", tmp_path / "a.pt"], ["validate", run]):
+        outcome = cli(*command, "--json")
+        assert outcome.code == 2, command
+        assert outcome.json["error"]["cause"] == cause and "checkpoint-2" in outcome.json["error"]["message"]
+    before = s3.names()
+    cli("prune", run, "--keep", 1, "--delete-broken", "--yes")
+    assert s3.names() == before
