@@ -11,7 +11,7 @@ import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard, cast
+from typing import cast
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import UnreadableError, usage
@@ -19,20 +19,7 @@ from ckpttool.storage.failures import os_errors as os_errors
 from ckpttool.storage.failures import read_only
 from ckpttool.storage.store import store_of
 
-if TYPE_CHECKING:
-    from ckpttool.storage.remote.path import RemotePath
-
 PathLike = str | os.PathLike[str]
-
-
-def is_remote(path: object) -> TypeGuard[RemotePath]:
-    return hasattr(path, "store")
-
-
-def require_answered(path: Path) -> None:
-    """Raise a store's failure that a reader has passed over: it says nothing of the file, and may hide the newest."""
-    if is_remote(path) and path.view.failure is not None:
-        raise path.view.failure
 
 
 def as_path(path: PathLike) -> Path:

@@ -18,7 +18,7 @@ from ckpttool.model.errors import CheckpointError
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-OUTAGE_CAUSES = ("network_error", "store_error", "range_ignored")
+_OUTAGE_CAUSES = ("network_error", "store_error", "range_ignored")
 _in_job = ContextVar("in_job", default=False)
 
 
@@ -52,6 +52,6 @@ def raising_outages() -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        if error.cause in OUTAGE_CAUSES and _in_job.get():
+        if error.cause in _OUTAGE_CAUSES and _in_job.get():
             raise Outage(error) from None
         raise

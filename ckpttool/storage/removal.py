@@ -10,7 +10,6 @@ from ckpttool.model.run import Stamp
 from ckpttool.storage.failures import os_errors
 from ckpttool.storage.files import files_under, is_dir, is_link
 from ckpttool.storage.journals import JOURNAL_PREFIX
-from ckpttool.storage.journals import OUR_PREFIX as OUR_PREFIX
 from ckpttool.storage.local.locking import LOCK_PREFIX
 from ckpttool.storage.local.removal import ASIDE_PREFIX
 from ckpttool.storage.store import store_of

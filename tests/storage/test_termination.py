@@ -10,14 +10,12 @@ TERMINATED_WHILE_WRITING = """
 import os, signal, sys
 from ckpttool.cli.main import main
 from ckpttool.storage.local import staging
-from ckpttool.storage.termination import cleaning_up_when_terminated
 number, fsync, dismantle = int(sys.argv.pop(1)), os.fsync, staging._dismantle
 if sys.argv.pop(1) == "nohup":
     signal.signal(number, signal.SIG_IGN)
 os.fsync = lambda descriptor: os.kill(os.getpid(), number) or fsync(descriptor)
 staging._dismantle = lambda root: os.kill(os.getpid(), number) or dismantle(root)
-with cleaning_up_when_terminated():
-    main()
+main()
 """
 
 

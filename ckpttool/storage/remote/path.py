@@ -67,7 +67,7 @@ class View:
         self.infos: dict[tuple[str, ...], Info | None] = {}
         self.listings: dict[tuple[str, ...], dict[str, Info | None]] = {}
         self.commits: dict[tuple[str, ...], str] = {}  # Of the Hub's repositories.
-        self.failure: CheckpointError | None = None  # The last time that the store gave no usable answer.
+        self.failure: CheckpointError | None = None  # The last time that the store could not be reached.
         self.retry_from = 0.0
         self.store: _Server | None = None
         self.process = 0  # The one that `store` was made in.

@@ -16,7 +16,6 @@ from ckpttool.model.notes import Note
 from ckpttool.model.run import Stamp
 from ckpttool.storage.failures import os_errors, read_only
 from ckpttool.storage.journals import journals_in
-from ckpttool.storage.outages import OUTAGE_CAUSES
 from ckpttool.storage.remote.answers import Info, Transient
 from ckpttool.storage.remote.blob import RemoteBlob
 from ckpttool.storage.remote.path import RemotePath, remote
@@ -64,9 +63,8 @@ class RemoteStore(Store, ABC):
         try:
             return self._retried(path, call)
         except CheckpointError as error:
-            if error.cause in OUTAGE_CAUSES:
-                view.failure = error
-                view.retry_from = time.monotonic() + _REST_SECONDS * (error.cause == "network_error")
+            if error.cause == "network_error":
+                view.failure, view.retry_from = error, time.monotonic() + _REST_SECONDS
             raise
 
     def _retried(self, path: RemotePath, call: Callable[[], Result]) -> Result:

@@ -79,13 +79,13 @@ def test_listings_of_several_pages(s3, cli, run):
 
 
 def test_a_key_that_stays_is_reported_and_the_next_prune_finishes(s3, cli, run):
-    s3.fault = refusing(s3, "model.safetensors", "AccessDenied")
+    s3.fault = refusing(s3, "checkpoint-1/model.safetensors", "AccessDenied")
     error = cli("prune", run, "--keep", 1, "--yes", "--json").json["error"]
     assert (error["cause"], error["path"]) == ("delete_failed", f"{run}/checkpoint-1/model.safetensors")
-    assert listed(cli, run) == {10: "complete", 100: "complete"}
+    assert listed(cli, run) == {100: "complete"}
     s3.fault = None
-    assert cli("prune", run, "--keep", 2, "--yes").code == 0
-    assert s3.names() == keys_of(10, 100)
+    assert cli("prune", run, "--keep", 1, "--yes").code == 0
+    assert s3.names() == keys_of(100)
 
 
 def test_a_checkpoint_saved_again_after_a_broken_prune_is_left_alone(s3, cli, run):
