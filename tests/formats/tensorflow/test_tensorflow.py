@@ -77,6 +77,15 @@ def test_steps_and_scores_come_from_variables_though_names_count_saves(cli, run)
     assert cli("best", run, "--metric", "val_loss").out.strip() == str(run / "ckpt-2.index")
 
 
+@pytest.mark.parametrize(("prefix", "left"), [("toy", 1), ("fold", 3)])
+def test_any_prefix_is_a_series_unless_its_number_is_a_label(cli, run, prefix, left):
+    for file in run.glob("ckpt-*"):
+        file.rename(run / file.name.replace("ckpt", prefix))
+    aged(run)
+    cli("prune", run, "--keep", 1, "--yes")
+    assert len(list(run.glob("*.index"))) == left
+
+
 @pytest.mark.parametrize("stage", ["in its folder", "without its index"])
 def test_an_unfinished_save_is_the_newest_and_stays(cli, run, stage):
     (run / "ckpt-4_temp").mkdir()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.filenames import numbers_in, parse_name
 from ckpttool.adapters.frameworks.flax import is_flax
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import CheckpointError
@@ -15,7 +15,6 @@ AGGREGATE = "checkpoint"  # Older releases keep the tree's structure and its sma
 RUN_METADATA = "metadata"
 TEMPORARY = re.compile(r"\.orbax-checkpoint-tmp(-\d+)?$")
 _NUMBERED = re.compile(r"(?P<prefix>(.*[_-])?)(?P<step>\d{1,18})")
-_SIBLING = re.compile(r"(?i)(seed|fold|trial|run|version|rank|split|exp)[_-]$")
 _MAX_ITEMS = 16
 
 
@@ -59,5 +58,5 @@ def numbered(folder: Probe) -> tuple[str, int] | None:
     named = parse_name(match[0])
     says_step = not match["prefix"] or int(match["step"]) in (named.step, named.count)
     # A manager saves items, and the number in its names is always the step.
-    is_managed = named.epoch is None and not _SIBLING.search(match["prefix"]) and not is_tree(folder)
+    is_managed = any(each.meaning == "integer" for each in numbers_in(match[0])[-1:]) and not is_tree(folder)
     return (f"{match['prefix']}N", int(match["step"])) if says_step or is_managed else None

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckpttool.adapters.base import Adapter, Pointer, Save
-from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.filenames import numbers_in, parse_name
 from ckpttool.adapters.draft import Draft, missing_file
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.document import parsing
@@ -103,7 +103,8 @@ def _is_bundle(folder: Probe, prefix: str, names: list[str]) -> bool:
 def _save(path: Path, prefix: str) -> Save:
     """TensorFlow ends a prefix in `-N`, where N is the step, or the number of saves so far."""
     name, spans = prefix + _INDEX, parse_name(prefix + _INDEX).spans
-    if not spans and (numbered := _NUMBERED.fullmatch(prefix)):
+    numbered = _NUMBERED.fullmatch(prefix)
+    if not spans and numbered and numbers_in(name)[-1].meaning == "integer":  # Not `fold-3`, nor a date.
         return Save(path, f"{numbered['base']}-N{_INDEX}", step=int(numbered["number"]))
     for start, end in reversed(spans):
         name = f"{name[:start]}N{name[end:]}"
