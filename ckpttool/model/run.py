@@ -109,6 +109,11 @@ class Entry:
         return next((value for value in (self.step, self.epoch, self.number) if value is not None), None)
 
     @property
+    def is_closed(self) -> bool:
+        """Whether we may not read it. Then it is neither damaged nor absent, and nothing may stand in for it."""
+        return self.error is not None and self.error.cause in ("permission_denied", "archived")
+
+    @property
     def is_own(self) -> bool:
         """Whether it counts as a checkpoint of the run: it is no copy, final model or stray."""
         return self.kind in ("numbered", "best", "last") and self.copy_of is None

@@ -96,7 +96,7 @@ def _without_unsound_newest(run: Run, resources: Resources, notes: list[Note]) -
 def _require_readable(entries: Sequence[Entry], what: str) -> None:
     """What is closed to us is neither damaged nor absent, and no other checkpoint may be given in its place."""
     for entry in entries:
-        if entry.is_own and (error := entry.error) is not None and error.cause in ("permission_denied", "archived"):
+        if entry.is_own and entry.is_closed and (error := entry.error):
             raise type(error)(error.path, error.cause, f"{error.detail}, and {entry.name} may be {what}", error.remedy)
 
 

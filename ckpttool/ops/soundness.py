@@ -183,7 +183,7 @@ class Soundness:
         """The verdict on one part of a save, whose values have been scanned already."""
         if hollow := [t.name for t in checkpoint.tensors if t.role == "model" and t.layout == "meta"]:
             return Flaw("no_data", f"no data in {hollow[0]}")
-        previous = save.earlier[-1] if save.earlier and index == 0 else None
+        previous = save.earlier[-1] if save.earlier and index == 0 and not checkpoint.problems else None
         if previous is not None and previous.contents.weight_count > save.contents.weight_count:
             for other in self._opened([previous], 0):
                 if flaw := flaw_in_names(checkpoint, other):

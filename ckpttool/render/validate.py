@@ -11,7 +11,7 @@ from typing import Any
 
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.run import Entry
-from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, Validation
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, RunHealth, Validation
 from ckpttool.render import markdown
 from ckpttool.render.screen import Screen, Style, Styled, Table
 from ckpttool.render.units import abridged
@@ -33,17 +33,20 @@ def headline(result: Validation) -> tuple[str, str]:
     subject = str(next(iter(groups))) if len(groups) == 1 else plural(len(groups), "checkpoint")
     if len(groups) > 1 and not result.ok:
         subject = f"{len({check.path for check in result.failures}):,} of {subject}"
+    if len(result.runs) == 1 and result.runs[0].first_bad is not None:
+        return "FAILED", f"{subject}; {_answer(result.runs[0])}"
     return "OK" if result.ok else "FAILED", f"{subject} ({plural(len(result.checks), 'check')}: {tally})"
 
 
-def _run_answers(result: Validation) -> Iterator[str]:
-    """Of several runs, only those that went wrong."""
-    for run in result.runs:
-        sound = f"last sound at {_place(run.last_sound)}" if run.last_sound else "no sound save"
-        if run.first_bad is not None:
-            yield f"{run.path}: {sound}; first bad at {_place(run.first_bad)}: {run.fault}"
-        elif run.last_sound is not None and len(result.runs) == 1 and result.ok:
-            yield f"{run.path}: every save is sound, up to {_place(run.last_sound)}"
+def _answer(run: RunHealth) -> str:
+    sound = f"last sound at {_place(run.last_sound)}" if run.last_sound else "no sound save"
+    return sound if run.first_bad is None else f"{sound}; first bad at {_place(run.first_bad)}: {run.fault}"
+
+
+def _other_answers(result: Validation) -> list[str]:
+    """What the headline leaves out: a lone run that is sound, or those of several that are not."""
+    is_lone = len(result.runs) == 1
+    return [f"{run.path}: {_answer(run)}" for run in result.runs if (run.first_bad is None) == is_lone]
 
 
 def _place(save: Entry) -> str:
@@ -54,9 +57,8 @@ def _place(save: Entry) -> str:
 def show_validation(screen: Screen, result: Validation, everything: bool = False) -> None:
     """Every check of one checkpoint. Of several, a line each and their failures."""
     verdict, summary = headline(result)
-    first, *rest = *_run_answers(result), summary
-    screen.labelled(Styled(f"{verdict}:", "good" if result.ok else "bad"), first)
-    for line in rest:
+    screen.labelled(Styled(f"{verdict}:", "good" if result.ok else "bad"), summary)
+    for line in _other_answers(result):
         screen.labelled(" " * (len(verdict) + 1), line)
     groups = result.by_path()
     if len(groups) == 1:
@@ -129,8 +131,8 @@ def validation_markdown(result: Validation) -> str:
 
 def _markdown_blocks(result: Validation) -> Iterator[str]:
     verdict, summary = headline(result)
-    first, *later = map(markdown.escape, (*_run_answers(result), summary))
-    yield from (f"**{verdict}**: {first}", *later)
+    yield f"**{verdict}**: {markdown.escape(summary)}"
+    yield from map(markdown.escape, _other_answers(result))
     several = len(result.by_path()) > 1
     checks = sorted(result.checks, key=lambda check: check.status != "fail")
     shown = checks[: max(_MARKDOWN_ROWS, len(result.failures))]

@@ -118,7 +118,9 @@ class Alike:
         return found
 
     def _recorded(self, place: int, axis: _Unit) -> list[tuple[float, float | None]]:
-        readable = (each.entry for each in self.members if each.summary is not None and each.entry.status == "complete")
+        whole = [each.entry for each in self.members if each.summary is not None and each.entry.status == "complete"]
+        # The counter may be in a companion, which an unfinished save lacks.
+        readable = [entry for entry in whole if entry.companions] or whole
         return [(self._rows[entry.path][place], getattr(entry.contents, axis)) for entry in readable]
 
     def _is_recorded(self, place: int, axis: _Unit, offset: int = 0) -> bool:

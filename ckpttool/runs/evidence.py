@@ -131,7 +131,7 @@ def evidence_for(line: Sequence[Sampled]) -> Evidence:
     if not all(save.contents.is_model for save in saves):
         return _doubt("no_model", "their tensors show no sign of being a model")
     if axis := _agreeing_counter(saves):
-        return Evidence("recorded", "counters_agree", f"each records the {axis} that its name gives")
+        return Evidence("recorded", "counters_agree", f"the {axis} that each records agrees with its name")
     if axis := _contradicting_counter(saves):
         return _doubt("counters_disagree", f"the {axis}s that they record do not rise with their names")
     rising = _rising_counter(line)

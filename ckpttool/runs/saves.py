@@ -96,8 +96,7 @@ def _bears_out(file: _File, leader: _File) -> bool:
 
 
 def _is_broken_here(candidate: Candidate) -> bool:
-    error = candidate.entry.error
-    return isinstance(error, DamagedError) or (error is not None and error.cause in ("permission_denied", "archived"))
+    return isinstance(candidate.entry.error, DamagedError) or candidate.entry.is_closed
 
 
 def _regular(pairings: Sequence[_Pairing], files: Sequence[_File]) -> list[_Pairing]:

@@ -160,10 +160,11 @@ def _named_companions(leader: Probe) -> Iterator[tuple[Label, Probe]]:
     count = label_of(leader.name).count
     places = {"": leader.parent}
     with suppress(CheckpointError):  # The folder may be closed to listing, and the file still readable.
-        if names_a_part(leader.parent.name):
-            above = leader.parent.parent
-            others = (name for name in above.listing.folders if name != leader.parent.name and names_a_part(name))
-            places |= {f"{name}/": above / name for name in others if label_of(name).part is not None}
+        for above in (leader.parent, leader.parent.parent)[: 1 + names_a_part(leader.parent.name)]:
+            shelves = (name for name in above.listing.folders if name[0].isalpha() and names_a_part(name))
+            places |= {
+                f"{name}/": above / name for name in shelves if label_of(name).part and name != leader.parent.name
+            }
     found: dict[Label, Probe] = {}
     for prefix, folder in places.items():
         with suppress(CheckpointError):

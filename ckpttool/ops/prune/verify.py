@@ -21,7 +21,7 @@ def verified(case: Case, soundness: Soundness) -> tuple[Case, Decision]:
         if not flaws:
             return case, replace(decision, warnings=(*decision.warnings, *notes[:_FLAWS_NOTED]))
         for save, flaw in flaws:
-            notes.append(Note(flaw.cause, f"{save.path} is not sound: {flaw.detail}"))
+            notes.append(Note(flaw.cause, f"{save.path} does not pass a full read: {flaw.detail}"))
             case = _knowing(case, save, flaw)
 
 

@@ -54,6 +54,8 @@ def validate_run(run: Run, plan: Plan) -> Iterator[Outcome]:
 def _result_of(run: Run, index: int, plan: Plan) -> _Result:
     save = run.entries[index]
     result, outcomes = _Result(save), Outcomes(save.path, "structure")
+    if save.is_closed and save.error:
+        raise save.error
     if save.status == "incomplete":
         result.outcomes.append(_of_unfinished(save, run.entries[index + 1 :]))
         return result

@@ -6,15 +6,10 @@ import pytest
 import torch
 from support import FIXTURES, copy_of
 from support.run_folders import DAY, names, save
+from support.trainings import going
 
 import ckpttool
 from ckpttool import Policy
-
-
-def going(folder, policy=None, **options):
-    """The names of the saves that go, and of their companions."""
-    saves = [each.entry for each in ckpttool.prune(folder, policy or Policy(keep=1), **options).delete]
-    return sorted(name for save in saves for name in (save.name, *(each.path.name for each in save.companions)))
 
 
 @pytest.mark.parametrize(

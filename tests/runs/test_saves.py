@@ -1,0 +1,175 @@
+"""A save is all that shares a counter, and is judged by its siblings."""
+
+import pickle
+
+import pytest
+import torch
+from support import FIXTURES, copy_of, cut_in_half
+from support.run_folders import aged, contents
+from support.trainings import Walk, going, series, write
+
+import ckpttool
+from ckpttool import Policy
+
+LAYOUTS = {
+    "beside": ("model_step{}.pt", "optimizer_step{}.pt"),
+    "padded": ("model{:06}.pt", "opt{:06}.pt"),
+    "suffix": ("run-step{}.pt", "run-step{}-state.pt"),
+    "sibling folders": ("models/net_step{}.pth", "states/{}.state"),
+    "subfolder": ("step_{}.pt", "optimizer/step_{}.pt"),
+}
+
+
+def statuses(folder):
+    return [entry.status for entry in ckpttool.ls(folder).checkpoints]
+
+
+def split_run(folder, leader, state):
+    walk = Walk()
+    for step in (100, 200, 300):
+        walk.save(folder / leader.format(step), bare=True)
+        write(folder / state.format(step), {"optimizer": walk.optimizer(), "step": step})
+    return [(folder / leader.format(step), folder / state.format(step)) for step in (100, 200, 300)]
+
+
+@pytest.mark.parametrize("names", LAYOUTS.values(), ids=LAYOUTS)
+def test_state_beside_the_weights_is_part_of_the_save(tmp_path, names):
+    saves = split_run(tmp_path, *names)
+    entries = ckpttool.ls(tmp_path).checkpoints
+    assert [(e.path, set(e.files), e.step, e.resumable) for e in entries] == [
+        (each[0], set(each), step, True) for each, step in zip(saves, (100, 200, 300), strict=True)
+    ]
+    assert entries[0].bytes == sum(file.stat().st_size for file in saves[0])
+    opened = ckpttool.open(saves[0][0])
+    assert (list(opened.by_role()), len(opened.by_role("optimizer"))) == (["a.weight", "a.bias", "b.weight"], 3)
+    assert ckpttool.validate(tmp_path, resumable=True)
+    ckpttool.prune(
+        tmp_path, Policy(keep=1), patterns=[saves[0][0].name.replace("100", "{step}").replace("000", "")], apply=True
+    )
+    assert set(contents(tmp_path)) == {file.relative_to(tmp_path).as_posix() for file in saves[2]}
+
+
+@pytest.mark.parametrize("names", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(
+    ("part", "damage", "status"), [(1, "lost", "incomplete"), (0, "lost", "incomplete"), (1, "cut", "damaged")]
+)
+def test_the_last_whole_save_stays_when_the_newest_is_not(tmp_path, names, part, damage, status):
+    saves = split_run(tmp_path, *names)
+    saves[2][part].unlink() if damage == "lost" else cut_in_half(saves[2][part])
+    assert (statuses(tmp_path), ckpttool.latest(tmp_path).path) == (["complete", "complete", status], saves[1][0])
+    assert [each.entry.path for each in ckpttool.prune(tmp_path, Policy(keep=1)).delete] == [saves[0][0]]
+
+
+def test_weights_open_and_convert_beside_a_damaged_optimizer(tmp_path, cli):
+    leader, state = split_run(tmp_path, *LAYOUTS["beside"])[0]
+    cut_in_half(state)
+    assert ckpttool.open(leader).parameters
+    codes = [
+        cli(*each).code
+        for each in (("inspect", leader), ("convert", leader, tmp_path / "out.safetensors"), ("validate", leader))
+    ]
+    assert codes == [0, 0, 1]
+
+
+def test_a_whole_save_converts_with_its_state(tmp_path, cli):
+    leader, _ = split_run(tmp_path / "run", *LAYOUTS["beside"])[0]
+    assert cli("convert", leader, tmp_path / "all.pt", "--include", "all").code == 0
+    assert len(ckpttool.open(tmp_path / "all.pt").by_role("optimizer")) == 3
+    assert cli("diff", leader, tmp_path / "all.pt", "--include", "all").code == 0
+
+
+def test_parts_that_only_some_saves_have_are_not_missed(tmp_path):
+    walk = series(tmp_path, "step_{}.pt", range(1, 8), counter="step", bare=True)
+    for step in (1, 4):
+        write(tmp_path / f"optimizer_step_{step}.pt", walk.optimizer())
+    assert set(statuses(tmp_path)) == {"complete"}
+
+
+def test_an_average_is_a_companion_unless_it_is_scored_by_itself_or_a_single_export(tmp_path):
+    for folder, epochs, facts in (
+        ("twin", (1, 2, 3), {}),
+        ("scored", (1, 2, 3), {"val_acc": 0.5}),
+        ("export", (1,), {}),
+    ):
+        series(tmp_path / folder, "epoch_{}.pt", (1, 2, 3))
+        series(tmp_path / folder, "epoch_{}-EMA.pt", epochs, **facts)
+    assert [len(run.entries) for run in ckpttool.ls(tmp_path).runs] == [4, 6, 3]
+    assert ckpttool.latest(tmp_path / "twin").path.name == "epoch_3.pt"
+    average = ckpttool.open(tmp_path / "twin/epoch_3.pt").state_dict("ema")
+    assert torch.equal(average["a.weight"], torch.load(tmp_path / "twin/epoch_3-EMA.pt")["model"]["a.weight"])
+
+
+@pytest.mark.parametrize("names", [("fold0_epoch{}.pt", "fold1_epoch{}.pt"), ("resnet_epoch{}.pt", "vit_epoch{}.pt")])
+def test_models_that_merely_share_an_epoch_stay_apart(tmp_path, names):
+    series(tmp_path, names[0], (1, 2, 3))
+    series(tmp_path, names[1], (1, 2), Walk(8))
+    assert (statuses(tmp_path), len(going(tmp_path))) == (["complete"] * 5, 3)
+
+
+def test_unknown_names_that_were_written_in_step_are_one_save(tmp_path):
+    walks = {"unet": Walk(), "textenc": Walk(8)}
+    for step in (1, 2, 3):
+        for delay, (name, walk) in enumerate(walks.items()):
+            if (step, name) != (3, "textenc"):
+                walk.save(tmp_path / f"{name}_step{step}.pt", step=step, age=9000 - step * 1000 - delay)
+    assert (statuses(tmp_path), going(tmp_path)) == (
+        ["complete", "complete", "incomplete"],
+        ["textenc_step1.pt", "unet_step1.pt"],
+    )
+
+
+def test_data_under_a_name_for_state_is_no_companion(tmp_path):
+    series(tmp_path, "step_{}.pt", (1, 2), counter="step")
+    for step in (1, 2):
+        write(tmp_path / f"states_step_{step}.pt", {"hidden": torch.ones(3, 3)})
+        (tmp_path / f"results_step_{step}.pkl").write_bytes(pickle.dumps({"x": 1}))
+    assert going(tmp_path) == ["step_1.pt"]
+
+
+def test_a_marker_says_that_a_save_did_not_finish(tmp_path):
+    series(tmp_path, "epoch={}.ckpt", (1, 2, 3))
+    (tmp_path / "epoch=3-unfinished").touch()
+    assert (statuses(tmp_path), going(tmp_path)) == (["complete", "complete", "incomplete"], ["epoch=1.ckpt"])
+
+
+def test_a_folder_that_lacks_a_file_of_its_siblings(tmp_path):
+    split_run(tmp_path, "step_{}/model.pt", "step_{}/optimizer.pt")[2][1].unlink()
+    assert "no optimizer.pt" in ckpttool.ls(tmp_path).checkpoints[2].why
+
+
+def test_pointer_files(tmp_path):
+    split_run(tmp_path, "global_step_{}/model.pt", "global_step_{}/optimizer.pt")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("200\n")
+    (tmp_path / "last_checkpoint").write_text("C:\\old\\global_step_100\r\n")
+    assert (statuses(tmp_path), going(tmp_path)) == (["complete", "complete", "incomplete"], [])
+
+
+@pytest.mark.parametrize("trainer", ["basicsr", "kohya", "nemo_ema", "vits", "stable_baselines3"])
+def test_trainers_saves_go_whole(tmp_path, trainer):
+    run = aged(copy_of(FIXTURES / "trainers" / trainer, tmp_path / "run"))
+    saves = [entry for entry in ckpttool.ls(run).checkpoints if entry.is_own and entry.status == "complete"]
+    assert all(len(entry.files) > 1 for entry in saves)
+    ckpttool.prune(run, Policy(keep=1), apply=True)
+    assert [{file.exists() for file in entry.files} for entry in (saves[0], saves[-1])] == [{False}, {True}]
+
+
+def test_last_and_final_come_after_best_whichever_was_written_later(tmp_path):
+    walk = Walk()
+    for name, age in (("best.pt", 10), ("last.pt", 20), ("final.pt", 30)):
+        walk.save(tmp_path / name, bare=True, age=age)
+    assert [entry.kind for entry in ckpttool.ls(tmp_path).checkpoints] == ["best", "last", "final"]
+
+
+def test_a_score_that_a_name_holds_negated_does_not_make_the_worst_win(tmp_path, cli):
+    for metric in ("val_loss", "val_wer"):
+        for epoch, value in enumerate((-0.9, -0.4, -0.6)):
+            Walk().save(tmp_path / metric / f"epoch_{epoch}_{metric}={value}.pt", epoch=epoch)
+    assert ckpttool.best(tmp_path / "val_wer").path.name == "epoch_1_val_wer=-0.4.pt"
+    assert cli("best", tmp_path / "val_loss", "--json").json["error"]["cause"] == "mode_needed"
+    assert ckpttool.best(tmp_path / "val_loss", mode="max").path.name == "epoch_1_val_loss=-0.4.pt"
+
+
+def test_a_very_deep_tree_is_a_note(tmp_path):
+    series(tmp_path, "epoch_{}.pt", (1,))
+    (tmp_path / ("d/" * 300)).mkdir(parents=True)
+    assert [note.code for note in ckpttool.ls(tmp_path).notes] == ["too_deep"]
