@@ -18,6 +18,7 @@ from fsspec.asyn import sync
 
 from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.limits import MIB
+from ckpttool.model.usual_files import USUAL_OTHERS, USUAL_WEIGHTS
 from ckpttool.storage.failures import file_changed
 from ckpttool.storage.remote import answers, store
 from ckpttool.storage.remote.answers import ARCHIVED_CODES, FOLDER, Info, Transient
@@ -31,16 +32,6 @@ _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"']*)["']""", re.IGNORECASE)
 _FILE_ENDING = re.compile(r".*\.[A-Za-z]\w{0,10}")
 _ABSENT = (404, 410)
 _DENIED = (400, 401, 403)  # What a bucket says of a name that it lacks, or that the URL is not signed for.
-# HTTP has no listing. Where a server shows no index page, a folder is taken to hold those of these that answer.
-_USUAL_WEIGHTS = (
-    "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
-    "adapter_model.safetensors", "diffusion_pytorch_model.safetensors",
-)  # fmt: skip
-_USUAL_OTHERS = (
-    "config.json", "adapter_config.json", "generation_config.json", "preprocessor_config.json", "tokenizer.json",
-    "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "vocab.json", "vocab.txt", "merges.txt",
-    "chat_template.jinja", "trainer_state.json", "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -117,7 +108,7 @@ class WebStore(RemoteStore):
     def _is_folder(self, path: RemotePath) -> bool:
         if not path.names or _FILE_ENDING.fullmatch(path.name):
             return not path.names
-        return bool(self._index(path) or self._present(path, _USUAL_WEIGHTS))
+        return bool(self._index(path) or self._present(path, USUAL_WEIGHTS))
 
     def _file(self, path: RemotePath, absent: tuple[int, ...] = _ABSENT) -> Info | None:
         """By GET, as a URL that is signed for it is not valid for HEAD."""
@@ -148,7 +139,8 @@ class WebStore(RemoteStore):
         return whole
 
     def children(self, folder: RemotePath) -> dict[str, Info | None]:
-        return self._index(folder) or self._present(folder, _USUAL_WEIGHTS + _USUAL_OTHERS)
+        """HTTP has no listing. Without an index page, a folder is taken to hold the usual files that answer."""
+        return self._index(folder) or self._present(folder, USUAL_WEIGHTS + USUAL_OTHERS)
 
     def _index(self, folder: RemotePath) -> dict[str, Info | None]:
         answer = self._get(folder, None, _PAGE_BYTES, as_folder=True)
