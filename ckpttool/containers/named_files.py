@@ -25,9 +25,9 @@ def open_inside(folder: Path, name: str) -> Blob | None:
             raise
         return None
     # A clone without Git LFS has a short text in each file's place, which would otherwise pass for a cut file.
-    error = stand_in(file, file.read()) if file.size in _POINTER_SIZES else None
-    if error is not None and error.cause == "git_lfs_pointer":
-        raise error
+    fault = stand_in(file, file.read()) if file.size in _POINTER_SIZES else None
+    if fault is not None and fault.cause == "git_lfs_pointer":
+        raise fault
     return file
 
 

@@ -77,7 +77,8 @@ def read_tree(draft: Draft, file: Probe) -> Any:
     draft.files.append(file.path)
     if not is_flax(file) and file.head != b"\x80":
         raise diagnose(blob)
-    return flax.read(blob, file.max_memory).tree
+    tree = flax.read(blob, file.max_memory).tree
+    return tree if isinstance(tree, dict) else {"array": tree}  # One array in pieces is a map in the file too.
 
 
 def leaves_of(tree: Any, where: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -99,10 +99,13 @@ def test_blocks_of_mat_mul_n_bits(tmp_path):
     np.testing.assert_array_equal(opened(tmp_path, model_of(parts, [node])).logical_tensors[0].numpy(), truth)
 
 
-def test_scales_that_do_not_fit_are_an_error(tmp_path):
-    parts = [("w", np.ones((2, 3), "i1")), ("s", np.ones(4, "f4"))]
+@pytest.mark.parametrize(
+    ("scale", "cause"), [(np.ones(4, "f4"), "quantization_mismatch"), (np.ones(3, "c8"), "unknown_quantization")]
+)
+def test_scales_that_do_not_fit_are_an_error(tmp_path, scale, cause):
+    parts = [("w", np.ones((2, 3), "i1")), ("s", scale)]
     checkpoint = opened(tmp_path, model_of(parts, [helper.make_node("DequantizeLinear", ["w", "s"], ["y"])]))
-    assert [error.cause for error in checkpoint.quantization.errors] == ["quantization_mismatch"]
+    assert [error.cause for error in checkpoint.quantization.errors] == [cause]
 
 
 def test_a_cut_at_any_byte_is_noticed(tmp_path):

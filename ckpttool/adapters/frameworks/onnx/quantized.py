@@ -96,8 +96,7 @@ def _linear(recipe: _Recipe, stored: Collection[str]) -> QuantizedWeight:
     """(codes - zero point) * scale, with one scale for the tensor, for each index of an axis, or for each block."""
     codes, scale, zero = recipe.codes, recipe.scale, recipe.zero
     parts = tuple(filter(None, (codes, scale, zero)))
-    if not all(part.has_data for part in parts):
-        raise _unknown(codes, "one of its parts has a type that cannot be read")
+    _require_real_numbers(parts)
     if zero is not None and zero.numel not in (1, scale.numel):
         raise misfit(zero, f"{zero.name} has {zero.numel:,} zero points for {scale.numel:,} scales")
     shape, block = _as_matrices(recipe)
@@ -133,14 +132,9 @@ def _n_bits(codes: Tensor, inputs: Sequence[Tensor | None], settings: dict[str, 
         settings.get(key, usual) for key, usual in (("N", 0), ("K", 0), ("bits", 4), ("block_size", 0))
     )
     parts = tuple(filter(None, (codes, scale, zero)))
-    if (
-        scale is None
-        or groups
-        or bits not in (2, 4, 8)
-        or min(rows, width, size) < 1
-        or not all(p.has_data for p in parts)
-    ):
+    if scale is None or groups or bits not in (2, 4, 8) or min(rows, width, size) < 1:
         raise _unknown(codes, "it is a kind of MatMulNBits that cannot be decoded")
+    _require_real_numbers(parts)
     blocks = -(-width // size)
     is_packed = zero is not None and zero.dtype is DType.UINT8
     zeros = -(-blocks * bits // 8) if is_packed else blocks
@@ -151,10 +145,17 @@ def _n_bits(codes: Tensor, inputs: Sequence[Tensor | None], settings: dict[str, 
     def unpacked(tensor: Tensor, count: int) -> Tensor:
         return PackedIntegers((rows, count), replace(tensor, shape=(rows, tensor.numel // rows)), bits).as_tensor()
 
-    middle = float(1 << bits - 1) if zero is None else unpacked(zero, blocks) if is_packed else zero
+    middle = float(1 << bits - 1) if zero is None else unpacked(zero, blocks) if is_packed else _as_numbers(zero)
     steps = Step("subtract", middle, (1, size)), Step("multiply", scale, (1, size))
     source = Scaled((rows, width), unpacked(codes, width), steps, label=f"ONNX {bits}-bit")
     return _weight(source, (rows, width), codes.name, parts)
+
+
+def _require_real_numbers(parts: tuple[Tensor, ...]) -> None:
+    """The codes are first, and the scales second."""
+    are_real = all(part.has_data and part.dtype.category not in ("complex", "bool") for part in parts)
+    if not are_real or parts[1].dtype.category != "float":
+        raise _unknown(parts[0], "one of its parts has a type that cannot be used")
 
 
 def _weight(source: Source, shape: tuple[int, ...], name: str, parts: tuple[Tensor, ...]) -> QuantizedWeight:
