@@ -11,6 +11,7 @@ from ckpttool.adapters.common.quantized.settings import model_config, without_se
 from ckpttool.adapters.common.translation import Translates, Translation
 from ckpttool.adapters.registry import all_adapters
 from ckpttool.compute.cast import Overflow, cast_tensor, unrounded
+from ckpttool.containers.document import parsing
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import BY_NAME, DType
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
@@ -147,11 +148,12 @@ def merge_adapter(
     )
     weights, config = _plain_base(stored, may_dequantize)
     exact, dtypes = {t.name: unrounded(t) for t in weights}, {t.name: t.dtype for t in weights}
-    merged = Merger(adapter, exact, dtypes, config, stored.path).run()
+    with parsing(checkpoint.path, "its config or that of its base"):
+        merged = Merger(adapter, exact, dtypes, config, stored.path).run()
+        changes = config_changes(adapter, merged, config)
     tensors = [
         _rounded(t, merged.dtypes[name]).placed("model", name, ("model", name)) for name, t in merged.tensors.items()
     ]
-    changes = config_changes(adapter, merged, config)
     text = f"{plural(merged.updated, 'weight')} of {stored.path} changed by the adapter's low-rank updates"
     notes = [Note("merged", text), *merged.notes]
     if schemes := schemes_of(stored):

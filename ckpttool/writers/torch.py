@@ -10,6 +10,7 @@ from typing import Any
 from ckpttool.containers import manifest
 from ckpttool.containers.detect import read_document
 from ckpttool.containers.tree_json import Encoder, tensor_leaves
+from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import corrupt
 from ckpttool.model.limits import DEFAULT_MAX_MEMORY
 from ckpttool.model.tensor import Tensor
@@ -36,6 +37,8 @@ def torch_file(
         raise cannot_hold(source, unfit, "opaque tensors have no values to write", "Leave them out with --exclude")
     if unfit := [tensor for tensor in leaves if tensor.dtype.startswith("float6_")]:
         raise cannot_hold(source, unfit, f"torch has no {unfit[0].dtype}", "Use --to safetensors")
+    if unfit := [tensor for tensor in leaves if tensor.dtype is DType.FLOAT4_E2M1FN]:
+        raise cannot_hold(source, unfit, f"torch has no {unfit[0].dtype}", "Add --dequantize")
     pickler = Pickler(keep_objects)
     pickler.dump(tree)
     # There is no .format_version: it would let torch assume its own writer's exact layout.

@@ -150,6 +150,12 @@ def test_an_adapter_that_does_not_fit_is_refused_and_fails_validation(case, edit
     assert check_named(ckpttool.validate(adapter, base=base), "base").cause == cause
 
 
+def test_a_setting_of_the_wrong_type_is_an_error_and_no_crash(tmp_path, cli, copied):
+    adapter, base = copied("modules_to_save_unties")
+    edit_json(adapter / "adapter_config.json", modules_to_save=1)
+    assert cause_of(cli, adapter, base, tmp_path)[0] == "corrupt"
+
+
 def test_validate_reads_the_merged_values(cli, copied):
     adapter, base = copied()
     assert cli("validate", adapter, "--base", base, "--against", base).code == 0

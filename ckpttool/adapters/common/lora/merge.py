@@ -160,7 +160,11 @@ class Merger:
             detail = f"tokens were added before training, and the new rows were not all saved: {rows}"
             raise self.adapter.refusal(detail, "Save the adapter with save_embedding_layers=True")
         if sizes != {old}:
-            self.result.vocabulary = tensors[self.embedding].shape[0]
+            self.result.vocabulary = size = tensors[self.embedding].shape[0]
+            text = (
+                f"the vocabulary now has {size:,} tokens, so it needs the tokenizer that the adapter was trained with"
+            )
+            self.result.notes.append(Note("vocabulary_changed", text))
 
     def _apply(self, update: Update) -> None:
         name = self._in_base(f"{update.module}.weight")
