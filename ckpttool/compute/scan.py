@@ -14,7 +14,6 @@ from ckpttool.model.errors import DamagedError
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.sources.dense import in_stored_order
-from ckpttool.sources.quantized import dequantized
 from ckpttool.sources.sparse import Sparse
 
 if TYPE_CHECKING:
@@ -96,7 +95,7 @@ def _read_span(span: Span) -> None:
 
 def _numbers_of(tensor: Tensor) -> Tensor:
     """The zeros that a sparse tensor leaves out are finite, and there can be far too many to read."""
-    return tensor.source.values if isinstance(tensor.source, Sparse) else dequantized(tensor)
+    return tensor.source.values if isinstance(tensor.source, Sparse) else tensor.dequantized()
 
 
 def _count_span(span: Span) -> _Counts:

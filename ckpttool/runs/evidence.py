@@ -225,6 +225,8 @@ def _doubt_about_path(line: Sequence[Sampled]) -> Evidence | None:
         )
         few = _doubt("too_few", f"{plural(len(samples), 'save')} cannot show that their weights form a path")
         return None if names_its_unit and is_plain else few
+    if not any(each.distance(samples[0]) for each in samples):  # They may differ where they were not sampled.
+        return None if names_its_unit else _doubt("no_path", "their weights seem not to move at all")
     if not forms_a_path(samples, _IF_THE_UNIT_IS_NAMED if names_its_unit else _OTHERWISE):
         return _doubt("no_path", "their weights do not form a path, as folds of one base model would not")
     return None
@@ -232,8 +234,8 @@ def _doubt_about_path(line: Sequence[Sampled]) -> Evidence | None:
 
 def forms_a_path(samples: Sequence[Sample], limits: _PathLimits) -> bool:
     moved = [samples[0], *(after for before, after in pairwise(samples) if before.distance(after))]
-    if len(moved) < 3:  # Copies, or a training that stood still: the newest has all that the others have.
-        return len(moved) == 1
+    if len(moved) < 3:
+        return False
     strides = [before.distance(after) for before, after in pairwise(moved)]
     chords = [before.distance(after) for before, after in zip(moved, moved[2:], strict=False)]
     reach = moved[0].distance(moved[-1]) / median(strides)

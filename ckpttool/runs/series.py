@@ -136,8 +136,15 @@ def _laid_out(candidate: Candidate) -> Candidate:
     numbers = [n for n in numbers_in(candidate.name) if n.meaning in ("step", "epoch", "count", "integer", "date")]
     is_several_files = len(candidate.entry.files) > 1 or candidate.entry.is_folder
     says_unit = said.step is not None or said.epoch is not None
+    is_bare = save.is_assumed and save.step is None and save.epoch is None  # Such as `1000/`: it only gives an order.
     named = Naming(
-        "layout" if is_several_files and not save.is_assumed else "unit" if says_unit else "hint",
+        "none"
+        if is_bare
+        else "layout"
+        if is_several_files and not save.is_assumed
+        else "unit"
+        if says_unit
+        else "hint",
         save.step,
         save.epoch,
         said.counter if said.counter is not None or not numbers or save.series == candidate.name else numbers[-1].value,

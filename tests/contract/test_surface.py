@@ -20,8 +20,8 @@ INTERNAL = {
     "Checkpoint.adapter", "Checkpoint.checksummed", "Checkpoint.loose", "Checkpoint.named_counters", "Entry.is_folder",
     "Entry.number", "Inspection.has_hashes", "Inspection.has_statistics", "Picks.metrics_asked", "Run.goals",
     "Run.logs", "Checkpoint.log_step", "RunListing.main_metrics", "Checkpoint.require_whole",
-    "Checkpoint.resume_obstacle", "Entry.is_own", "Entry.is_closed", "Entry.position", "Policy.has_counting_rule", "Renaming.apply",
-    "Run.series", "Selection.roles", "Tensor.placed", "Tensor.read_into",
+    "Checkpoint.resume_obstacle", "Entry.is_own", "Entry.position", "Policy.has_counting_rule", "Renaming.apply",
+    "Run.series", "Selection.roles", "Tensor.placed", "Tensor.read_into", "Entry.is_closed",
 }  # fmt: skip
 
 

@@ -25,13 +25,18 @@ def malformed(path: Path, detail: str, remedy: str) -> UnreadableError:
 
 
 def decode_text(path: Path, data: bytes) -> str:
+    # Importing ftfy would double the time of `inspect`, and nearly every config is ASCII.
+    text = data.decode() if data.isascii() else _guessed(path, data)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _guessed(path: Path, data: bytes) -> str:
     from ftfy import guess_bytes
 
     try:
-        text, _ = guess_bytes(data)
+        return guess_bytes(data)[0].removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise malformed(path, f"it is not whole text ({error.reason})", "Save it again as UTF-8") from error
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:
