@@ -89,6 +89,12 @@ def test_folders_that_are_runs_or_experiments(tmp_path, names):
     assert not is_one_save(make(tmp_path, *names))
 
 
+def test_bare_numbers_are_in_order_and_no_ground_to_delete(tmp_path):
+    make(tmp_path, *(f"{number}/model.pt" for number in (500, 1000, 2000)))
+    assert ckpttool.latest(tmp_path).path.name == "2000"
+    assert ckpttool.prune(tmp_path, ckpttool.Policy(keep=1)).delete == []
+
+
 def test_a_number_that_the_contents_deny_is_a_jobs(tmp_path):
     for number, step in ((100, 100), (200, 5000)):
         (tmp_path / str(number)).mkdir()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckpttool.adapters.base import Adapter
+from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common import save_folders
 from ckpttool.adapters.common.filenames import stem_of
 from ckpttool.adapters.common.folder_files import (
@@ -51,6 +51,18 @@ class SaveFolder(Host):
 
     def read(self, probe: Probe) -> Checkpoint:
         return probe.once(read_save)
+
+    def saves(self, folder: Probe) -> Iterable[Save]:
+        """`1000/` and `2000/`, once each is known to be a save, are in the order of their numbers."""
+        bare = [name for name in folder.listing.folders if save_folders.name_kind(name) == "number"]
+        claimed = [name for name in bare if self._reads(folder / name)] if len(bare) > 1 else []
+        return [Save(folder.path / name, "N", is_assumed=True) for name in claimed] if len(claimed) > 1 else []
+
+    def _reads(self, folder: Probe) -> bool:
+        try:
+            return self.claims(folder) and adapter_for(folder) is self
+        except CheckpointError:  # Walking it will say why.
+            return False
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History | None:
         return host_history(folder, checkpoints)
