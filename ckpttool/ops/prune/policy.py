@@ -26,22 +26,29 @@ class Policy:
     delete_broken: bool = False
     grace: float = 3600  # Seconds since its last change before a broken checkpoint may go.
     delete_all: bool = False
+    keep_optimizer: int | None = None  # Of the saves that stay, only this many of the newest keep optimizer state.
 
     def __post_init__(self) -> None:
         for name in ("metrics", "pin"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, (value,))
-        for name in ("keep", "keep_best", "keep_every", "keep_within", "grace"):
+        for name in ("keep", "keep_best", "keep_every", "keep_within", "grace", "keep_optimizer"):
             value = getattr(self, name)
             if value is not None and not (value > 0 or (value == 0 and name != "keep_every")):
                 raise usage(f"--{name.replace('_', '-')} cannot be {value:g}", "Give a positive number")
         if self.order not in (None, "step", "time") or self.mode not in (None, "min", "max"):
             raise usage("the order is step or time, and the mode min or max", "Correct the argument")
-        if self.delete_all and self.has_counting_rule:
+        if self.delete_all and (self.has_counting_rule or self.keep_optimizer is not None):
             raise usage("--delete-all contradicts the --keep rules", "Give one or the other")
         if (self.metrics or self.drop_unscored or self.mode) and not self.keep_best:
             raise usage("--metric, --mode and --drop-unscored do nothing without --keep-best", "Add --keep-best N")
-        if not (self.has_counting_rule or self.pin or self.delete_all or self.delete_broken):
+        if not (
+            self.has_counting_rule
+            or self.pin
+            or self.delete_all
+            or self.delete_broken
+            or self.keep_optimizer is not None
+        ):
             raise usage("no rule says what to keep", "Give one, such as --keep 3 or --keep-best 1")
 
     @property

@@ -24,8 +24,9 @@ def by_rules(line: Sequence[Entry], policy: Policy, objectives: Sequence[Objecti
     """`line` is the whole saves of a training, oldest first."""
     if policy.delete_all or not line:
         return
-    if not policy.has_counting_rule and policy.delete_broken:
-        yield from (Keep(entry, "only broken checkpoints are to go") for entry in line)
+    if not policy.has_counting_rule and (policy.delete_broken or policy.keep_optimizer is not None):
+        reason = "only broken checkpoints are to go" if policy.delete_broken else "no rule deletes it"
+        yield from (Keep(entry, reason) for entry in line)
         return
     yield from _newest(line, policy.keep or 0, "newest")
     for objective in objectives:
