@@ -28,7 +28,8 @@ class _ByColumns(Decoded):
 
     @property
     def chunk_bytes(self) -> int:
-        return 2 * MIB  # More than the usual tells a mean of many such weights to stay longer with each.
+        """A large chunk makes the pool run fewer threads, which leaves room for the bands that each one holds."""
+        return 5 * MIB
 
 
 def _columns(matrix: Tensor, start: int, stop: int) -> Array:
