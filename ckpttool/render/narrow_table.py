@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ckpttool.render.screen import GAP, Styled, Table, like, span, width_of
+from ckpttool.render.cells import GAP, Styled, Table, like, span, width_of
 from ckpttool.render.wrapping import words, wrapped
 
 Line = list[str]

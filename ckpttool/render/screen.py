@@ -7,54 +7,20 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, TextIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TextIO
 
 import click
 
 from ckpttool.model.phrases import printable
+from ckpttool.render.cells import GAP, Style, Styled, Table, like, span, width_of
 
-Style = Literal["plain", "bold", "dim", "good", "warn", "bad", "accent"]
-GAP = 2  # Between columns.
+__all__ = ["GAP", "Screen", "Style", "Styled", "Table", "width_of"]
+
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red", "accent": "cyan"}
 _LEVELS = {True: "▁▂▃▄▅▆▇█", False: "_.:-=+*#"}
 _HANGING_INDENT = 2
 _WIDEST_PADDING = 200  # One absurd name must not pad every row.
-
-
-class Styled(str):
-    __slots__ = ("style",)
-    style: Style
-
-    def __new__(cls, text: str, style: Style) -> Styled:
-        styled = super().__new__(cls, text)
-        styled.style = style
-        return styled
-
-
-def like(model: str, text: str) -> str:
-    """`text`, in the style of `model`."""
-    return Styled(text, model.style) if isinstance(model, Styled) else text
-
-
-def width_of(text: str) -> int:
-    """In a terminal's columns."""
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len
-
-    return cell_len(text)
-
-
-class Table(NamedTuple):
-    header: Sequence[str] | None
-    rows: Sequence[Sequence[str]]
-    right: Collection[int] = ()  # The columns of numbers.
-    name: int = 0  # The column of names. One that is too long has a line to itself.
-    split: str = ""  # Or else its start, up to one of these characters, becomes a heading that its neighbours share.
-    remark: bool = False  # The last column is prose, which wraps.
-    spare: Sequence[int] = ()  # The columns that a narrow screen does without, first to last.
-    indent: int = 0
 
 
 def _columns(stream: TextIO) -> int:
@@ -139,10 +105,6 @@ class Screen:
         """A sparkline of values from 0 to 1, with a space for None."""
         glyphs = _LEVELS[self.unicode]
         return "".join(" " if share is None else glyphs[min(int(share * 8), 7)] for share in shares)
-
-
-def span(widths: Sequence[int]) -> int:
-    return sum(each + GAP for each in widths if each) - GAP
 
 
 def _aligned(table: Table, widths: Sequence[int]) -> Iterator[list[str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from ckpttool.render.screen import like, width_of
+from ckpttool.render.cells import like, width_of
 
 # A short command in backticks is one word, so that it can be copied.
 _SPACES_AND_WORD = r"( *)((?:`[^`]{1,50}`|[^ ])*)"

@@ -11,7 +11,7 @@ from ckpttool.adapters.common import companions
 from ckpttool.adapters.common.companions import Label, label_of
 from ckpttool.adapters.common.filenames import numbers_in, with_numbers
 from ckpttool.model.errors import DamagedError
-from ckpttool.model.run import Companion, Part
+from ckpttool.model.run import Companion, Contents, Entry, Part
 from ckpttool.runs import naming
 from ckpttool.runs.examine import Candidate, deciding_error, with_files
 
@@ -148,37 +148,45 @@ def _part_shown(pairs: Sequence[tuple[_File, _File]]) -> Part | None:
 def _joined(leader: Candidate, companion: Candidate, part: Part) -> Candidate:
     ours, theirs = leader.entry, companion.entry
     # A companion is written after its leader, so it is deleted before it.
-    entry = with_files(ours, [file for file in theirs.files if file not in ours.files])
-    adds_state = part == "state" and companion.summary is not None
-    contents = replace(
-        ours.contents,
-        step=theirs.contents.step if ours.contents.step is None else ours.contents.step,
-        epoch=theirs.contents.epoch if ours.contents.epoch is None else ours.contents.epoch,
-        settings={**(theirs.contents.settings if adds_state else {}), **ours.contents.settings},
-        other_files=(*ours.contents.other_files, *theirs.contents.other_files),
-    )
-    has_optimizer = adds_state and (
-        "optimizer" in companion.roles or bool(companion.summary and companion.summary.optimizers)
-    )
     entry = replace(
-        entry,
-        step=ours.step if contents.step is None else contents.step,
-        epoch=ours.epoch if contents.epoch is None else contents.epoch,
-        metrics={**(theirs.metrics if adds_state else {}), **ours.metrics},
-        resumable=ours.status == "complete" and (ours.resumable or has_optimizer),
+        with_files(ours, [file for file in theirs.files if file not in ours.files]),
         folders=(*ours.folders, *theirs.folders),
         companions=(*ours.companions, Companion(theirs.path, part)),
-        contents=contents,
+        contents=replace(ours.contents, other_files=(*ours.contents.other_files, *theirs.contents.other_files)),
     )
-    if theirs.status == "incomplete" or (
-        theirs.status == "damaged" and (companion.summary or _is_broken_here(companion))
-    ):
-        error = deciding_error([each for each in (ours.error, theirs.error) if each is not None])
-        status = theirs.status if ours.status == "complete" else ours.status
+    entry = _with_counters_of(entry, theirs.contents)
+    if part == "state" and companion.summary is not None:
+        has_optimizer = "optimizer" in companion.roles or bool(companion.summary.optimizers)
         entry = replace(
-            entry, status=status, why=ours.why or f"{theirs.name}: {theirs.why}", error=error, resumable=False
+            entry,
+            metrics={**theirs.metrics, **ours.metrics},
+            resumable=ours.status == "complete" and (ours.resumable or has_optimizer),
+            contents=replace(entry.contents, settings={**theirs.contents.settings, **ours.contents.settings}),
         )
-    return replace(leader, entry=entry)
+    # A declared companion, such as a replay buffer, need not be in any format that we read.
+    is_broken = theirs.status == "incomplete" or (theirs.error and (companion.summary or _is_broken_here(companion)))
+    return replace(leader, entry=_broken_by(entry, theirs) if is_broken else entry)
+
+
+def _with_counters_of(entry: Entry, other: Contents) -> Entry:
+    own = entry.contents
+    step, epoch = (other.step if own.step is None else own.step), (other.epoch if own.epoch is None else own.epoch)
+    return replace(
+        entry,
+        step=entry.step if step is None else step,
+        epoch=entry.epoch if epoch is None else epoch,
+        contents=replace(own, step=step, epoch=epoch),
+    )
+
+
+def _broken_by(entry: Entry, companion: Entry) -> Entry:
+    return replace(
+        entry,
+        status=companion.status if entry.status == "complete" else entry.status,
+        why=entry.why or f"{companion.name}: {companion.why}",
+        error=deciding_error([each for each in (entry.error, companion.error) if each is not None]),
+        resumable=False,
+    )
 
 
 def _without_its_leader(file: _File, example: Label) -> Candidate:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from ckpttool.adapters.base import Save
@@ -144,12 +145,15 @@ def _with_parts_in_subfolders(
     shelves = [each for each in below if each.files and each.probe.path.parent == run]
     if len(shelves) + bool(files) > 1:
         lifted = {each.probe.path: [file.having(run=run) for file in each.files] for each in shelves}
-        saves = (each.entry for each in as_saves([*files, *(file for own in lifted.values() for file in own)]))
-        pairs = ((entry.path.parent, other.path.parent) for entry in saves for other in entry.companions)
-        joined = {folder for pair in pairs if pair[0] != pair[1] for folder in pair} - {run}
+        joined = _folders_spanned(as_saves([*files, *chain.from_iterable(lifted.values())])) - {run}
         files = [*files, *(file for folder in sorted(joined & lifted.keys()) for file in lifted[folder])]
         below = [each for each in below if each.probe.path not in joined]
     return as_saves(files), [replace(each, files=()) for each in below if each.members or each.doubts]
+
+
+def _folders_spanned(saves: Sequence[Candidate]) -> set[Path]:
+    pairs = ((save.entry.path.parent, other.path.parent) for save in saves for other in save.entry.companions)
+    return {folder for pair in pairs if pair[0] != pair[1] for folder in pair}
 
 
 def _with_best_subfolders(run: Folder, below: Sequence[Folder]) -> list[Folder]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import PurePosixPath
 
 from ckpttool.adapters.common.filenames import Number, numbers_in, stem_of
@@ -29,6 +30,7 @@ _FIRST_NETWORK = {"g", "gen", "generator", "netg", "actor", "policy", "encoder",
 _SECOND_NETWORK = {"d", "do", "dis", "disc", "discriminator", "netd", "critic", "decoder", "dec"}
 _STATE = {"state", "states", "trainer", "scaler", "sampler", "dataloader"}
 _PIECE = {"rank", "shard", "of"}
+_NAMED_PARTS: tuple[Part, ...] = ("state", "ema", "network")
 _TRAINING_ROLES: tuple[Role, ...] = ("optimizer", "scheduler", "rng")
 
 
@@ -47,6 +49,7 @@ class Label:
         return None if self.counter is None else self.counter.value
 
 
+@lru_cache(maxsize=4096)
 def label_of(name: str) -> Label:
     numbers = numbers_in(name)
     counters = (n for meaning in ("step", "epoch", "count", "integer") for n in numbers[::-1] if n.meaning == meaning)
@@ -55,16 +58,25 @@ def label_of(name: str) -> Label:
     for word in declared:
         text = text.replace(word, " ")
     pieces = [n for n in numbers if n.meaning == "label" and _numbers_a_piece(name, n)]
-    parts = {word: _part_named(word) for word in words(text)}
-    part: Part | None = next((each for each in ("state", "ema", "network") if each in parts.values()), None)
-    if declared:
-        part = "state"
-    elif part is None and any(n.value for n in pieces if not name[: n.span[0]].endswith("-of-")):
-        part = "piece"
-    subject: set[object] = {word for word in parts if parts[word] is None and not _says_nothing(word)}
-    subject |= {n.value for n in numbers if n.meaning not in ("score", "decimal") and n != counter and n not in pieces}
-    subject |= {n.value for n in numbers if n.meaning == "decimal" and part != "ema"}  # An average names its decay.
-    return Label(name, counter, frozenset(subject), part, bool(declared))
+    part = "state" if declared else _part_of(name, words(text), pieces)
+    others = [number for number in numbers if number != counter and number not in pieces]
+    return Label(name, counter, _subject(words(text), others, part), part, bool(declared))
+
+
+def _part_of(name: str, found: Sequence[str], pieces: Sequence[Number]) -> Part | None:
+    named = set(map(_part_named, found))
+    for part in _NAMED_PARTS:
+        if part in named:
+            return part
+    # The first rank or shard leads. Ranks count from 0 and shards from 1.
+    is_later = (n.value > name.startswith("-of-", n.span[1]) for n in pieces if not name[: n.span[0]].endswith("-of-"))
+    return "piece" if any(is_later) else None
+
+
+def _subject(found: Sequence[str], numbers: Sequence[Number], part: Part | None) -> frozenset[object]:
+    varying = ("score", "decimal") if part == "ema" else ("score",)  # An average may name its decay.
+    telling = (word for word in found if _part_named(word) is None and not _says_nothing(word))
+    return frozenset([*telling, *(number.value for number in numbers if number.meaning not in varying)])
 
 
 def _numbers_a_piece(name: str, number: Number) -> bool:
@@ -156,17 +168,20 @@ def with_companions(leader: Checkpoint, probe: Probe) -> Checkpoint:
     return whole
 
 
+def _places_beside(folder: Probe) -> dict[str, Probe]:
+    """The folder, and those in it or beside it that are named after a part, by the prefix that they give to names."""
+    places = {"": folder}
+    with suppress(CheckpointError):  # The folder may be closed to listing, and the file still readable.
+        for above in (folder, folder.parent) if names_a_part(folder.name) else (folder,):
+            names = (name for name in above.listing.folders if name[0].isalpha() and name != folder.name)
+            places |= {f"{name}/": above / name for name in names if names_a_part(name) and label_of(name).part}
+    return places
+
+
 def _named_companions(leader: Probe) -> Iterator[tuple[Label, Probe]]:
     count = label_of(leader.name).count
-    places = {"": leader.parent}
-    with suppress(CheckpointError):  # The folder may be closed to listing, and the file still readable.
-        for above in (leader.parent, leader.parent.parent)[: 1 + names_a_part(leader.parent.name)]:
-            shelves = (name for name in above.listing.folders if name[0].isalpha() and names_a_part(name))
-            places |= {
-                f"{name}/": above / name for name in shelves if label_of(name).part and name != leader.parent.name
-            }
     found: dict[Label, Probe] = {}
-    for prefix, folder in places.items():
+    for prefix, folder in _places_beside(leader.parent).items():
         with suppress(CheckpointError):
             names = (name for name in (*folder.listing.files, *folder.listing.folders) if _may_have(name, count))
             found |= {label: folder / name for name in names if (label := label_of(prefix + name)).count == count}
