@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +23,7 @@ Level = Literal["declared", "recorded", "named", "doubtful"]
 
 # Neighbours in one training correlate by this much. Few values correlate by chance, so they need more.
 _LEAST_CORRELATION, _LEAST_CORRELATION_OF_FEW, _STANDARD_ERRORS = 0.3, 0.7, 4
-# A save has left a path if it is this much farther from the path's end than from its start, and than a stride.
+# How much farther a save must be from a path's end than from its start, and than a stride, to have left the path.
 _TURNED_BACK, _JUMPED = 1.1, 1.5
 _LINES_TRIED = 16  # Of those that were last added to. A save that fits none begins its own.
 
@@ -63,8 +63,8 @@ class Line:
 def split(series: Sequence[Sampled]) -> list[Line]:
     """Each save, oldest first, continues the nearest training that nothing sets it apart from."""
     lines: list[Line] = []
-    for save in series:
-        tried = [(line, difference(line.saves, save)) for line in lines[-_LINES_TRIED:]]
+    for save, after in zip_longest(series, series[1:]):
+        tried = [(line, difference(line.saves, save, after)) for line in lines[-_LINES_TRIED:]]
         fitting = [line for line, why in reversed(tried) if why is None]
         if fitting:
             line = min(fitting, key=lambda each: _end_of(each.saves).sample.distance(save.sample))
@@ -75,8 +75,8 @@ def split(series: Sequence[Sampled]) -> list[Line]:
     return lines
 
 
-def difference(line: Sequence[Sampled], save: Sampled) -> Evidence | None:
-    """What shows that a save is not the next of these."""
+def difference(line: Sequence[Sampled], save: Sampled, after: Sampled | None) -> Evidence | None:
+    """What shows that a save is not the next of these. `after` is the one that follows it in its series."""
     last, end = line[-1].entry.contents, _end_of(line)
     ours = save.entry.contents
     if ours.structure != last.structure:
@@ -93,7 +93,7 @@ def difference(line: Sequence[Sampled], save: Sampled) -> Evidence | None:
         and end.sample.distance(save.sample)
     ):
         return _doubt("same_step", "they record one step, and their weights differ")
-    if _leaves_the_path(line[0], _before(line, end), end, save):
+    if _leaves_the_path(line[0], _before(line, end), end, save, after):
         return _doubt("no_path", "their weights lie on different paths from one start")
     return None
 
@@ -114,14 +114,23 @@ def _before(line: Sequence[Sampled], end: Sampled) -> Sampled | None:
     return next((save for save in reversed(line) if save is not end and not save.sample.is_blank), None)
 
 
-def _leaves_the_path(start: Sampled, before: Sampled | None, end: Sampled, save: Sampled) -> bool:
-    """As a second fine-tuning of one base does: it is a long way from the first one's end, and nearer to its start."""
-    if before is None or start.sample.is_blank:
-        return False
-    first, second, third = (each.entry.position or 0 for each in (before, end, save))
-    stride = before.sample.distance(end.sample) * max(1, (third - second) / (second - first) if second > first else 1)
+def _leaves_the_path(
+    start: Sampled, before: Sampled | None, end: Sampled, save: Sampled, after: Sampled | None
+) -> bool:
+    """As a second fine-tuning of one base does: one long jump, back towards the start or between ordinary strides."""
     move = end.sample.distance(save.sample)
-    return move > _JUMPED * stride > 0 and move > _TURNED_BACK * start.sample.distance(save.sample)
+
+    def dwarfs(a: Sampled, b: Sampled) -> bool:
+        longer = _gap(end, save) / _gap(a, b) if _gap(a, b) > 0 else 1
+        return move > _JUMPED * a.sample.distance(b.sample) * max(longer, 1) > 0
+
+    if before is None or start.sample.is_blank or not dwarfs(before, end):
+        return False
+    return move > _TURNED_BACK * start.sample.distance(save.sample) or (after is not None and dwarfs(save, after))
+
+
+def _gap(earlier: Sampled, later: Sampled) -> float:
+    return (later.entry.position or 0) - (earlier.entry.position or 0)
 
 
 def evidence_for(line: Sequence[Sampled]) -> Evidence:

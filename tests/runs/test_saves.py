@@ -137,6 +137,11 @@ def test_a_folder_that_lacks_a_file_of_its_siblings(tmp_path):
     assert "no optimizer.pt" in ckpttool.ls(tmp_path).checkpoints[2].why
 
 
+def test_dated_folders_are_in_the_order_of_their_dates(tmp_path):
+    series(tmp_path, "2026-01-{:02}_10-33-20/checkpoint.pt", (9, 10, 11), counter=None)
+    assert (ckpttool.latest(tmp_path).path.name, going(tmp_path)) == ("2026-01-11_10-33-20", [])
+
+
 def test_pointer_files(tmp_path):
     split_run(tmp_path, "global_step_{}/model.pt", "global_step_{}/optimizer.pt")
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("200\n")
