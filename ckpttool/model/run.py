@@ -52,6 +52,7 @@ class Contents:
     is_model: bool = False  # As opposed to tensors that may be data.
     step: int | float | None = None  # As recorded inside, and never from the name.
     epoch: int | float | None = None
+    updates: float | None = None  # The optimizer's own count, where neither a step nor the name says more.
     settings: Mapping[str, object] = field(default_factory=dict)  # Those that define a training, such as its seed.
     weight_files: tuple[Path, ...] = ()
     other_files: tuple[Path, ...] = ()  # In its folders, and not its framework's.

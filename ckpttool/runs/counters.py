@@ -119,7 +119,7 @@ class Alike:
                     found[axis] = place
         return found
 
-    def _recorded(self, place: int, axis: _Unit) -> list[tuple[float, float | None]]:
+    def _recorded(self, place: int, axis: str) -> list[tuple[float, float | None]]:
         whole = [each.entry for each in self.members if each.summary is not None and each.entry.status == "complete"]
         # The counter may be in a companion, which an unfinished save lacks.
         readable = [entry for entry in whole if entry.companions] or whole
@@ -152,7 +152,7 @@ class Alike:
 
     def _rises(self, place: int) -> bool:
         """Whether a recorded counter rises whenever this number does."""
-        for axis in _AXES:
+        for axis in (*_AXES, "updates"):
             pairs = self._recorded(place, axis)
             known = sorted((number, inside) for number, inside in pairs if inside is not None)
             if len(known) == len(pairs) > 1 and all(a < c and b < d for (a, b), (c, d) in pairwise(known)):

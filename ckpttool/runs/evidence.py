@@ -207,7 +207,7 @@ def _rising_counter(line: Sequence[Sampled]) -> str | None:
     counters = {
         "step": [each.entry.contents.step for each in by_name],
         "epoch": [each.entry.contents.epoch for each in by_name],
-        "optimizer step": [each.sample.updates for each in by_name],
+        "optimizer step": [each.entry.contents.updates for each in by_name],
     }
     return next(
         (name for name, each in counters.items() if each[1:] and None not in each and _rises(enumerate(each))), None

@@ -11,16 +11,19 @@ from typing import Any
 
 from ckpttool.adapters.base import Save
 from ckpttool.adapters.common.companions import recorded
+from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.common.training_settings import defining_settings
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_of, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
+from ckpttool.model.plain_values import number_in
 from ckpttool.model.run import Contents, Entry
 from ckpttool.model.tensor import Role
 from ckpttool.runs.naming import is_temporary
 from ckpttool.storage.files import files_under, is_dir, is_link
 from ckpttool.storage.removal import stamp
+from ckpttool.storage.sampling import sampling
 
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}  # What file browsers leave in any folder.
 
@@ -112,6 +115,7 @@ def _described(entry: Entry, save: Save | None, checkpoint: Checkpoint) -> Candi
         is_model=bool(weights) and not checkpoint.loose,
         step=recorded(checkpoint, "step"),
         epoch=recorded(checkpoint, "epoch"),
+        updates=_updates(checkpoint),
         settings=defining_settings(checkpoint),
         weight_files=_weight_files(entry, checkpoint),
         other_files=_other_files(entry, checkpoint) if entry.is_folder and not is_link(entry.path) else (),
@@ -128,6 +132,16 @@ def _described(entry: Entry, save: Save | None, checkpoint: Checkpoint) -> Candi
     )
     summary = replace(checkpoint, tensors=(), state=None, checksummed=(), config=None, metadata={})
     return Candidate(entry, save, summary, frozenset(tensor.role for tensor in checkpoint.tensors))
+
+
+def _updates(checkpoint: Checkpoint) -> float | None:
+    said = parse_name(checkpoint.path.name)
+    if (recorded(checkpoint, "step"), said.step, said.epoch) == (None, None, None):
+        for tensor in checkpoint.tensors:
+            if tensor.role == "optimizer" and tensor.numel == 1 and tensor.name.endswith("step"):
+                with suppress(CheckpointError), sampling():
+                    return number_in(tensor)
+    return None
 
 
 def _weight_files(entry: Entry, checkpoint: Checkpoint) -> tuple[Path, ...]:

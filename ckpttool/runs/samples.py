@@ -31,7 +31,6 @@ class Sample:
     """The same places are read in every save of one model. A piece with NaN or Inf in it is left out."""
 
     pieces: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    updates: float | None = None  # How many steps its optimizer has taken, if it counts them.
 
     @property
     def is_blank(self) -> bool:
@@ -82,10 +81,9 @@ class Sampler:
             chosen = _spread(checkpoint, thorough)
             with sampling(), np.errstate(all="ignore"):
                 pieces = {each.name: _piece(each, max(_VALUES // len(chosen), _LEAST_A_READ)) for each in chosen}
-                updates = _updates(checkpoint)
         except CheckpointError:  # Rotated away or unreadable. Nothing is deleted on the word of its values.
             return Sample()
-        return Sample({name: piece for name, piece in pieces.items() if np.isfinite(piece).all()}, updates)
+        return Sample({name: piece for name, piece in pieces.items() if np.isfinite(piece).all()})
 
 
 def _spread(checkpoint: Checkpoint, thorough: bool) -> list[Tensor]:
@@ -103,10 +101,3 @@ def _piece(tensor: Tensor, count: int) -> NDArray[Any]:
     is_sequential = tensor.source is not None and any(blob.sequential for blob in tensor.source.blobs())
     start = 0 if is_sequential else (tensor.numel - count) // 2
     return read_numbers(tensor, start, start + count).astype("float32")
-
-
-def _updates(checkpoint: Checkpoint) -> float | None:
-    for tensor in checkpoint.tensors:
-        if tensor.role == "optimizer" and tensor.numel == 1 and tensor.has_data and tensor.name.endswith("step"):
-            return float(read_numbers(tensor)[0].real)
-    return None

@@ -81,18 +81,18 @@ def _paired_by_name(files: Sequence[_File]) -> Iterator[_Pairing]:
 def _bears_out(file: _File, leader: _File) -> bool:
     ours, theirs, label = file.candidate, leader.candidate, file.label
     if ours.summary is None:
-        return label.count is not None and (label.is_declared or _is_broken_here(ours))
+        return label.names_a_moment and (label.is_declared or _is_broken_here(ours))
     if not companions.plays_its_part(label, ours.summary, ours.roles, leader.label):
         return False
     if theirs.summary is None:
-        return label.count is not None
+        return label.names_a_moment
     # An average that was scored by itself has a best of its own, and ranks with other seeds are other trainings.
     is_scored_apart = label.part == "ema" and not ours.entry.metrics.items() <= theirs.entry.metrics.items()
     is_set_apart = label.part == "piece" and ours.entry.contents.settings != theirs.entry.contents.settings
     is_no_shard = "-of-" in label.name and ours.entry.contents.structure == theirs.entry.contents.structure
     if is_scored_apart or is_set_apart or is_no_shard:
         return False
-    return companions.are_of_one_moment(theirs.summary, ours.summary, label.count is not None)
+    return companions.are_of_one_moment(theirs.summary, ours.summary, label.names_a_moment)
 
 
 def _is_broken_here(candidate: Candidate) -> bool:
@@ -157,11 +157,14 @@ def _joined(leader: Candidate, companion: Candidate, part: Part) -> Candidate:
     entry = _with_counters_of(entry, theirs.contents)
     if part == "state" and companion.summary is not None:
         has_optimizer = "optimizer" in companion.roles or bool(companion.summary.optimizers)
+        settings = {**theirs.contents.settings, **ours.contents.settings}
         entry = replace(
             entry,
             metrics={**theirs.metrics, **ours.metrics},
             resumable=ours.status == "complete" and (ours.resumable or has_optimizer),
-            contents=replace(entry.contents, settings={**theirs.contents.settings, **ours.contents.settings}),
+            contents=replace(
+                entry.contents, settings=settings, updates=ours.contents.updates or theirs.contents.updates
+            ),
         )
     # A declared companion, such as a replay buffer, need not be in any format that we read.
     is_broken = theirs.status == "incomplete" or (theirs.error and (companion.summary or _is_broken_here(companion)))

@@ -142,6 +142,21 @@ def test_dated_folders_are_in_the_order_of_their_dates(tmp_path):
     assert (ckpttool.latest(tmp_path).path.name, going(tmp_path)) == ("2026-01-11_10-33-20", [])
 
 
+def test_the_optimizers_own_count_shows_what_a_bare_number_is(tmp_path):
+    walk = Walk()
+    for step in (0, 100, 200):
+        for name in ("model", "ema_0.9999_"):
+            walk.save(tmp_path / f"{name}{step:06}.pt", bare=True)
+        write(tmp_path / f"opt{step:06}.pt", {"state": {0: {"step": torch.tensor(step + 1.0)}}, "param_groups": []})
+    assert (ckpttool.latest(tmp_path).path.name, len(going(tmp_path))) == ("model000200.pt", 6)
+
+
+def test_last_files_that_play_different_parts_are_one_save(tmp_path):
+    for name, age in (("latest_net_G.pth", 20), ("latest_net_D.pth", 10)):
+        Walk().save(tmp_path / name, bare=True, age=age)
+    assert [(each.name, len(each.files)) for each in ckpttool.ls(tmp_path).checkpoints] == [("latest_net_G.pth", 2)]
+
+
 def test_pointer_files(tmp_path):
     split_run(tmp_path, "global_step_{}/model.pt", "global_step_{}/optimizer.pt")
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("200\n")

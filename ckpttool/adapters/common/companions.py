@@ -48,6 +48,12 @@ class Label:
     def count(self) -> float | None:
         return None if self.counter is None else self.counter.value
 
+    @property
+    def names_a_moment(self) -> bool:
+        """By a count, or by a word for files that are written over together. An average has a best of its own."""
+        is_best = self.part != "ema" and not self.subject.isdisjoint(("best", "final"))
+        return self.counter is not None or is_best or not self.subject.isdisjoint(("last", "latest"))
+
 
 @lru_cache(maxsize=4096)
 def label_of(name: str) -> Label:
@@ -104,7 +110,9 @@ def leader_among(leaders: Sequence[Label], companion: Label) -> Label | None:
     """The one of these, all of the companion's count, that it goes with. None if that is not plain."""
     leaders = [each for each in leaders if {_unit(each), _unit(companion)} != {"step", "epoch"}]
     matches = [each for each in leaders if each.subject == companion.subject]
-    if not matches and companion.part == "state":  # `optimizer_9.pt` need not repeat the model's name.
+    if (
+        not matches and companion.part == "state" and companion.names_a_moment
+    ):  # `optimizer_9.pt` need not repeat the model's name.
         matches = [each for each in leaders if companion.subject < each.subject]
     if len(matches) > 1:
         matches = [each for each in matches if _suffix(each) == _suffix(companion)]
@@ -141,17 +149,17 @@ def recorded(checkpoint: Checkpoint, counter: str) -> int | float | None:
     return checkpoint.step if counter == "step" else checkpoint.epoch
 
 
-def are_of_one_moment(leader: Checkpoint, other: Checkpoint, shares_a_count: bool) -> bool:
-    """Without a count in their names, they must record the same step or epoch."""
+def are_of_one_moment(leader: Checkpoint, other: Checkpoint, is_named: bool) -> bool:
+    """Unless their names say so, they must record the same step or epoch."""
     pairs = [(recorded(leader, name), recorded(other, name)) for name in ("step", "epoch")]
     known = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None][:1]
-    return all(ours == theirs for ours, theirs in known) and (shares_a_count or bool(known))
+    return all(ours == theirs for ours, theirs in known) and (is_named or bool(known))
 
 
 def with_companions(leader: Checkpoint, probe: Probe) -> Checkpoint:
     """A checkpoint with the training state and the average that lie beside it. Its model keeps its names."""
     own = label_of(probe.name)
-    if own.counter is None or own.part is not None or leader.loose or not leader.by_role("model"):
+    if not own.names_a_moment or own.part is not None or leader.loose or not leader.by_role("model"):
         return leader
     whole = leader
     for label, file in _named_companions(probe):
@@ -163,7 +171,7 @@ def with_companions(leader: Checkpoint, probe: Probe) -> Checkpoint:
             whole = _with_unread(whole, label, file, error)
             continue
         roles = (tensor.role for tensor in other.tensors)
-        if plays_its_part(label, other, roles, own) and are_of_one_moment(leader, other, True):
+        if plays_its_part(label, other, roles, own) and are_of_one_moment(leader, other, label.names_a_moment):
             whole = _joined(whole, other, label, file.name)
     return whole
 
@@ -194,7 +202,7 @@ def _named_companions(leader: Probe) -> Iterator[tuple[Label, Probe]]:
 
 def _may_have(name: str, count: float | None) -> bool:
     """A quick test, which spares parsing every name in a large folder."""
-    return count is not None and (str(int(count)).rstrip("0") or "0") in name
+    return count is None or (str(int(count)).rstrip("0") or "0") in name
 
 
 def _is_weights_name(label: Label, file: Probe, leader: Probe) -> bool:
