@@ -150,7 +150,8 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("-v", action="store_true", help="name each folder that goes wrong")
     arguments = parser.parse_args()
-    tally = measure(range(arguments.seeds), print if arguments.v else lambda line: None)
+    # The thresholds were chosen on seed 0.
+    tally = measure(range(1, arguments.seeds + 1), print if arguments.v else lambda line: None)
     print("| folder holds | saved | folders | wrong deletion | wrong refusal |\n|---|---|---|---|---|")
     for (situation, style), counts in tally.items():
         print(f"| {situation} | {style} | {counts['folders']} | {counts['deletions']} | {counts['refusals']} |")
