@@ -6,11 +6,13 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from ckpttool.adapters.common.lora.adapter import has_lora_layers
 from ckpttool.adapters.common.quantized.settings import SETTINGS_FILES, SETTINGS_KEYS, settings_in, without_settings
+from ckpttool.adapters.registry import all_adapters
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError
@@ -100,10 +102,18 @@ def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
     # What lies in a folder of another kind is its framework's bookkeeping.
     if folder is not None and (config_in(folder) or any(map(_OWN_WEIGHTS.fullmatch, list_folder(folder).files))):
         add_side_files(sides, folder)
+        _drop_foreign_markers(sides, folder)
     if bundle.base is not None and (adapter := _folder_of(bundle.path)):
         _add_adapter_tokenizer(sides, adapter)
     sides.change({**sides.config, **_lost_settings(bundle, sides), **bundle.config_changes})
     return sides
+
+
+def _drop_foreign_markers(sides: Sides, folder: Path) -> None:
+    """Another trainer's completion marker would make the output read as one of its saves."""
+    markers = [] if config_in(folder) else [marker for adapter in all_adapters() for marker in adapter.markers]
+    for name in [name for name in sides.files if any(fnmatchcase(name, marker) for marker in markers)]:
+        sides.skipped.append(sides.files.pop(name))
 
 
 def _lost_settings(bundle: Bundle, sides: Sides) -> dict[str, Any]:

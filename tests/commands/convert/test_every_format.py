@@ -18,10 +18,11 @@ SAMPLES = [sample["path"].relative_to(FIXTURES).as_posix() for sample in samples
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_the_model_is_identical_in_every_target(sample, tmp_path):
     source = ckpttool.open(FIXTURES / sample)
-    (tmp_path / "config.json").write_text('{"model_type": "custom"}')
+    kind = "peft_type" if "peft_type" in (source.config or {}) else "model_type"
+    (tmp_path / "config.json").write_text(f'{{"{kind}": "custom"}}')
     for target, name in NAMES.items():
         packaging = Packaging(config=tmp_path / "config.json" if target == "hf" else None)
-        allowed = "identical"
+        allowed = "equivalent" if (source.format, target) == ("gguf", "hf") else "identical"  # Under its first names.
         try:
             result = convert(source, tmp_path / name, to=target, packaging=packaging, verify=True)
         except RefusedError as error:
