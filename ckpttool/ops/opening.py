@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckpttool.adapters.common.companions import with_companions
 from ckpttool.adapters.probe import Probe
@@ -13,10 +14,12 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, RefusedError, not_a_checkpoint
 from ckpttool.model.phrases import plural
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.run import Entry, Run
 from ckpttool.storage.files import PathLike, as_path, is_dir, is_seen, lexists, splits_at
 from ckpttool.storage.outages import stops_at_outage
 from ckpttool.storage.store import store_of
+
+if TYPE_CHECKING:
+    from ckpttool.model.run import Entry, Run
 
 _FORMS = "{0}@latest, {0}@valid, {0}@best, {0}@best:METRIC, {0}@STEP or {0}@epoch:N"
 _SELECTOR = re.compile(r"latest|valid|best(:(?P<metric>.+))?|(?P<axis>epoch:|step:|)(?P<count>\d+(\.\d+)?)")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckpttool.adapters.common.logs import given_logs
+from ckpttool.adapters.common.logs.finding import given_logs
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Log

@@ -8,14 +8,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
-from ckpttool.model.run import Stamp
 from ckpttool.storage.local.store import LocalStore
-from ckpttool.storage.stage import Stage
+
+if TYPE_CHECKING:
+    from ckpttool.model.run import Stamp
+    from ckpttool.storage.stage import Stage
 
 
 class Store(Protocol):

@@ -22,6 +22,7 @@ INTERNAL = {
     "Run.logs", "Checkpoint.log_step", "RunListing.main_metrics", "Checkpoint.require_whole",
     "Checkpoint.resume_obstacle", "Entry.is_own", "Entry.position", "Policy.has_counting_rule", "Renaming.apply",
     "Run.series", "Selection.roles", "Tensor.placed", "Tensor.read_into", "Entry.is_closed",
+    "Checkpoint.grouping", "Conversion.could_hold_state", "Renaming.flags", "Selection.view_of", "Transform.decodes",
 }  # fmt: skip
 
 

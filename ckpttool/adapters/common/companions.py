@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from ckpttool.adapters.common.filenames import Number, numbers_in, stem_of
 from ckpttool.adapters.common.role_hints import hint_of
@@ -19,8 +20,10 @@ from ckpttool.adapters.registry import all_adapters, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
 from ckpttool.model.notes import Note
-from ckpttool.model.run import Part
 from ckpttool.model.tensor import ROLES, Role
+
+if TYPE_CHECKING:
+    from ckpttool.model.run import Part
 
 _ANY_MODEL = {
     "model", "models", "net", "nets", "network", "weights", "params", "checkpoint", "checkpoints", "ckpt", "ckpts",

@@ -11,7 +11,6 @@ from typing import Any
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.common.logs import LogReader, general_history
-from ckpttool.adapters.common.logs.tables import ascii_head
 from ckpttool.adapters.common.role_hints import is_optimizer, is_scheduler
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
@@ -173,6 +172,8 @@ def _add_csv_log(reader: LogReader, folder: Probe) -> None:
 
 
 def _is_csv_log(file: Probe) -> bool:
+    from ckpttool.adapters.common.logs.tables import ascii_head
+
     if not file.name.lower().endswith(".csv"):
         return False
     try:

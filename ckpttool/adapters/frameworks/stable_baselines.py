@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.common.logs import general_history
-from ckpttool.adapters.common.logs.evaluations import MEAN_REWARD
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.detect import HEAD_BYTES, ZIP_MAGIC, read_document
@@ -63,6 +62,8 @@ class StableBaselines(Adapter):
         return draft.finish()
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        from ckpttool.adapters.common.logs.evaluations import MEAN_REWARD
+
         history = general_history(folder, checkpoints)
         is_evaluated = any(MEAN_REWARD in log.metrics for log in history.logs)
         return replace(history, goals=(Goal(MEAN_REWARD, "max"),)) if is_evaluated else history

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ckpttool.model.blob import Blob
 from ckpttool.storage.failures import file_changed, from_os_error
-from ckpttool.storage.local.steps import O_BINARY
+
+O_BINARY: int = getattr(os, "O_BINARY", 0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ckpttool.model.errors import RefusedError
 from ckpttool.storage.failures import already_exists, folder_in_the_way, os_errors
+from ckpttool.storage.local.blob import O_BINARY
 
-O_BINARY: int = getattr(os, "O_BINARY", 0)
 ANYTHING = b"\n"  # For a file that need only exist. Mountpoint is late in storing an empty one.
 
 

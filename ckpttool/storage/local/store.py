@@ -1,4 +1,4 @@
-"""The local file system as a `Store`."""
+"""The local file system as a `Store`. What only writing needs is imported when something is written."""
 
 from __future__ import annotations
 
@@ -6,26 +6,24 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import not_a_checkpoint
+from ckpttool.model.errors import CheckpointError, not_a_checkpoint
 from ckpttool.storage.failures import os_errors
-from ckpttool.storage.local import locking, removal, staging, steps
 from ckpttool.storage.local.blob import FileBlob
+
+if TYPE_CHECKING:
+    from ckpttool.model.notes import Note
+    from ckpttool.model.run import Stamp
+    from ckpttool.storage.stage import Stage
 
 
 class LocalStore:
     can_write = can_rename = can_lock = has_links = True
     reads_ahead = False
-
-    require_vacant = staticmethod(steps.require_vacant)
-    stage = staticmethod(staging.staging)
-    recover = staticmethod(staging.recover)
-    lock = staticmethod(locking.locked)
-    remove = staticmethod(removal.remove)
-    condemned = staticmethod(removal.condemned)
-    finish_removals = staticmethod(removal.finish_removals)
 
     def exists(self, path: Path) -> bool:
         return os.path.exists(path)
@@ -68,4 +66,48 @@ class LocalStore:
         """Nothing is remembered of a local path."""
 
     def require_room(self, folder: Path, sizes: Sequence[int]) -> None:
-        steps.require_space(folder, sum(sizes))
+        from ckpttool.storage.local.steps import require_space
+
+        require_space(folder, sum(sizes))
+
+    def require_vacant(self, path: Path, overwrite: bool) -> None:
+        from ckpttool.storage.local.steps import require_vacant
+
+        require_vacant(path, overwrite)
+
+    def stage(self, folder: Path, names: Sequence[str] = ()) -> AbstractContextManager[Stage]:
+        from ckpttool.storage.local.staging import staging
+
+        return staging(folder, names)
+
+    def recover(self, folder: Path) -> list[Note]:
+        from ckpttool.storage.local.staging import recover
+
+        return recover(folder)
+
+    def lock(self, folder: Path) -> AbstractContextManager[None]:
+        from ckpttool.storage.local.locking import locked
+
+        return locked(folder)
+
+    def remove(
+        self,
+        run: Path,
+        paths: Sequence[Path],
+        files: Sequence[Path],
+        stamps: Iterable[Stamp],
+        trash: Path | None = None,
+    ) -> None:
+        from ckpttool.storage.local.removal import remove
+
+        remove(run, paths, files, stamps, trash)
+
+    def condemned(self, folder: Path, names: Iterable[str]) -> set[str]:
+        from ckpttool.storage.local.removal import condemned
+
+        return condemned(folder, names)
+
+    def finish_removals(self, folder: Path) -> list[CheckpointError]:
+        from ckpttool.storage.local.removal import finish_removals
+
+        return finish_removals(folder)

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckpttool.adapters.common.logs import series, wandb
 from ckpttool.adapters.common.logs.evaluations import add_evaluations, evaluations_log
 from ckpttool.adapters.common.logs.events import add_events, event_log, is_event_file
 from ckpttool.adapters.common.logs.folder_names import is_generated, label_of, says_checkpoints, says_logs
 from ckpttool.adapters.common.logs.mlflow import add_mlflow, is_mlflow_run
 from ckpttool.adapters.common.logs.places import Place, Search, holds_saves
 from ckpttool.adapters.common.logs.reader import LogKind, LogReader, of_split
+from ckpttool.adapters.common.logs.series import ENDING, add_series, series_log
 from ckpttool.adapters.common.logs.starts import as_one_training
 from ckpttool.adapters.common.logs.tables import add_tables, table_logs
+from ckpttool.adapters.common.logs.wandb import add_wandb, wandb_logs
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, UnreadableError
@@ -23,7 +24,7 @@ from ckpttool.model.history import STANDINGS, History, Log, Standing
 from ckpttool.model.limits import DEFAULT_MAX_MEMORY
 from ckpttool.model.notes import Note
 
-KINDS: tuple[LogKind, ...] = (series.add_series, add_tables, add_events, add_evaluations, add_mlflow, wandb.add_wandb)
+KINDS: tuple[LogKind, ...] = (add_series, add_tables, add_events, add_evaluations, add_mlflow, add_wandb)
 _MOST_DOUBTFUL_PLACES = 4  # Each run of a sweep would otherwise read the logs of all the others.
 
 
@@ -50,16 +51,9 @@ class _Found:
         return replace(self, log=replace(self.log, standing=max(self.log.standing, standing, key=STANDINGS.index)))
 
 
-def general_history(
-    folder: Probe,
-    checkpoints: Sequence[Checkpoint],
-    own_kind: LogKind | None = None,
-    skips: Callable[[str], bool] = lambda name: False,
+def search(
+    folder: Probe, checkpoints: Sequence[Checkpoint], own_kind: LogKind | None, skips: Callable[[str], bool]
 ) -> History:
-    """The logs in and around a run's folder. Runs check them against the checkpoints before they use a score.
-
-    `own_kind` reads a framework's own logs in each place. `skips` is given the name of each subfolder.
-    """
     finder = _Finder(folder, checkpoints, KINDS if own_kind is None else (own_kind, *KINDS), skips)
     found = finder.inside()
     if says_checkpoints(folder.name) or not found:
@@ -183,10 +177,10 @@ def _given_file(file: Probe) -> list[Log]:
     if is_event_file(file.name) or b"brain.Event:" in file.head[:64]:
         return [event_log(file.path)]
     if file.head.startswith(b":W&B"):
-        return wandb.wandb_logs(file.path)
+        return wandb_logs(file.path)
     if file.name.endswith(".npz"):
         return [evaluations_log(file.path)]
-    return [series.series_log(file.path)] if file.name.endswith(series.ENDING) else table_logs(file.path)
+    return [series_log(file.path)] if file.name.endswith(ENDING) else table_logs(file.path)
 
 
 def _given_folder(folder: Probe) -> list[Log]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.logs import LogReader
 from ckpttool.adapters.draft import Draft, missing_file
-from ckpttool.adapters.frameworks.burn.logs import read_split_logs
 from ckpttool.adapters.frameworks.burn.records import Contents, parameter_names, state_ids
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.burn import file as burn_file
@@ -134,6 +133,8 @@ class Burn(Adapter):
                 )
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
+        from ckpttool.adapters.frameworks.burn.logs import read_split_logs
+
         reader = LogReader()
         if folder.name == _LEARNER_FOLDER:
             read_split_logs(reader, folder.parent)
@@ -172,6 +173,8 @@ def _add_companions(draft: Draft, contents: Contents, epoch: _Epoch) -> None:
 
 def _add_context(draft: Draft, artifacts: Probe, epoch: _Epoch | None) -> None:
     """The config and logs belong to the whole run, and so are not among the checkpoint's files."""
+    from ckpttool.adapters.frameworks.burn.logs import read_split_logs
+
     reader, config = LogReader(), artifacts / "config.json"
     if config.path.is_file() and config.path != draft.probe.path:
         with reader.noting_failure():
