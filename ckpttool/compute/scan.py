@@ -1,4 +1,4 @@
-"""Finding NaN, Inf and zeroed tensors by their bits, and checking every CRC, in one read of the data."""
+"""Finding NaN, Inf and stretches of zeros by their bits, and checking every CRC, in one read of the data."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.spans import Row, Span, map_spans
+from ckpttool.compute.zero_runs import Run, ZeroRuns, extend_runs, zero_runs
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.errors import DamagedError
@@ -45,6 +46,7 @@ class Scan:
     nonfinite: tuple[NonFinite, ...]
     crc_errors: tuple[DamagedError, ...]
     zeroed: tuple[Tensor, ...] = ()  # Those whose every value is zero.
+    zero_runs: tuple[ZeroRuns, ...] = ()  # Of each tensor that has any, the zeroed ones included.
 
 
 def can_be_nonfinite(tensor: Tensor) -> bool:
@@ -71,17 +73,18 @@ def scan_values(tensors: Sequence[Tensor], resources: Resources, ledger: Ledger 
     distinct = untied(floats)
     rows = [Row(in_stored_order(_numbers_of(tensor))) for tensor in distinct]
     counts: dict[Hashable, tuple[int, int]] = {}
-    zeroed = set(range(len(rows)))
-    for index, (nan, inf, is_zero) in map_spans(
+    runs: dict[int, list[Run]] = {}
+    for index, (nan, inf, zeros) in map_spans(
         _count_span, rows, resources, "checking values", ledger=ledger or Ledger()
     ):
-        if not is_zero:
-            zeroed.discard(index)
+        if zeros:
+            extend_runs(runs.setdefault(index, []), zeros)
         if nan or inf:
             so_far = counts.get(distinct[index].memory, (0, 0))
             counts[distinct[index].memory] = so_far[0] + nan, so_far[1] + inf
     found = [NonFinite(tensor, *counts[tensor.memory]) for tensor in floats if counts and tensor.memory in counts]
-    return Scan(tuple(found), (), tuple(distinct[index] for index in sorted(zeroed) if distinct[index].numel))
+    listed = [ZeroRuns(distinct[index], rows[index].tensors[0], tuple(runs[index])) for index in sorted(runs)]
+    return Scan(tuple(found), (), tuple(each.tensor for each in listed if each.is_whole), tuple(listed))
 
 
 def _only_decoding_checks(tensor: Tensor) -> bool:
@@ -98,14 +101,22 @@ def _numbers_of(tensor: Tensor) -> Tensor:
     return tensor.source.values if isinstance(tensor.source, Sparse) else tensor.dequantized()
 
 
-def _count_span(span: Span) -> _Counts:
+def _count_span(span: Span) -> tuple[int, int, list[Run]]:
     import numpy as np
 
     dtype = span.row.tensors[0].dtype
     word = f"<u{word_size(dtype)}"
     count = _count_nan_bytes if dtype in _NAN_BYTES else _count_ieee
-    counts = [count(np.frombuffer(chunk, word), dtype) for _, (chunk,) in span.chunks()]
-    return sum(nan for nan, _, _ in counts), sum(inf for _, inf, _ in counts), all(is_zero for _, _, is_zero in counts)
+    words_each = dtype.itemsize // word_size(dtype)
+    nans, infs, runs = 0, 0, list[Run]()
+    for start, (chunk,) in span.chunks():
+        words = np.frombuffer(chunk, word)
+        nan, inf, is_zero = count(words, dtype)
+        nans, infs = nans + nan, infs + inf
+        found = [(0, len(words) // words_each)] if is_zero else zero_runs(words) if words_each == 1 else []
+        if found:
+            extend_runs(runs, [(start + first, start + last) for first, last in found])
+    return nans, infs, runs
 
 
 def _count_ieee(words: NDArray[Any], dtype: DType) -> _Counts:

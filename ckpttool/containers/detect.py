@@ -35,6 +35,7 @@ def read_document(file: Blob, max_memory: int) -> Document:
 
     if head.startswith(ZIP_MAGIC):
         members = zip_archive.read_directory(file)
+        torch_file.refuse_other_archives(file.path, members)
         if (root := torch_file.zip_root(members)) is not None:
             return torch_file.read_zip(file, members, root, max_memory)
         raise not_a_checkpoint(file.path, "it is a zip archive that torch.save did not write; unpack it first")

@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.containers.document import Document
+from ckpttool.containers.hdf5_heaps import HeapChecker
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, BY_NUMPY_CODE, DType
 from ckpttool.model.errors import UnreadableError, corrupt, truncated, unsupported
 from ckpttool.model.limits import MAX_NESTING, MAX_TENSORS, MIB, over_limit, require_memory
+from ckpttool.model.notes import Note
 from ckpttool.model.tensor import Source, Tensor
 from ckpttool.model.tree import OrderedState
 from ckpttool.sources.dense import Contiguous, little_endian
 from ckpttool.sources.strided import boxes
-from ckpttool.storage.blobs import MemoryBlob, slice_of, stream
+from ckpttool.storage.blobs import MemoryBlob, slice_of
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 # Deflate, shuffle, Fletcher-32, szip, n-bit, scale-offset and LZF. Any other would make HDF5 look for a plugin to load.
@@ -31,7 +33,7 @@ def _opened(file: Blob) -> Iterator[Any]:
     import h5py
 
     try:
-        with h5py.File(stream(file, 1 << 14), "r") as root:
+        with h5py.File(HeapChecker(file), "r") as root:
             yield root
     except BaseException as error:
         # These frames hold HDF5 handles on a Python file object. One still alive at exit crashes the interpreter.
@@ -85,7 +87,8 @@ def read(file: Blob, max_memory: int) -> Document:
         while pending:
             prefix, group = pending.pop()
             if group.id in visited:  # Hard links can make a cycle.
-                notes.append(f"{prefix.rstrip('/')} is a second link to a group, and is not listed again")
+                text = f"{prefix.rstrip('/')} is a second link to a group, and is not listed again"
+                notes.append(Note("link_not_followed", text))
                 continue
             visited.add(group.id)
             if prefix.count("/") > MAX_NESTING:
@@ -98,14 +101,16 @@ def read(file: Blob, max_memory: int) -> Document:
                 if isinstance(link, h5py.ExternalLink):
                     raise _external(file, f"{name} is a link to the file {link.filename}")
                 if isinstance(link, h5py.SoftLink):
-                    notes.append(f"{name} is a soft link to {link.path}, and is not followed")
+                    notes.append(
+                        Note("link_not_followed", f"{name} is a soft link to {link.path}, and is not followed")
+                    )
                 elif isinstance(node := group[key], h5py.Group):
                     groups.append((f"{name}/", node))
                 elif isinstance(node, h5py.Dataset):
                     if (tensor := _tensor(file, name, node, max_memory)) is not None:
                         tree[name] = tensor
                     else:
-                        notes.append(f"{name} is not an array of numbers, and is not read")
+                        notes.append(Note("not_numbers", f"{name} is not an array of numbers, and is not read"))
             pending += reversed(groups)
             if len(tree) > MAX_TENSORS:
                 raise over_limit(file.path, "the number of tensors", MAX_TENSORS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import threading
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +20,14 @@ from ckpttool.storage.blobs import stream
 
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END = struct.Struct("<4s4H2LH")
+_END64 = struct.Struct("<4sQ2H2L4Q")
+_LOCATOR = struct.Struct("<4sLQL")
+_ENTRY_SIZES = struct.Struct("<28x3H12x")
 _ENCRYPTED = 0x1
+_UTF8_NAME = 0x800
+_NEVER_SET = 0x2060  # The flags for patches and for strong encryption.
+_FOLDER = 0x10
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -52,9 +59,13 @@ class Member(Blob):
     def data_offset(self) -> int:
         """Found on first use: only the local header knows its padding, and listing must not seek to every member."""
         if not self._data_offset:
-            magic, name_size, extra_size = _LOCAL_HEADER.unpack(self.archive.read(self.header_offset, 30))
+            spellings = self.name.encode(), self.name.encode("cp437", "replace")
+            header = self.archive.read(self.header_offset, _LOCAL_HEADER.size + len(spellings[0]))
+            magic, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
             if magic != MAGIC:
                 raise corrupt(self.path, f"{self.label} is not where the zip directory says")
+            if header[_LOCAL_HEADER.size :][:name_size] not in spellings:
+                raise corrupt(self.path, f"{self.label} has another name in its own header than in the zip directory")
             offset = self.header_offset + _LOCAL_HEADER.size + name_size + extra_size
             require_within(self.path, self.label, offset + self.packed_size, self.archive.size)
             self._data_offset = offset
@@ -137,7 +148,7 @@ def read_directory(archive: Blob) -> dict[str, Member]:
     path = archive.path
     try:
         with parsing(path, "the zip directory"), zipfile.ZipFile(stream(archive)) as directory:
-            entries = directory.infolist()
+            entries, comment = directory.infolist(), directory.comment
         del directory
     except (zipfile.BadZipFile, OSError) as error:
         if b"PK\x05\x06" in archive.read(max(archive.size - 65_557, 0))[:-18]:
@@ -152,22 +163,49 @@ def read_directory(archive: Blob) -> dict[str, Member]:
     # zipfile takes the last directory that it finds, which in a cut file may be that of an archive stored inside it.
     if entries and min(entry.header_offset for entry in entries) != 0:
         raise corrupt(path, "the zip directory does not describe the start of the file")
+    _require_consistent_end(archive, entries, len(comment))
     members: dict[str, Member] = {}
     entries.reverse()
     while entries:  # Each is let go once it is used, as it is twice the size of a member.
         entry = entries.pop()
         if entry.filename in members:
             raise corrupt(path, f"two zip records are named {entry.filename}")
-        if not entry.filename.endswith("/"):
+        if not entry.filename.endswith("/") or entry.file_size:
             members[entry.filename] = _member(archive, entry)
     return members
 
 
+def _require_consistent_end(archive: Blob, entries: Sequence[zipfile.ZipInfo], comment_size: int) -> None:
+    """zipfile ignores the counts and disk numbers that close an archive. torch's reader goes by them."""
+    size = _END64.size + _LOCATOR.size + _END.size + comment_size
+    tail = archive.read(max(archive.size - size, 0)).rjust(size, b"\0")
+    magic, *numbers = _END.unpack_from(tail, _END64.size + _LOCATOR.size)[:5]
+    if magic != b"PK\x05\x06":  # Something follows the archive.
+        return
+    locator, _, place, disks = _LOCATOR.unpack_from(tail, _END64.size)
+    fits, count, end = True, len(entries), archive.size - comment_size - _END.size
+    if locator == b"PK\x06\x07":
+        magic, rest, _, _, *numbers = _END64.unpack_from(tail)[:8]
+        fits = magic == b"PK\x06\x06" and rest >= _END64.size - 12 and disks == 1 and place == archive.size - size
+        end = place
+    if not fits or numbers != [0, 0, count, count] or (entries and not _ends_at(archive, entries[-1], end)):
+        raise corrupt(archive.path, f"the end of its zip directory does not describe the {count:,} records in it")
+
+
+def _ends_at(archive: Blob, last: zipfile.ZipInfo, end: int) -> bool:
+    """zipfile silently cuts short a last entry that declares more than the directory holds."""
+    name = last.orig_filename.encode("utf-8" if last.flag_bits & _UTF8_NAME else "cp437")
+    sizes = len(name), len(last.extra), len(last.comment)
+    return _ENTRY_SIZES.unpack(archive.read(end - sum(sizes) - _ENTRY_SIZES.size, _ENTRY_SIZES.size)) == sizes
+
+
 def _member(archive: Blob, entry: zipfile.ZipInfo) -> Member:
-    path, name = archive.path, entry.filename
+    path, name = archive.path, entry.orig_filename
     require_within(path, f"record {name}", entry.header_offset + _LOCAL_HEADER.size + entry.compress_size, archive.size)
     if entry.flag_bits & _ENCRYPTED:
         raise unsupported(path, f"record {name} is encrypted")
+    if entry.flag_bits & _NEVER_SET or entry.volume or (entry.external_attr & _FOLDER and entry.file_size):
+        raise corrupt(path, f"the zip directory marks record {name} as something other than a plain file")
     if entry.compress_type == zipfile.ZIP_STORED:
         kind, plausible = Member, entry.file_size == entry.compress_size
     elif entry.compress_type == zipfile.ZIP_DEFLATED:

@@ -39,6 +39,10 @@ class Picks:
     metrics_asked: int = 1
     rivals: tuple[Path, ...] = field(default=(), repr=False)  # Of other series, and just as new.
 
+    def __bool__(self) -> bool:
+        """True when the command would exit 0."""
+        return self.found
+
     @property
     def path(self) -> Path | None:
         return self.checkpoints[0].path if self.checkpoints else None

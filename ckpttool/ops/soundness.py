@@ -1,12 +1,13 @@
 """The one definition of a sound save, for `validate`, `prune`, `latest --valid`, `best`, `average` and `Checkpointer`.
 
 A save is sound if its files are whole, its checksums hold, it has all the weights of the save before it, and its
-weights and optimizer state have no NaN, Inf or zeroed matrix that is new in its training. So a constant mask of Inf
-is no damage, and neither is a layer that starts at zero.
+weights and optimizer state have no NaN, Inf, hole of zeros or zeroed matrix that is new in its training. So a
+constant mask of Inf is no damage, and neither is a layer that starts at zero.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,17 +20,21 @@ from ckpttool.adapters.common.role_hints import is_parameter_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.compute.checksums import Ledger
-from ckpttool.compute.scan import Scan, scan, scan_values
+from ckpttool.compute.scan import NonFinite, Scan, scan, scan_values
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError
 from ckpttool.model.phrases import plural
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Stamp
-from ckpttool.model.tensor import Role, Tensor
+from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import lookup
+from ckpttool.ops.zeros import holes_in, zeroed_blocks
 
 _JUDGED: tuple[Role, ...] = ("model", "ema", "optimizer")
 _WEIGHTS: tuple[Role, ...] = ("model", "ema")
+_BOUND = re.compile(r"(^|_)(min|max|minimum|maximum|lower|upper|bounds?|limits?|clip|clamp|threshold|best)(_|$)")
+_MASK = re.compile(r"mask|(^|[._])(attn|attention|causal)[._]bias$")
+_Kind = Literal["NaN", "Inf", "a hole of zeros", "only zeros"]
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,31 @@ class Flaw:
 class _Blemish:
     tensor: Tensor = field(compare=False)
     key: tuple[Role, str]
-    kind: Literal["NaN", "Inf", "only zeros"]
+    kind: _Kind
     count: int
+
+
+def is_within_weights(tensor: Tensor) -> bool:
+    """A piece of a nested tensor, or of a weight that is stored as a tuple or an object. Its role is `other`."""
+    if tensor.role != "other":
+        return False
+    holders = (key for key in tensor.where[:-1] if isinstance(key, str) and "." in key)
+    return "nested" in (tensor.attributes or {}) or any(map(is_parameter_name, holders))
+
+
+def _is_judged(tensor: Tensor, roles: Collection[Role]) -> bool:
+    return tensor.role in roles or ("model" in roles and is_within_weights(tensor))
+
+
+def is_by_design(found: NonFinite) -> bool:
+    """Whether its Inf is the way in which a buffer says "no bound" or "do not attend". NaN never is."""
+    tensor = found.tensor
+    if found.nan or not (tensor.role in _WEIGHTS or is_within_weights(tensor)):
+        return False
+    if _MASK.search(tensor.name) and len(tensor.shape) > 1 and not tensor.name.endswith(("weight", "kernel")):
+        return not is_parameter_name(tensor.name) or tensor.name.endswith("bias")
+    leaf = re.split(r"[./]", tensor.name)[-1].lower()
+    return len(tensor.shape) < 2 and _BOUND.search(leaf) is not None
 
 
 def _blemishes(found: Scan, roles: Collection[Role]) -> list[_Blemish]:
@@ -57,8 +85,9 @@ def _blemishes(found: Scan, roles: Collection[Role]) -> list[_Blemish]:
     listed = [_Blemish(each, _key(each), "only zeros", each.numel) for each in found.zeroed if len(each.shape) > 1]
     for tensor, nan, inf in found.nonfinite:
         listed.append(_Blemish(tensor, _key(tensor), "NaN" if nan else "Inf", nan + inf))
-    judged = (each for each in listed if each.tensor.role in roles)
-    return sorted(judged, key=lambda each: (_JUDGED.index(each.tensor.role), each.kind == "only zeros"))
+    listed += [_Blemish(hole.tensor, _key(hole.tensor), "a hole of zeros", hole.length) for hole in holes_in(found)]
+    judged = (each for each in listed if _is_judged(each.tensor, roles))
+    return sorted(judged, key=lambda each: (ROLES.index(each.tensor.role), each.kind == "only zeros"))
 
 
 def _key(tensor: Tensor) -> tuple[Role, str]:
@@ -78,19 +107,34 @@ def flaw_in_values(
     blemishes = _blemishes(found, roles)
     if not blemishes:
         return None
-    floats = [t for t in checkpoint.logical_tensors if t.role == "model" and t.dtype.category == "float"]
-    is_overrun = 2 * sum(each.tensor.role == "model" for each in found.nonfinite) > len(floats)
-    damage = [each for each in blemishes if each.kind != "only zeros" and (is_overrun or _is_learned(each))]
+    damage = _never_meant(checkpoint, found, blemishes)
     if not damage:
         new, seen = _compared(blemishes, earlier, resources)
-        # With nothing to compare with, zeros and Inf may be there by design. A matrix with NaN never is.
-        damage = [b for b in blemishes if b in new or (b.key not in seen and b.kind == "NaN" and b.tensor.shape[1:])]
+        in_blocks = {tensor for block in zeroed_blocks(checkpoint, found) for tensor in block.matrices}
+        damage = [b for b in blemishes if b in new or (b.key not in seen and _is_damage_alone(b, in_blocks))]
     if not damage:
         return None
     first = damage[0]
     more = f" and {plural(len(damage) - 1, 'other tensor')}" if damage[1:] else ""
-    cause = "zeroed" if first.kind == "only zeros" else "nonfinite"
+    cause = "nonfinite" if first.kind in ("NaN", "Inf") else "zeroed"
     return Flaw(cause, f"{first.kind} in {described(checkpoint, first.tensor)}{more}")
+
+
+def _never_meant(checkpoint: Checkpoint, found: Scan, blemishes: Sequence[_Blemish]) -> list[_Blemish]:
+    """The NaN and Inf that are damage even if every save has them."""
+    meant = {each.tensor for each in found.nonfinite if is_by_design(each)}
+    floats = [t for t in checkpoint.logical_tensors if t.role == "model" and t.dtype.category == "float"]
+    suspects = [each for each in blemishes if each.kind in ("NaN", "Inf") and each.tensor not in meant]
+    is_overrun = 2 * sum(each.tensor.role == "model" for each in suspects) > len(floats)
+    return [each for each in suspects if is_overrun or _is_learned(each)]
+
+
+def _is_damage_alone(blemish: _Blemish, in_zeroed_blocks: Collection[Tensor]) -> bool:
+    """With no earlier save to compare with, a zeroed matrix or an Inf may be there by design."""
+    tensor = blemish.tensor
+    if blemish.kind == "NaN":
+        return len(tensor.shape) > 1 or is_within_weights(tensor)
+    return blemish.kind == "a hole of zeros" or tensor in in_zeroed_blocks
 
 
 def _is_learned(blemish: _Blemish) -> bool:
@@ -167,7 +211,7 @@ class Soundness:
 
     def _flaw_in_part(self, save: Entry, checkpoint: Checkpoint, index: int, roles: Collection[Role]) -> Flaw | None:
         checkpoint.require_whole(roles if roles is _WEIGHTS else (*roles, "scheduler", "rng", "other"))
-        tensors = [tensor for tensor in checkpoint.logical_tensors if tensor.role in roles]
+        tensors = [tensor for tensor in checkpoint.logical_tensors if _is_judged(tensor, roles)]
         found = scan(checkpoint, [tensor for tensor in tensors if tensor.has_data], self.resources)
         if found.crc_errors:
             weights = [tensor for tensor in checkpoint.tensors if tensor.role == "model" and index == 0]
@@ -188,7 +232,7 @@ class Soundness:
             for other in self._opened([previous], 0):
                 if flaw := flaw_in_names(checkpoint, other):
                     return flaw
-        if not found.nonfinite and not found.zeroed:
+        if not found.nonfinite and not found.zeroed and not holes_in(found):
             return None
         alike = [each for each in save.earlier if each.contents.structure == save.contents.structure]
         return flaw_in_values(checkpoint, found, list(self._opened(alike, index)), self.resources, roles)

@@ -17,10 +17,11 @@ from ckpttool.adapters.frameworks.deepspeed.adapter import latest_tag
 from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, named_adapters, numbered_folders, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import weight_sets
 from ckpttool.adapters.probe import Probe
-from ckpttool.containers.text.files import read_json_object
+from ckpttool.containers.text.files import decode_text, parse_json, read_json_object
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log, Mode
+from ckpttool.model.limits import MAX_HEADER_BYTES, require_memory
 from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import number_in
 from ckpttool.model.tree import lookup
@@ -29,6 +30,7 @@ STATE_FILE = "trainer_state.json"
 _FOLDER = re.compile(r"checkpoint-(\d{1,18})")
 _OWN_FILES = frozenset({STATE_FILE, "training_args.bin"})
 _DEEPSPEED_TAG = re.compile(r"global_step\d+")
+_MEMORY_PER_JSON_BYTE = 6
 _UNFINISHED = f"it has no {STATE_FILE}, which is written last"
 
 
@@ -59,7 +61,7 @@ class Trainer(Host):
         if STATE_FILE in probe.files:
             draft.files.append(probe.path / STATE_FILE)
             with draft.part("other"):
-                draft.state["trainer_state"] = read_json_object(probe.path / STATE_FILE)
+                draft.state["trainer_state"] = _read_state(probe)
                 _read_progress(draft)
         elif _FOLDER.fullmatch(probe.name):
             draft.unfinished = _UNFINISHED
@@ -74,7 +76,7 @@ class Trainer(Host):
         notes = []
         if STATE_FILE in folder.files:  # Written when training ends, so it knows of the steps after the last save.
             try:
-                states.append((folder.path / STATE_FILE, read_json_object(folder.path / STATE_FILE)))
+                states.append((folder.path / STATE_FILE, _read_state(folder)))
             except CheckpointError as error:
                 notes.append(Note.of(error))
         # Each state repeats the history before it, so the newest and the final one say all that there is.
@@ -82,6 +84,15 @@ class Trainer(Host):
         logs = tuple(Log(path, "step", _rows(state)) for path, state in states)
         arguments = next((a for c in reversed(checkpoints) if (a := lookup(c.state, "training_args"))), None)
         return History(logs, tuple(_goal(arguments, state) for _, state in states), tuple(notes))
+
+
+def _read_state(folder: Probe) -> Any:
+    """It holds every logged step, so a long run outgrows the limit on other text. Only memory bounds it."""
+    file = (folder / STATE_FILE).blob
+    if file.size <= MAX_HEADER_BYTES or not file.read(0, 1).startswith(b"{"):
+        return read_json_object(file.path)
+    require_memory(file.path, "its log history", file.size * _MEMORY_PER_JSON_BYTE, folder.max_memory)
+    return parse_json(file.path, decode_text(file.path, file.read()))
 
 
 def _entries(state: Any) -> list[dict[str, Any]]:

@@ -80,9 +80,7 @@ def fill_value(machine: PickleMachine, record: PickledObject) -> None:
         return
     package = callee.module.partition(".")[0]
     if package == "numpy" or str(callee) == "dill._dill._create_array":
-        record.value = _numpy_value(machine, callee.name, record)
-        if isinstance(record.value, Tensor) and callee.module.startswith("numpy.core."):
-            record.value = replace(record.value, attributes=_OLD_NUMPY)
+        record.value = _as_written_by(callee, _numpy_value(machine, callee.name, record))
     elif package == "pathlib" and all(isinstance(part, str) for part in args):
         record.value = "/".join(args).replace("//", "/", 1)
     elif str(callee) == "collections.Counter" and args and isinstance(args[0], dict):
@@ -93,6 +91,11 @@ def fill_value(machine: PickleMachine, record: PickledObject) -> None:
         record.value = _torch_value(str(callee), args) if record.value is None else record.value
     elif str(callee) == "jax._src.array._reconstruct_array":
         record.value = _array(machine, *args[2][-4:])
+
+
+def _as_written_by(callee: Global, value: Any) -> Any:
+    is_old = isinstance(value, Tensor) and callee.module.startswith("numpy.core.")
+    return replace(value, attributes=_OLD_NUMPY) if is_old else value
 
 
 def _torch_value(name: str, args: tuple[Any, ...]) -> Any:

@@ -23,6 +23,7 @@ from ckpttool.containers.torch import file as torch_file
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import UnreadableError, corrupt, not_a_checkpoint, unsupported
+from ckpttool.model.notes import Note
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import lookup
 from ckpttool.sources.dense import Contiguous, checked_sizes
@@ -43,7 +44,8 @@ def read(file: Blob, max_memory: int) -> Document:
     with parsing(file.path, "the R object"):
         metadata, tree = reader.saved(unpacked(file, max_memory), outermost=True)
     notes = [
-        f"its list holds an object of class {kind}, whose tensors torch_save left out" for kind in sorted(reader.lost)
+        Note("tensors_not_saved", f"its list holds an object of class {kind}, whose tensors torch_save left out")
+        for kind in sorted(reader.lost)
     ]
     return Document(file.path, "r", tree, metadata, checksummed=tuple(reader.checksummed), notes=tuple(notes))
 

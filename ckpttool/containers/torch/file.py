@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ckpttool.containers.document import Document, parsing
@@ -14,7 +15,7 @@ from ckpttool.containers.torch.tensors import Storage, TensorBuilders, as_record
 from ckpttool.containers.torch.weights_only import pickle_use
 from ckpttool.containers.zip import Member, read_small
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import corrupt, require_within, unsupported
+from ckpttool.model.errors import UnreadableError, corrupt, require_within, unsupported
 from ckpttool.model.notes import Note
 from ckpttool.model.tree import PickledObject
 from ckpttool.storage.blobs import slice_of
@@ -22,6 +23,13 @@ from ckpttool.storage.blobs import slice_of
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MAGIC_SPELLINGS = (_LEGACY_MAGIC.to_bytes(10, "little"), str(_LEGACY_MAGIC).encode())
 _MANY_RECORDS = 2000
+_EXPORTED = "a torch.export archive (.pt2)", "torch.export.load(path).state_dict"
+# torch's other zip files, by a record that only they have: what each is, and how torch gets at its weights.
+_OTHER_ARCHIVES = {
+    "archive_format": _EXPORTED,
+    "serialized_exported_program.json": _EXPORTED,
+    ".data/extern_modules": ("a torch.package archive", "the model that torch.package.PackageImporter loads"),
+}
 
 
 def _machine(blob: Blob, max_memory: int) -> PickleMachine:
@@ -54,8 +62,18 @@ def zip_root(members: Iterable[str]) -> str | None:
     return roots[0] if len(roots) == 1 else None
 
 
+def refuse_other_archives(path: Path, members: Mapping[str, Member]) -> None:
+    root = next(iter(members), "").partition("/")[0]
+    for record, (kind, weights) in _OTHER_ARCHIVES.items():
+        if record in members or f"{root}/{record}" in members:
+            detail = f"this is {kind}, which holds a program and is not read"
+            raise UnreadableError(path, "unsupported", detail, f"If you trust it, save {weights} with torch.save")
+
+
 def read_zip(archive: Blob, members: Mapping[str, Member], root: str, max_memory: int) -> Document:
     path, main = archive.path, members[f"{root}data.pkl"]
+    for stray in (member for name, member in members.items() if not name.startswith(root)):
+        stray.read(0, 1)  # Its own header shows whether its name in the directory is damaged.
     byteorder = read_small(members[f"{root}byteorder"]) if f"{root}byteorder" in members else b"little"
     if byteorder not in (b"little", b"big"):
         raise corrupt(path, "its byteorder record says neither little nor big")
@@ -88,7 +106,7 @@ def read_zip(archive: Blob, members: Mapping[str, Member], root: str, max_memory
     return Document(path, "torchscript" if scripted else "torch", tree, {}, use, checksummed, notes)
 
 
-def _zip_notes(members: Mapping[str, Member], root: str, scripted: bool) -> tuple[str, ...]:
+def _zip_notes(members: Mapping[str, Member], root: str, scripted: bool) -> tuple[Note, ...]:
     main = members[f"{root}data.pkl"]
     name, notes = main.path.name, []
     filled = [member for key, member in members.items() if key.startswith(f"{root}data/") and member.size]
@@ -179,7 +197,7 @@ def read_plain(file: Blob, max_memory: int) -> Document:
     return Document(file.path, "pickle", tree, pickle=use, notes=_trailing(file, machine.file.tell()))
 
 
-def _trailing(file: Blob, end: int) -> tuple[str, ...]:
+def _trailing(file: Blob, end: int) -> tuple[Note, ...]:
     extra = file.size - end
     text = f"{file.path.name} has {extra:,} more bytes after its first object; they are not read"
     return (Note("trailing_bytes", text),) if extra else ()

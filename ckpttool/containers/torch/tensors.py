@@ -34,6 +34,7 @@ _OLD_TENSOR_CLASS = re.compile(
     r"torch\.(nn\.parameter\.Parameter|autograd\.variable\.Variable|(cuda\.)?[A-Z][a-z]+Tensor)"
 )
 _STORAGE = Global("torch", "Storage")
+_NESTED = {"nested": True}
 _REQUIRES_GRAD = {"requires_grad": True}
 
 
@@ -85,6 +86,7 @@ class TensorBuilders:
             **{f"torch._utils.{name}": builder for name, builder in utils.items()},
             **{f"torch.{module}.{name}": self.subclass for module in ("_tensor", "tensor") for name in subclasses},
             "torch.nn.parameter.Parameter": lambda data=None, requires_grad=True: self.parameter(data, requires_grad),
+            "torch.nested._internal.nested_tensor._rebuild_njt": self.jagged,
             "torch.nn.parameter.UninitializedParameter": self.uninitialized,
             "torch.nn.parameter.UninitializedBuffer": self.uninitialized,
         }
@@ -191,8 +193,14 @@ class TensorBuilders:
         parts = []
         for shape, stride, (offset,) in zip(self._rows(sizes), self._rows(strides), self._rows(offsets), strict=True):
             source = view(blob, flat.dtype, shape, stride, first + offset, self.machine.max_memory)
-            parts.append(Tensor(flat.dtype, shape, source))
+            parts.append(Tensor(flat.dtype, shape, source, attributes=_NESTED))
         return PickledObject(Global("torch.nested", "nested_tensor"), (parts,), value=parts)
+
+    def jagged(self, fields: Any) -> Any:
+        """A nested tensor of the jagged layout stays a record of its call, with its values marked."""
+        if isinstance(fields, dict) and isinstance(values := fields.get("values"), Tensor):
+            fields["values"] = replace(values, attributes={**(values.attributes or {}), **_NESTED})
+        return NotImplemented
 
     def _rows(self, node: Any) -> list[tuple[int, ...]]:
         table = self._tensor(node)

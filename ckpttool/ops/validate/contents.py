@@ -12,11 +12,14 @@ from ckpttool.compute.selection import matches
 from ckpttool.containers.zip import Member
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
+from ckpttool.ops.soundness import is_by_design
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes
 from ckpttool.ops.validate.side_files import side_file_errors
+from ckpttool.ops.validate.zeros import check_zeros
 
 
 def check_structure(checkpoint: Checkpoint) -> Iterator[Check]:
@@ -51,8 +54,8 @@ def check_values(
     quick: bool,
     resources: Resources,
     on_scan: Callable[[Checkpoint, Scan], None] | None = None,
-) -> Iterator[Check]:
-    """The CRCs of the whole checkpoint, and NaN and Inf in `tensors` but for those that an `allowed` glob matches."""
+) -> Iterator[Check | Note]:
+    """The CRCs of the whole checkpoint, and NaN, Inf and holes in `tensors`. `allowed` globs excuse NaN and Inf."""
     crcs, values = Outcomes(checkpoint.path, "crc"), Outcomes(checkpoint.path, "nonfinite")
     # What each check comes to if the scan finds nothing.
     clean = [_sound_crcs(crcs, checkpoint), _sound_values(values, checkpoint, tensors)]
@@ -72,6 +75,7 @@ def check_values(
         on_scan(checkpoint, found)
     yield _crc_failure(crcs, found) if found.crc_errors else clean[0]
     yield _nonfinite(values, checkpoint, found, allowed, clean[1])
+    yield from check_zeros(checkpoint, found)
 
 
 def _crc_failure(outcomes: Outcomes, found: Scan) -> Check:
@@ -83,7 +87,8 @@ def _crc_failure(outcomes: Outcomes, found: Scan) -> Check:
 
 
 def _nonfinite(outcomes: Outcomes, checkpoint: Checkpoint, found: Scan, allowed: Sequence[str], clean: Check) -> Check:
-    bad = [each for each in found.nonfinite if not any(matches(each.tensor.name, glob) for glob in allowed)]
+    unmeant = [each for each in found.nonfinite if not is_by_design(each)]
+    bad = [each for each in unmeant if not any(matches(each.tensor.name, glob) for glob in allowed)]
     if bad:
         kinds = " and ".join(kind for kind in ("NaN", "Inf") if any(getattr(each, kind.lower()) for each in bad))
         message = (
@@ -92,7 +97,11 @@ def _nonfinite(outcomes: Outcomes, checkpoint: Checkpoint, found: Scan, allowed:
         return outcomes.failed("nonfinite", message, (_counts(checkpoint, each) for each in bad))
     if not found.nonfinite:
         return clean
-    message = f"{clean.message}, but for {len(found.nonfinite):,} that --allow-nonfinite names"
+    excused = {
+        "that --allow-nonfinite names": len(unmeant),
+        "with Inf by design, as a bound or a mask has": len(found.nonfinite) - len(unmeant),
+    }
+    message = f"{clean.message}, but for {' and '.join(f'{count:,} {why}' for why, count in excused.items() if count)}"
     return replace(
         clean, message=message, details=(*clean.details, *(_counts(checkpoint, each) for each in found.nonfinite))
     )

@@ -11,18 +11,20 @@ from ckpttool.compute.scan import Scan
 from ckpttool.compute.selection import Selection, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.ranks import as_configured
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.ops.logical import grouped, merge_adapter
+from ckpttool.ops.soundness import is_within_weights
 from ckpttool.ops.validate.contents import check_framework_rules, check_structure, check_values
 from ckpttool.ops.validate.given_config import check_given_config
 from ckpttool.ops.validate.own_config import check_own_config
 from ckpttool.ops.validate.pretrained import check_wrappers
 from ckpttool.ops.validate.quantized import check_quantization
 from ckpttool.ops.validate.reference import check_against, check_fingerprint
-from ckpttool.ops.validate.results import Check, Outcomes, is_outage
+from ckpttool.ops.validate.results import Check, Outcomes, is_limit, is_outage
 from ckpttool.ops.validate.resuming import check_resumable
 from ckpttool.ops.validate.user_model import check_model
 
@@ -49,7 +51,7 @@ class Plan:
     merge_lora: bool = False
     on_scan: Callable[[Checkpoint, Scan], None] | None = None  # Is told what the reading of the values found.
 
-    def checks(self, checkpoint: Checkpoint) -> Iterator[Check]:
+    def checks(self, checkpoint: Checkpoint) -> Iterator[Check | Note]:
         yield from check_structure(checkpoint)
         yield from check_framework_rules(checkpoint)
         try:
@@ -78,7 +80,7 @@ class Plan:
         yield outcomes.passed(f"its updates to {plural(merge.updated, 'weight')} fit {merge.base.path}")
         return merge.checkpoint
 
-    def _value_checks(self, checkpoint: Checkpoint) -> Iterator[Check]:
+    def _value_checks(self, checkpoint: Checkpoint) -> Iterator[Check | Note]:
         tensors, allowed = self._values(checkpoint), self.allow_nonfinite
         yield from check_values(checkpoint, tensors, allowed, self.quick, self.resources, self.on_scan)
         yield from check_quantization(checkpoint, tensors, allowed, self.quick, self.resources)
@@ -100,7 +102,7 @@ class Plan:
                 if given is not None:
                     yield check(outcomes, given)
             except CheckpointError as error:
-                if is_outage(error):
+                if is_outage(error) or is_limit(error):
                     raise
                 yield outcomes.failed(error.cause, f"could not run: {error}")
 
@@ -110,6 +112,10 @@ class Plan:
             logical = replace(checkpoint, tensors=checkpoint.logical_tensors)
             selected = select_tensors(logical, self.selection, _MUST_BE_FINITE if has_weights else ROLES)
             selected.require_matches(checkpoint)
+            if "model" in selected.roles and "other" not in selected.roles:
+                inner = replace(logical, tensors=tuple(filter(is_within_weights, logical.tensors)))
+                globs = Selection(select=self.selection.select, exclude=self.selection.exclude)
+                return (*selected.tensors, *select_tensors(inner, globs, ("other",)).tensors)
         except CheckpointError:
             if not checkpoint.problems:
                 raise

@@ -104,7 +104,7 @@ class Outcomes:
         return Check(self.path, self.check, "skipped", cause, message, tuple(details))
 
     def error(self, error: CheckpointError) -> Check:
-        if is_outage(error):
+        if is_outage(error) or is_limit(error):
             raise error
         message = f"{error.detail}. {error.remedy}." if error.path == self.path else str(error)
         return self.failed(error.cause, message)
@@ -112,6 +112,11 @@ class Outcomes:
     def not_run(self, why: str) -> Check:
         """A check that was asked for never passes by being left out."""
         return self.failed("could_not_run", f"could not run: {why}")
+
+
+def is_limit(error: CheckpointError) -> bool:
+    """Whether we stopped at a bound of our own, which is no damage and so no failed check."""
+    return error.cause in ("limit_exceeded", "memory_limit")
 
 
 def is_outage(error: CheckpointError) -> bool:

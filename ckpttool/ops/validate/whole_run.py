@@ -14,10 +14,10 @@ from ckpttool.model.notes import Note, code_of
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.soundness import Flaw, Soundness
 from ckpttool.ops.validate.plan import Plan
-from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, RunHealth
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, RunHealth, is_limit
 
 Outcome = Check | Note | RunHealth
-_OF_SOUNDNESS = ("structure", "crc", "nonfinite", "sound")
+_OF_SOUNDNESS = ("structure", "crc", "nonfinite", "zeros", "digest", "sound")
 
 
 @dataclass
@@ -41,7 +41,7 @@ def checks_and_notes(checkpoint: Checkpoint, plan: Plan) -> Iterator[Check | Not
 def validate_run(run: Run, plan: Plan) -> Iterator[Outcome]:
     yield from run.notes
     results = [_result_of(run, index, plan) for index in range(len(run.entries))]
-    # Where a later save shows that an Inf or a NaN is not new, the first save is excused for it too.
+    # Where a later save shows that a blemish is not new, the first save is excused for it too.
     constant = [each for each in results if each.was_scanned and each.flaw is None and each.failures]
     for result in constant if any(each.save.earlier for each in constant) else ():
         result.outcomes = [_excused(each) if isinstance(each, Check) else each for each in result.outcomes]
@@ -54,7 +54,7 @@ def validate_run(run: Run, plan: Plan) -> Iterator[Outcome]:
 def _result_of(run: Run, index: int, plan: Plan) -> _Result:
     save = run.entries[index]
     result, outcomes = _Result(save), Outcomes(save.path, "structure")
-    if save.is_closed and save.error:
+    if save.error and (save.is_closed or is_limit(save.error)):
         raise save.error
     if save.status == "incomplete":
         result.outcomes.append(_of_unfinished(save, run.entries[index + 1 :]))
@@ -83,9 +83,16 @@ def _check_parts(result: _Result, plan: Plan) -> None:
         for found in (each for each in scans if not each.crc_errors):
             flaw = soundness.judge(result.save, checkpoint, found, index=index)
             result.was_scanned, result.flaw = True, result.flaw or flaw
-            if flaw is not None and flaw.cause in ("zeroed", "missing_tensors"):
+            if flaw is not None and _is_unreported(flaw, result, plan):
                 message = f"it has {flaw.detail}, unlike the saves before it"
                 result.outcomes.append(Outcomes(checkpoint.path, "sound").failed(flaw.cause, message))
+
+
+def _is_unreported(flaw: Flaw, result: _Result, plan: Plan) -> bool:
+    """Whether only the comparison with earlier saves shows it."""
+    if any(check.cause == flaw.cause for check in result.failures):
+        return False
+    return flaw.cause in ("zeroed", "missing_tensors") or (flaw.cause == "nonfinite" and not plan.allow_nonfinite)
 
 
 def _without_requests(plan: Plan) -> Plan:
@@ -106,7 +113,7 @@ def _note_scan(scans: list[Scan], _: Checkpoint, found: Scan) -> None:
 
 
 def _excused(check: Check) -> Check:
-    if check.cause != "nonfinite":
+    if check.cause not in ("nonfinite", "zeroed"):
         return check
     return replace(check, status="pass", cause=None, message=f"{check.message}, as in every save: a constant")
 

@@ -90,7 +90,9 @@ class StateReader:
         if isinstance(file := self._files[place.file], CheckpointError):
             raise file.with_traceback(None)
         if place.transforms:
-            raise unsupported(file.path, f"its chunks were encoded with {', '.join(place.transforms)}")
+            how = ", ".join(place.transforms)
+            detail = f"this distributed checkpoint is compressed or encoded ({how}), and such chunks are not read"
+            raise unsupported(file.path, detail)
         return slice_of(file, place.offset, place.length, item.name)
 
     def _value(self, item: Item) -> Any:
