@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
+from ckpttool.model.errors import usage
 from ckpttool.model.resources import Progress
 
 
@@ -20,6 +21,10 @@ class Stage(ABC):
     @abstractmethod
     def path(self, name: str) -> Path:
         """The local file in which to write what will be `folder / name`. The writer must sync it."""
+
+    def delegate(self, name: str) -> Path:
+        """Where another process, on any node, is to write this file: once, in sequence, and synced before `commit`."""
+        raise usage("only one process can write to this store at a time", "Write to a disk or a mount")
 
     @abstractmethod
     def send(self, name: str, progress: Progress | None = None) -> None:

@@ -32,6 +32,11 @@ class CopyingStage(LocalStage):
     def can_undo(self, count: int) -> bool:
         return False
 
+    def delegate(self, name: str) -> Path:
+        self._write_journal(self._names)
+        require_vacant(self._folder / name, overwrite=False)
+        return self._left_to_another(name, self._folder / name)
+
     def send(self, name: str, progress: Progress | None = None) -> None:
         """Files that replace others wait in the temporary folder, so that the old ones stay for as long as they can."""
         if not self._taken and name in self._names[:-1]:

@@ -26,6 +26,11 @@ class LocalStage(Stage):
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
+    def _left_to_another(self, name: str, target: Path) -> Path:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self._sent.add(name)
+        return target
+
     def _transfer(self, name: str, target: Path, progress: Progress | None) -> None:
         if name in self._sent:
             return

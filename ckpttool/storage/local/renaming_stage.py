@@ -35,6 +35,9 @@ class RenamingStage(LocalStage):
     def can_undo(self, count: int) -> bool:
         return True
 
+    def delegate(self, name: str) -> Path:
+        return self._left_to_another(name, self._new / name)
+
     def send(self, name: str, progress: Progress | None = None) -> None:
         if self.builds_elsewhere:
             self._transfer(name, self._new / name, progress)
