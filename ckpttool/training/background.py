@@ -1,10 +1,13 @@
-"""A job on another thread, which the process waits for and whose failure is never lost."""
+"""One write at a time, on a thread that the process waits for and whose failure is never lost."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from ckpttool.model.notes import Note
+from ckpttool.training.warn import warn
 
 Result = TypeVar("Result")
 _POLL_SECONDS = 0.1
@@ -42,3 +45,33 @@ class Job(Generic[Result]):
         if self._error is not None:
             raise self._error
         return self._result
+
+
+class Writes:
+    """Runs each write, and gives its notes and its failure to the loop's thread."""
+
+    def __init__(self, *, in_background: bool) -> None:
+        self.is_in_background = in_background
+        self._job: Job[list[Note]] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._job is not None and not self._job.is_done
+
+    def start(self, work: Callable[[], list[Note]] | None) -> None:
+        """The write before it must have been waited for. None is the work of a rank that writes nothing."""
+        if work is not None and self.is_in_background:
+            self._job = Job(work)
+        elif work is not None:
+            warn(work())
+
+    def poll(self) -> None:
+        """Raise the failure of a write that has ended."""
+        if not self.is_busy:
+            self.wait()
+
+    def wait(self) -> None:
+        if self._job is not None:
+            self._job.join()  # Interrupted here, the job is still there to be waited for.
+            job, self._job = self._job, None
+            warn(job.result())

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool.model.errors import RefusedError
+from ckpttool.model.notes import Note
 from ckpttool.model.resources import Resources
 from ckpttool.ops import latest_best
 from ckpttool.ops.opening import load_checkpoint
@@ -22,15 +23,16 @@ class Choice:
     path: Path | None  # None for a run that has not begun.
     is_own: bool = False
     later: Sequence[Path] = ()  # The run's checkpoints that going on from here leaves behind, oldest first.
-    notes: Sequence[str] = ()
+    notes: Sequence[Note] = ()
 
 
 def choose(folder: RunFolder, source: PathLike | int | None, rules: Rules, resources: Resources) -> Choice:
+    undone = folder.undo_killed_saves()
     steps = folder.steps()
-    notes: Sequence[str] = ()
+    notes: Sequence[Note] = ()
     if source is None or source == "latest":
         if not steps:
-            return Choice(None, notes=_others_in(folder))
+            return Choice(None, notes=[*undone, *_others_in(folder)])
         path, notes = folder.first_sound([path for _, path in reversed(steps)])
     elif isinstance(source, str) and source.partition(":")[0] == "best":
         path, notes = folder.first_sound(_best_first(folder, source.partition(":")[2], rules, resources))
@@ -42,7 +44,7 @@ def choose(folder: RunFolder, source: PathLike | int | None, rules: Rules, resou
     if step is not None:
         folder.witness(folder.path / path.name)
     later = [each for number, each in steps if step is not None and number > step]
-    return Choice(path, step is not None, later, notes)
+    return Choice(path, step is not None, later, [*undone, *notes])
 
 
 def _best_first(folder: RunFolder, metric: str, rules: Rules, resources: Resources) -> list[Path]:
@@ -59,6 +61,7 @@ def _best_first(folder: RunFolder, metric: str, rules: Rules, resources: Resourc
     return paths
 
 
-def _others_in(folder: RunFolder) -> list[str]:
+def _others_in(folder: RunFolder) -> list[Note]:
     others = [entry for entry in folder.listed().entries if entry.is_own]
-    return [f"starting afresh, though there is {entry.path}; source= starts from it" for entry in others[-1:]]
+    texts = (f"starting afresh, though there is {entry.path}; source= starts from it" for entry in others[-1:])
+    return [Note("starting_afresh", text) for text in texts]

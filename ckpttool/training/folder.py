@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pathlib import Path
 from ckpttool.adapters.draft import missing_file
 from ckpttool.adapters.frameworks.checkpointer import layout
 from ckpttool.model.errors import DamagedError
+from ckpttool.model.notes import Note
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.listing import find_runs
@@ -22,9 +24,10 @@ from ckpttool.ops.soundness import Flaw, Soundness
 from ckpttool.runs.ranking import Objective
 from ckpttool.runs.samples import Sampler
 from ckpttool.runs.trainings import trainings_of
-from ckpttool.storage import removal, staging
+from ckpttool.storage import removal
 from ckpttool.storage.files import list_folder, os_errors
 from ckpttool.storage.locking import locked
+from ckpttool.storage.store import store_of
 
 _NOTHING_THERE = ("not_a_checkpoint", "not_found")
 
@@ -59,13 +62,14 @@ class RunFolder:
         ours = (each for each in run.entries if each.format == layout.FORMAT and layout.FOLDER.fullmatch(each.name))
         return replace(run, entries=tuple(ours), recorded_best={})  # Today's `best=` decides.
 
-    def first_sound(self, candidates: Sequence[Path]) -> tuple[Path, list[str]]:
+    def first_sound(self, candidates: Sequence[Path]) -> tuple[Path, list[Note]]:
         """The first that is sound, and a note on each one before it."""
         saves = {entry.path: entry for entry in self.listed(read_logs=False).entries}
         passed_over: dict[Path, Flaw] = {}
         for path in candidates:
             if (flaw := self._flaw_of(path, saves.get(path))) is None:
-                return path, [f"passed over {each}, which {_brief(why, each)}" for each, why in passed_over.items()]
+                texts = (f"passed over {each}, which {_brief(why, each)}" for each, why in passed_over.items())
+                return path, [Note("passed_over", text) for text in texts]
             # One that merely cannot be read here may be the best there is, and must not be left behind.
             if flaw.error and not isinstance(flaw.error, DamagedError) and flaw.cause not in _NOTHING_THERE:
                 raise flaw.error
@@ -85,22 +89,26 @@ class RunFolder:
         """This training wrote the save, or resumed from it. That is better evidence than its contents could give."""
         self._witnessed.add(path)
 
-    def clear_leftovers(self) -> list[str]:
+    def clear_leftovers(self) -> list[Note]:
         """What a killed save or rotation left. Done before writing, as it takes room."""
         listing = list_folder(self.path)
         if any(map(removal.is_leftover, listing.folders + listing.files)):
             with locked(self.path):
                 removal.finish_removals(self.path)
-        return staging.recover(self.path)
+        return self.undo_killed_saves()
+
+    def undo_killed_saves(self) -> list[Note]:
+        """On a mount that cannot rename folders, such a save has its name already, and would pass for a damaged one."""
+        return store_of(self.path).recover(self.path)
 
     def supersede(self, paths: Sequence[Path]) -> None:
         """Give them oldest first: a kill part of the way then leaves the newest checkpoint as it was."""
         if paths:
             with locked(self.path):
-                for path in paths:
+                for path in filter(os.path.lexists, paths):
                     removal.remove(self.path, [path], self.path / layout.SUPERSEDED)
 
-    def rotate(self, policy: Policy, objectives: Sequence[Objective], *, afresh: bool = False) -> list[str]:
+    def rotate(self, policy: Policy, objectives: Sequence[Objective], *, afresh: bool = False) -> list[Note]:
         """Delete as `prune` does, reading what stays in place of what goes. Returns its warnings.
 
         Unless `afresh`, a checkpoint that an earlier rotation read is not read again while its files are unchanged.
@@ -119,7 +127,7 @@ class RunFolder:
         case, decision = verified(case, self._soundness)
         PrunePlan(self.path, tuple(steps_of(case, decision)), relied_on=tuple(decision.relied_on)).apply()
         left = [f"{doubt.path / doubt.entries[0].name} is not rotated: {doubt.reason}" for doubt in trainings.doubts]
-        return [*decision.warnings, *left]
+        return [*decision.warnings, *(Note("not_rotated", text) for text in left)]
 
 
 def _brief(flaw: Flaw, checkpoint: Path) -> str:

@@ -1,35 +1,25 @@
-"""Rank 0's part of saving: one write at a time, each followed by a rotation."""
+"""Rank 0's part of saving: every change to the run's folder."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ckpttool.model.errors import RefusedError
-from ckpttool.model.resources import Resources
+from ckpttool.model.notes import Note
 from ckpttool.model.run import Entry
 from ckpttool.runs.ranking import ranked
-from ckpttool.training import saving
-from ckpttool.training.background import Job
+from ckpttool.training.background import Writes
 from ckpttool.training.folder import RunFolder
-from ckpttool.training.parts import State
 from ckpttool.training.rules import Rules
-from ckpttool.training.snapshot import Snapshot
 from ckpttool.training.warn import warn
 
 
-class Keeper:
-    """Makes every change to the run's folder. It knows nothing of ranks."""
+class Rank0Writer:
+    """Decides whether a step may be saved, makes room for it, and rotates after it. It knows nothing of ranks."""
 
-    def __init__(
-        self, folder: RunFolder, rules: Rules, config: Mapping[str, Any], resources: Resources, *, background: bool
-    ) -> None:
-        self._folder, self._rules, self._config, self._resources = folder, rules, config, resources
-        self._background = background
-        self._job: Job[list[str]] | None = None
-        self._snapshot: Snapshot | None = None
+    def __init__(self, folder: RunFolder, rules: Rules, writes: Writes) -> None:
+        self._folder, self._rules, self._writes = folder, rules, writes
         self._abandoned: list[Path] = []
         self._records: dict[str, float] | None = None  # The best values on disk, once they are needed.
 
@@ -38,49 +28,41 @@ class Keeper:
         self._abandoned, self._records = list(later), None
 
     def improves(self, metrics: Mapping[str, float]) -> bool:
-        if self._records is None:
-            self.wait()
+        if (records := self._records) is None:
+            self._writes.wait()
             entries = [entry for entry in self._complete() if entry.path not in self._abandoned]
             winners = {each.metric: ranked(entries, each) for each in self._rules.objectives}
-            self._records = {metric: found[0].metrics[metric] for metric, found in winners.items() if found}
-        return bool(self._rules.improvements(metrics, self._records))
+            self._records = records = {name: found[0].metrics[name] for name, found in winners.items() if found}
+        return bool(self._rules.improvements(metrics, records))
 
-    def capture(self, step: int, state: State, dicts: Mapping[str, Any]) -> saving.Contents:
-        """Waits for the save before, whose memory the snapshot takes over."""
-        self.wait()
-        for existing, path in reversed(self._folder.steps()):
-            if existing >= step and path not in self._abandoned:
-                detail = f"step {step} cannot be saved, as the run already has step {existing}"
-                remedy = "Call resume() first, go back past it with resume(source=...), or train in another folder"
-                raise RefusedError(path, "step_exists", detail, remedy)
-        if (taken := self._folder.path / f"step_{step}").is_file():
-            raise RefusedError(taken, "step_exists", f"step {step} cannot be saved, as a file has its name", "Move it")
-        self._snapshot = Snapshot(copy=self._background, previous=self._snapshot)
-        return saving.capture(state, dicts, self._snapshot)
-
-    def write(
-        self, step: int, metrics: Mapping[str, float], contents: saving.Contents, more: Mapping[str, Any]
-    ) -> None:
-        """`more` has the rest of the state file's entries."""
-        tree = {"step": step, "metrics": metrics, "best": self._rules.best, **contents.state, **more}
-        write = partial(self._write, self._folder.path / f"step_{step}", contents.weights, tree)
+    def expect(self, metrics: Mapping[str, float]) -> None:
+        """The save that is about to be written is the one to beat from now on."""
         if self._records is not None:
             self._records |= self._rules.improvements(metrics, self._records)
-        if self._background:
-            self._job = Job(write)
-        else:
-            self._conclude(write)
 
-    def poll(self) -> None:
-        """Raise the failure of a save that has ended."""
-        if self._job is not None and self._job.is_done:
-            self.wait()
+    def require_free(self, step: int) -> None:
+        if self._in_the_way_of(step):
+            warn(self._folder.clear_leftovers())  # On a mount, a killed save leaves its folder.
+        for existing, path in self._in_the_way_of(step)[-1:]:
+            detail = f"step {step} cannot be saved, as the run already has step {existing}"
+            remedy = "Call resume() first, go back past it with resume(source=...), or train in another folder"
+            raise RefusedError(path, "step_exists", detail, remedy)
+        if (taken := self._folder.path / f"step_{step}").is_file():
+            raise RefusedError(taken, "step_exists", f"step {step} cannot be saved, as a file has its name", "Move it")
 
-    def wait(self) -> None:
-        if self._job is not None:
-            self._job.join()  # Interrupted here, the job is still there to be waited for.
-            job, self._job = self._job, None
-            self._conclude(job.result)
+    def write(self, step: int, write_files: Callable[[Path], None]) -> list[Note]:
+        """It runs in the background."""
+        path, policy = self._folder.path / f"step_{step}", self._rules.policy
+        try:
+            notes = self._folder.clear_leftovers()
+            self._folder.supersede(self._abandoned)
+            self._abandoned = []
+            write_files(path)
+            self._folder.witness(path)
+            return notes if policy is None else notes + self._folder.rotate(policy, self._rules.objectives)
+        except BaseException:
+            self._records = None  # A failed save must not stand as the one to beat.
+            raise
 
     def finish(self) -> None:
         """Delete what `on_finish` does not keep."""
@@ -88,28 +70,14 @@ class Keeper:
         if rules.on_finish == "best":
             whole = self._complete()
             if unranked := [each.metric for each in rules.objectives if whole and not ranked(whole, each)]:
-                warn([f"no checkpoint in {self._folder.path} has a score for {unranked[0]}, so all of them stay"])
+                text = f"no checkpoint in {self._folder.path} has a score for {unranked[0]}, so all of them stay"
+                warn([Note("no_scores", text)])
                 return
         if rules.on_finish != "keep":
             warn(self._folder.rotate(rules.final_policy, rules.objectives, afresh=True))
 
-    def free_snapshot(self) -> None:
-        self._snapshot = None
+    def _in_the_way_of(self, step: int) -> list[tuple[int, Path]]:
+        return [(each, path) for each, path in self._folder.steps() if each >= step and path not in self._abandoned]
 
     def _complete(self) -> list[Entry]:
         return [entry for entry in self._folder.run().entries if entry.status == "complete"]
-
-    def _write(self, path: Path, weights: Mapping[str, Any], tree: Mapping[str, Any]) -> list[str]:
-        notes = self._folder.clear_leftovers()
-        self._folder.supersede(self._abandoned)
-        self._abandoned = []
-        saving.write(path, weights, tree, self._config, self._resources)
-        self._folder.witness(path)
-        policy = self._rules.policy
-        return notes if policy is None else notes + self._folder.rotate(policy, self._rules.objectives)
-
-    def _conclude(self, outcome: Callable[[], list[str]]) -> None:
-        records, self._records = self._records, None  # A failed save must not stand as the one to beat.
-        notes = outcome()
-        self._records = records
-        warn(notes)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ckpttool.model.errors import CheckpointError, RefusedError
+from ckpttool.storage.outages import Outage
 
 Result = TypeVar("Result")
 
@@ -35,15 +37,13 @@ class Ranks:
         group = self._group()
         if group is None:
             return [work()]
-        outcomes: list[Any] = [None] * self.size
         try:
             result = work()
         except Exception as error:
-            detail = f"rank {self.rank} failed with {type(error).__name__}: {error}"
-            told = RefusedError(None, "rank_failed", detail, "See that rank's traceback")
-            group.all_gather_object(outcomes, (None, error if isinstance(error, CheckpointError) else told))
+            with suppress(CheckpointError):  # This rank's own failure says more.
+                self._exchange(group, (None, as_told_to_others(error, self.rank)))
             raise
-        group.all_gather_object(outcomes, (result, None))
+        outcomes = self._exchange(group, (result, None))
         for _, failure in outcomes:
             if failure is not None:
                 raise failure
@@ -52,3 +52,21 @@ class Ranks:
     def on_first(self, work: Callable[[], Result]) -> Result | None:
         """The result of work that only rank 0 does, on every rank."""
         return self.together(lambda: work() if self.rank == 0 else None)[0]
+
+    def _exchange(self, group: Any, outcome: Any) -> list[Any]:
+        outcomes: list[Any] = [None] * self.size
+        try:
+            group.all_gather_object(outcomes, outcome)
+        except RuntimeError as error:
+            remedy = "Start the training again: it resumes from the last whole save"
+            raise RefusedError(None, "rank_failed", f"the ranks cannot reach each other ({error})", remedy) from error
+        return outcomes
+
+
+def as_told_to_others(error: Exception, rank: int) -> CheckpointError:
+    if isinstance(error, Outage):
+        return error.error
+    if isinstance(error, CheckpointError):
+        return error
+    detail = f"rank {rank} failed with {type(error).__name__}: {error}"
+    return RefusedError(None, "rank_failed", detail, "See that rank's output")

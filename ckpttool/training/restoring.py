@@ -2,200 +2,157 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool.compute.renaming import unwrapped
+from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import some
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.tree import children
 from ckpttool.ops.validate.given_config import check_given_config
-from ckpttool.ops.validate.reference import key_mismatch
-from ckpttool.ops.validate.results import Outcomes
-from ckpttool.training import parts
+from ckpttool.training import fitting, parts, stored
+from ckpttool.training.parts import Key, Parts
+from ckpttool.training.plain_parts import PlainValue
 from ckpttool.training.randomness import set_random_state
-from ckpttool.training.snapshot import require_unsharded
-from ckpttool.training.stored import own_state, stored_parts
+from ckpttool.training.tiles import Spread, read_sharded
 from ckpttool.training.values import from_tree
 
-_NAMED_AT_MOST = 12
+_REBUILD = "Build it as before, leave it out with only=, or load what fits with strict=False"
 
 
-@dataclass
 class Restoration:
-    """All that is to be loaded, read and checked."""
+    """What one rank is to load. Nothing changes before `apply`. Unless it is `strict`, a misfit is only a note."""
 
-    path: Path
-    targets: parts.State
-    dicts: dict[str, Any] = field(default_factory=dict)
-    rng: Mapping[str, Any] | None = None
-    history: Mapping[str, Any] | None = None
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, checkpoint: Checkpoint, wanted: Parts, *, strict: bool, rank: int) -> None:
+        self._checkpoint, self._path, self._own = checkpoint, checkpoint.path, stored.own_state(checkpoint)
+        self._wanted, self._strict, self._rank = wanted, strict, rank
+        self._dicts: dict[str, Any] = {}
+        self._rng: Mapping[str, Any] | None = None
+        self._verified: set[Blob] = set()
+        self.step = int(checkpoint.step or 0)
+        self.frozen: Mapping[str, Mapping[str, str]] = self._own.get("frozen", {}) if self._own else {}
+        self.history: Mapping[str, Any] | None = None
+        self.notes: list[Note] = []
+
+    def check_config(self, config: Mapping[str, Any], required: Sequence[str]) -> None:
+        """The fields that shape a model or are required must be the same. Others that have changed get a note."""
+        if not config or not (self._checkpoint.config or required):
+            return
+        check = check_given_config(self._checkpoint, config, required)
+
+        def listed(verdict: str) -> str:
+            fields = (each for each in check.fields if each.verdict == verdict)
+            return ", ".join(f"{each.key} was saved as {each.saved!r} and is now {each.given!r}" for each in fields)
+
+        if check.status == "fail" and (check.cause == "config_mismatch" or required):
+            detail = f"the config does not match: {listed('differs')}" if listed("differs") else check.message
+            remedy = "Go back to the saved settings, or train in another folder"
+            error = RefusedError(self._path, "config_mismatch", detail.rstrip("."), remedy)
+            differing = [each.key for each in check.fields if each.verdict == "differs"]
+            if check.cause != "config_mismatch" or self._is_any_required(differing, config, required):
+                raise error
+            self._object(error, "it is loaded all the same")
+        if listed("note"):
+            self.notes.append(Note("config_changed", f"the config has changed since {self._path}: {listed('note')}"))
+
+    def _is_any_required(self, differing: Sequence[str], config: Mapping[str, Any], required: Sequence[str]) -> bool:
+        """A required field is one that differs only because it is required, or that `required` spells out."""
+        unasked = check_given_config(self._checkpoint, config, ()).fields
+        shaping = {each.key for each in unasked if each.verdict == "differs"}
+        return any(key not in shaping or any(f".{each}." in f".{key}." for each in required) for key in differing)
+
+    def check_frozen(self, unlike: Sequence[Key]) -> None:
+        """`unlike` are the live weights that differ from those which the checkpoint left out."""
+        if unlike:
+            names = some(["/".join(key) for key in unlike], fitting.NAMED_AT_MOST)
+            detail = f"it holds only what trained, and was saved with other frozen weights than these: {names}"
+            remedy = "Load the same base weights, in the same dtype, before resume()"
+            self._object(RefusedError(self._path, "frozen_mismatch", detail, remedy), "they stay as they are")
+
+    def read_parts(self) -> None:
+        trees, absence = stored.stored_parts(self._checkpoint, self._wanted, self._rank)
+        if absence is not None:
+            self._object(absence, "the other parts are loaded")
+        # Models first: their names say best what has changed, and an optimizer would only echo it.
+        for name in sorted(trees, key=lambda each: not parts.is_network(each, self._wanted[each])):
+            part = self._wanted[name]
+            if parts.is_network(name, part) and isinstance(trees[name], Mapping):
+                self._read_network(name, part, trees[name])
+            elif hasattr(part, "param_groups"):
+                self._read_optimizer(name, part, trees[name])
+            else:
+                self._read_other(name, part, trees[name])
+        if self._own is not None:
+            self.history = from_tree(self._own["history"], self._path)
+
+    def read_random_state(self, ranks: int) -> None:
+        if self._own is not None:
+            saved = self._own["rng"]
+            self._rng = from_tree(saved[self._rank], self._path) if self._rank < len(saved) else None
+            if len(saved) != ranks:
+                text = (
+                    f"{self._path} was saved by {len(saved)} ranks and there are now {ranks}, so training will not "
+                    "repeat exactly; a rank that is new keeps its own random state"
+                )
+                self.notes.append(Note("ranks_changed", text))
 
     def apply(self) -> None:
-        for done, (name, part) in enumerate(self.targets.items()):
+        names = [name for name in self._wanted if name in self._dicts]
+        for done, name in enumerate(names):
             try:
-                part.load_state_dict(self.dicts.pop(name))
+                self._wanted[name].load_state_dict(self._dicts.pop(name))
             except Exception as error:
                 detail = f"{name}.load_state_dict() failed with {type(error).__name__}: {error}"
-                detail += f"; {', '.join(list(self.targets)[:done])} had been restored by then" if done else ""
-                raise RefusedError(self.path, "cannot_restore", detail, "Leave that part out with only=") from error
-        if self.rng is not None:  # Last, as loading may draw random numbers.
-            set_random_state(self.rng)
+                detail += f"; {', '.join(names[:done])} had been restored by then" if done else ""
+                raise RefusedError(self._path, "cannot_restore", detail, "Leave that part out with only=") from error
+        if self._rng is not None:  # Last, as loading may draw random numbers.
+            set_random_state(self._rng)
 
+    def _object(self, error: RefusedError, consequence: str) -> None:
+        if self._strict:
+            raise error
+        self.notes.append(Note(error.cause, f"{self._path}: {error.detail}; {consequence}"))
 
-def prepare(checkpoint: Checkpoint, wanted: parts.State, *, with_rng: bool, rank: int, ranks: int) -> Restoration:
-    path, own = checkpoint.path, own_state(checkpoint)
-    ready = Restoration(path, wanted)
-    trees = stored_parts(checkpoint, wanted, rank)
-    # Models first: their names say best what has changed, and an optimizer would only echo it.
-    for name in sorted(wanted, key=lambda each: not parts.is_network(each, wanted[each])):
-        part, saved = wanted[name], from_tree(trees[name], path)
-        if parts.is_network(name, part) and isinstance(saved, Mapping):
-            saved = _fitted_weights(path, name, part, saved)
-        elif parts.is_average(name, part) and (misfits := list(_shape_misfits(saved, part.state_dict(), name))):
-            detail = f"the saved {name} does not fit: {some(misfits, _NAMED_AT_MOST)}"
-            raise RefusedError(path, "key_mismatch", detail, "Build it as before, or leave it out with only=")
-        elif misfits := list(_optimizer_misfits(part, saved, own["classes"].get(name) if own else None)):
-            detail = f"the saved {name} does not fit: {some(misfits, _NAMED_AT_MOST)}"
-            raise RefusedError(path, "optimizer_mismatch", detail, "Build it as before, or leave it out with only=")
-        ready.dicts[name] = saved
-    if own is not None:
-        ready.history = from_tree(own["history"], path)
-    if own is not None and with_rng:
-        ready.rng = from_tree(own["rng"][rank], path) if rank < len(own["rng"]) else None
-        if len(own["rng"]) != ranks:
-            ready.notes.append(
-                f"{path} was saved by {len(own['rng'])} ranks and there are now {ranks}, so training will not repeat "
-                "exactly; a rank that is new keeps its own random state"
-            )
-    return ready
+    def _misfit(self, cause: str, name: str, misfits: Sequence[str], consequence: str) -> None:
+        detail = f"the saved {name} does not fit: {some(misfits, fitting.NAMED_AT_MOST)}"
+        self._object(RefusedError(self._path, cause, detail, _REBUILD), consequence)
 
+    def _read(self, tree: Any, spreads: Mapping[Tensor, Spread]) -> Any:
+        sharded = {tensor: read_sharded(tensor, spread, self._verified) for tensor, spread in spreads.items()}
+        return from_tree(tree, self._path, sharded)
 
-def check_config(checkpoint: Checkpoint, config: Mapping[str, Any], required: Sequence[str]) -> list[str]:
-    """Raises for the fields that shape a model or are required. Returns a note on the others that have changed."""
-    if not config or not (checkpoint.config or required):
-        return []
-    check = check_given_config(checkpoint, config, required)
+    def _read_network(self, name: str, part: Any, tree: Any) -> None:
+        unread = {each: each for _, each in children(tree) if isinstance(each, Tensor)}
+        fit = fitting.WeightsFit(self._path, name, part, from_tree(tree, self._path, unread), self.frozen.get(name, ()))
+        if error := fit.misfit():
+            self._object(error, "its other weights are loaded" if fit.fitting() else "none of it is loaded")
+        values = fit.fitting()
+        values |= self._read({key: each for key, each in values.items() if isinstance(each, Tensor)}, fit.spreads())
+        self._dicts[name] = fit.state_dict(values)
 
-    def listed(verdict: str) -> str:
-        fields = (each for each in check.fields if each.verdict == verdict)
-        return ", ".join(f"{each.key} was saved as {each.saved!r} and is now {each.given!r}" for each in fields)
+    def _read_optimizer(self, name: str, part: Any, tree: Any) -> None:
+        is_checked = fitting.loads_as_torch_does(part)
+        if is_checked and (misfits := fitting.group_misfits(part, tree, self._saved_kind(name))):
+            self._misfit("optimizer_mismatch", name, misfits, "none of it is loaded")
+            return
+        saved = self._read(tree, dict(fitting.optimizer_spreads(part, tree)))
+        if is_checked and (slots := fitting.slot_misfits(part, saved)):
+            self._misfit("optimizer_mismatch", name, [text for _, text in slots], "those parameters start afresh")
+            for key, _ in slots:
+                saved["state"].pop(key, None)
+        self._dicts[name] = saved
 
-    if check.status == "fail" and (check.cause == "config_mismatch" or required):
-        detail = f"the config does not match: {listed('differs')}" if listed("differs") else check.message.rstrip(".")
-        remedy = "Go back to the saved settings, or train in another folder"
-        raise RefusedError(checkpoint.path, "config_mismatch", detail, remedy)
-    return [f"the config has changed since {checkpoint.path}: {listed('note')}"] if listed("note") else []
+    def _saved_kind(self, name: str) -> str | None:
+        return self._own["classes"].get(name) if self._own else None
 
-
-def _fitted_weights(path: Path, name: str, part: Any, saved: Any) -> Any:
-    """The saved state dict under the names that this part, with whatever wrappers it has now, asks for."""
-    import torch
-
-    given, versions = part.state_dict(), getattr(saved, "_metadata", None)
-    for key, value in given.items():
-        require_unsharded(value, f"{name}/{key}")
-    bare = {key: parts.bare_name(part, key)[0] for key in given}
-    live = {bare[key]: value for key, value in given.items()}
-    saved = dict(saved)
-    if saved.keys() - live.keys():  # Other frameworks store their wrappers.
-        spelt = {unwrapped(key): key for key in live}
-        renamed = {spelt.get(unwrapped(key), key): value for key, value in saved.items()}
-        saved = renamed if len(renamed) == len(saved) and len(spelt) == len(live) else saved
-    tensors = {
-        key: each for key, each in live.items() if torch.is_tensor(each) and not torch.nn.parameter.is_lazy(each)
-    }
-    if hollow := [key for key, each in tensors.items() if each.is_meta]:
-        detail = f"{name} is on the meta device ({some(hollow)}), where loading does nothing"
-        raise RefusedError(path, "no_data", detail, "Move it first with to_empty()")
-    _fill_in_tied(saved, tensors)
-    have = {key: tuple(each.shape) for key, each in saved.items() if torch.is_tensor(each)}
-    want = {key: tuple(each.shape) for key, each in tensors.items()}
-    fixed = [bare[key] for key in given if bare[key] in want and not _resizes_itself(part, key, given[key])]
-    faults = {
-        "missing": [key for key in live if key not in saved],
-        "unexpected": [key for key in saved if key not in live],
-        "wrong shape": [
-            f"{key} was saved as {list(have[key])} and is now {list(want[key])}"
-            for key in fixed
-            if have.get(key, want[key]) != want[key]
-        ],
-    }
-    if any(faults.values()):
-        check = key_mismatch(Outcomes(path, "model"), f"the saved {name} does not fit", faults, have, want)
-        detail = check.message.rstrip(".")
-        detail += f". In all: {some(check.details, _NAMED_AT_MOST)}" if len(check.details) > 1 else ""
-        raise RefusedError(path, "key_mismatch", detail, "Build it as it was saved, or leave it out with only=")
-    fitted: Any = OrderedDict((key, saved[bare[key]]) for key in given)
-    if hasattr(given, "_metadata"):  # Where no versions were saved, the names have shown them to be today's.
-        now = given._metadata
-        fitted._metadata = {key: (versions or {}).get(parts.bare_name(part, key)[0], now[key]) for key in now}
-    return fitted
-
-
-def _fill_in_tied(saved: dict[str, Any], live: Mapping[str, Any]) -> None:
-    """`save_pretrained` stores a tied tensor under only one of its names."""
-    if live.keys() - saved.keys():
-        dense = {key: each for key, each in live.items() if not each.is_sparse and each.numel()}
-        memory = {key: (each.device, each.data_ptr(), each.shape, each.stride()) for key, each in dense.items()}
-        stored = {place: saved[key] for key, place in memory.items() if key in saved}
-        saved |= {key: stored[place] for key, place in memory.items() if key not in saved and place in stored}
-
-
-def _resizes_itself(part: Any, key: str, value: Any) -> bool:
-    """The observers of quantization-aware training take their sizes from what is loaded."""
-    import torch
-
-    owner = parts.bare_name(part, key)[1]
-    is_buffer = key.rpartition(".")[2] in getattr(owner, "_buffers", ())
-    has_own_loader = getattr(type(owner), "_load_from_state_dict", None) is not torch.nn.Module._load_from_state_dict
-    return is_buffer and has_own_loader and (not value.numel() or type(owner).__module__.startswith("torch.ao.quant"))
-
-
-def _shape_misfits(saved: Any, live: Any, where: str) -> Iterator[str]:
-    """For a state of no known form: the tensors that both have in the same place."""
-    import torch
-
-    if torch.is_tensor(saved) and torch.is_tensor(live) and saved.shape != live.shape:
-        yield f"{where} was saved as {list(saved.shape)} and is now {list(live.shape)}"
-    elif isinstance(saved, Mapping) and isinstance(live, Mapping):
-        for key in filter(live.__contains__, saved):
-            yield from _shape_misfits(saved[key], live[key], f"{where}/{key}")
-    elif isinstance(saved, (list, tuple)) and isinstance(live, (list, tuple)):
-        yield from _shape_misfits(dict(enumerate(saved)), dict(enumerate(live)), where)
-
-
-def _optimizer_misfits(part: Any, saved: Any, saved_kind: str | None) -> Iterator[str]:
-    """`load_state_dict` checks no shapes: the failure would come at the next step, if at all."""
-    import torch
-
-    kind = parts.torch_optimizer_kind(part)
-    if kind is None and getattr(type(part), "load_state_dict", None) is not torch.optim.Optimizer.load_state_dict:
-        return
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
-        yield "it is not the state of a torch optimizer"
-        return
-    if kind and saved_kind not in (None, kind):
-        yield f"it was {saved_kind} and is now {kind}"
-    before, now = ([len(group["params"]) for group in each] for each in (saved["param_groups"], part.param_groups))
-    if before != now:
-        yield f"its param_groups had {before} parameters and now have {now}"
-        return
-    for old, new in zip(saved["param_groups"], part.param_groups, strict=True):
-        for key, parameter in zip(old["params"], new["params"], strict=True):
-            require_unsharded(parameter, "a parameter of the optimizer")
-            if kind in (None, "LBFGS") or torch.nn.parameter.is_lazy(parameter):
-                continue
-            for slot, value in saved["state"].get(key, {}).items():
-                if torch.is_tensor(value) and value.numel() > 1 and not _fits(value.shape, parameter.shape, slot):
-                    yield f"state/{key}/{slot} is {list(value.shape)} and its parameter is {list(parameter.shape)}"
-
-
-def _fits(slot: Sequence[int], parameter: Sequence[int], name: str) -> bool:
-    if name in ("row_var", "col_var"):  # Adafactor keeps a mean along one dimension.
-        return len(slot) == len(parameter) and all(a in (1, b) for a, b in zip(slot, parameter, strict=True))
-    return slot == parameter
+    def _read_other(self, name: str, part: Any, tree: Any) -> None:
+        has_fixed_shapes = part.is_learned if isinstance(part, PlainValue) else parts.is_average(name, part)
+        live = part.state_dict() if has_fixed_shapes or stored.has_tensors(tree) else None
+        saved = self._read(tree, dict(fitting.spreads_in(tree, live)))
+        if has_fixed_shapes and (misfits := fitting.shape_misfits(saved, live, name)):
+            self._misfit("key_mismatch", name, misfits, "none of it is loaded")
+        else:
+            self._dicts[name] = saved

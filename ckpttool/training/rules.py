@@ -32,6 +32,7 @@ class Rules:
     best: Mapping[str, Mode]
     keep_best: int
     keep_every: int | None
+    keep_optimizer: int | None
     drop_unscored: bool
     every: int
     min_step: int
@@ -46,8 +47,9 @@ class Rules:
         object.__setattr__(self, "best", {str(name): str(mode) for name, mode in self.best.items()})
         for name, least in (("keep_best", 1), ("every", 1), ("min_step", 0)):
             whole_number(name, getattr(self, name), least)
-        if self.keep_every is not None:
-            whole_number("keep_every", self.keep_every, 1)
+        for name in ("keep_every", "keep_optimizer"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 1)
         if self.keep is not None:  # With no other rule, 0 would delete each checkpoint as it is saved.
             whole_number("keep", self.keep, 0 if self.best or self.keep_every else 1)
         if self.on_finish not in ("keep", "best", "none"):
@@ -69,10 +71,15 @@ class Rules:
     @property
     def policy(self) -> Policy | None:
         """None if everything stays."""
-        if self.keep is None and self.keep_every is None and not self.best:
+        if self.keep is None and self.keep_every is None and self.keep_optimizer is None and not self.best:
             return None
-        keep_best = self.keep_best if self.best else 0
-        return Policy(keep=self.keep, keep_best=keep_best, keep_every=self.keep_every, drop_unscored=self.drop_unscored)
+        return Policy(
+            keep=self.keep,
+            keep_best=self.keep_best if self.best else 0,
+            keep_every=self.keep_every,
+            keep_optimizer=self.keep_optimizer,
+            drop_unscored=self.drop_unscored,
+        )
 
     @property
     def final_policy(self) -> Policy:

@@ -1,9 +1,8 @@
-"""From the loop's objects to the three files of a checkpoint."""
+"""From the loop's objects to the files of a checkpoint."""
 
 from __future__ import annotations
 
 import json
-import pickle
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,13 +16,12 @@ from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor, tied_groups
 from ckpttool.storage import crc
 from ckpttool.training import parts
-from ckpttool.training.randomness import random_state
 from ckpttool.training.snapshot import Snapshot
 from ckpttool.training.values import to_tree
 from ckpttool.writers import safetensors
 from ckpttool.writers.bundle import Bundle, Packaging
 from ckpttool.writers.emit import emit
-from ckpttool.writers.plan import Plan, copied_file
+from ckpttool.writers.plan import FilePlan, Plan, copied_file
 from ckpttool.writers.torch import torch_file
 
 _SAFETENSORS_DTYPES = frozenset(DTYPES.values())
@@ -35,20 +33,18 @@ class Contents:
     state: Mapping[str, Any]  # The entries of the state file that come from the loop's objects.
 
 
-def capture(state: parts.State, dicts: Mapping[str, Any], snapshot: Snapshot) -> Contents:
-    """`dicts` are the parts' state dicts."""
-    models = parts.model_names(state, dicts)
+def capture(state: parts.Parts, dicts: Mapping[str, Any], models: Sequence[str], snapshot: Snapshot) -> Contents:
+    """`dicts` are the parts' state dicts. The caller seals the snapshot."""
     trees = {name: to_tree(OrderedDict(each) if _is_odd_model(name, each, models) else each, snapshot, name)
              for name, each in dicts.items()}  # fmt: skip
-    snapshot.seal()
     weights = {}
     for name in models:
         for key, value in list(trees[name].items()):
             if isinstance(value, Tensor) and value.dtype in _SAFETENSORS_DTYPES:  # The rest stay in the state file.
-                stored = f"{name}.{key}" if len(models) > 1 else key
+                stored = parts.stored_name(name, key, models)
                 weights[stored] = trees[name].pop(key).placed("model", stored, ())
     kinds = {name: kind for name, part in state.items() if (kind := parts.torch_optimizer_kind(part))}
-    return Contents(weights, {"models": models, "parts": trees, "classes": kinds})
+    return Contents(weights, {"models": list(models), "parts": trees, "classes": kinds})
 
 
 def _is_odd_model(name: str, state_dict: Any, models: Sequence[str]) -> bool:
@@ -56,42 +52,31 @@ def _is_odd_model(name: str, state_dict: Any, models: Sequence[str]) -> bool:
     return name in models and type(state_dict) not in (dict, OrderedDict)
 
 
-def capture_rank(state: parts.State, dicts: Mapping[str, Any], *, is_alone: bool) -> dict[str, Any]:
-    """What may differ from rank to rank, in a form that can be sent to rank 0."""
-    snapshot = Snapshot(copy=True)
-    own = [] if is_alone else [name for name, part in state.items() if not parts.is_replicated(name, part)]
-    rng = to_tree(random_state(), snapshot, "rng")
-    trees = {name: to_tree(dicts[name], snapshot, name) for name in own}
-    snapshot.seal()
-    return {"rng": rng, "parts": trees}
-
-
-def merge_ranks(ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A part is stored again only for the ranks on which it differs from rank 0's."""
-    first = {name: pickle.dumps(tree) for name, tree in ranks[0]["parts"].items()}
-    own = [{name: tree for name, tree in each["parts"].items() if pickle.dumps(tree) != first.get(name)}
-           for each in ranks[1:]]  # fmt: skip
-    return {
-        "rng": [each["rng"] for each in ranks],
-        "rank_parts": {rank: trees for rank, trees in enumerate(own, start=1) if trees},
-    }
-
-
 def write(
     path: Path, weights: Mapping[str, Tensor], state: Mapping[str, Any], config: Mapping[str, Any], resources: Resources
 ) -> None:
-    """The folder appears by one rename, after all in it is on the disk."""
+    """A save that is not sharded. Its folder appears whole or not at all."""
     tensors = tuple(weights.values())
     # Tied tensors are written under every name, for any loader. `whole` adds the manifest that says they are one.
     bundle = Bundle(path=path, tensors=tensors, state=dict(weights), whole=bool(tied_groups(tensors)))
-    packaging = Packaging(metadata={layout.MARK: str(layout.VERSION)})
-    tree = {layout.MARK: layout.VERSION, **state, "checksums": _checksums(tensors, resources)}
-    files = [
-        *safetensors.plan(bundle, path / layout.WEIGHTS_FILE, packaging).files,
-        copied_file(layout.CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode()),
-        torch_file(layout.STATE_FILE, tree, path, False)[0],
-    ]
+    version = layout.NEWEST_VERSION if "frozen" in state else layout.WHOLE_VERSION
+    packaging = Packaging(metadata={layout.MARK: str(version)})
+    tree = {layout.MARK: version, **state, "checksums": _checksums(tensors, resources)}
+    files = [*safetensors.plan(bundle, path / layout.WEIGHTS_FILE, packaging).files, *_last_files(path, tree, config)]
     emit(Plan(path=path, folder=path, files=files), resources)
+
+
+def files_beside_shards(
+    path: Path, state: Mapping[str, Any], ties: list[list[str]], config: Mapping[str, Any]
+) -> list[FilePlan]:
+    """Each shard has its own CRC-32, so the state file has none."""
+    tree = {layout.MARK: layout.NEWEST_VERSION, **state, "shards": {"ties": ties}, "checksums": {}}
+    return _last_files(path, tree, config)
+
+
+def _last_files(path: Path, tree: Mapping[str, Any], config: Mapping[str, Any]) -> list[FilePlan]:
+    config_file = copied_file(layout.CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
+    return [config_file, torch_file(layout.STATE_FILE, tree, path, False)[0]]
 
 
 def _checksums(tensors: Sequence[Tensor], resources: Resources) -> dict[str, int]:

@@ -36,19 +36,31 @@ class Snapshot:
         self._used: Buffers = {}
         self._pending: list[tuple[Any, Any]] = []  # Large copies, as (to, from), left for `seal` to make together.
         self._taken: dict[Hashable, tuple[Any, Source]] = {}  # The value is kept, so that its address is not reused.
+        self._held: dict[Hashable, tuple[Any, Any]] = {}
 
     def take(self, value: Any, where: str) -> Tensor:
         """Tied tensors get one source."""
         require_storable(value, where)
         value = value.detach()
-        key = value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
-        if key not in self._taken:
-            self._taken[key] = value, self._copied(value) if self._copy else _in_place(value)
+        if (key := _memory_of(value)) not in self._taken:
+            self._taken[key] = value, _in_memory(self._copied(value), value) if self._copy else _in_place(value)
         return Tensor(BY_NAME[dtype_name(value.dtype)], tuple(value.shape), self._taken[key][1], name=where)
+
+    def hold(self, value: Any, where: str) -> Any:
+        """As `take`, but as a torch tensor for torch's own writers. Tied tensors get one object."""
+        import torch
+
+        require_storable(value, where)
+        if (key := _memory_of(value)) not in self._held:
+            held = value
+            if self._copy and value.numel():
+                held = torch.from_numpy(self._copied(value)).view(value.dtype).view(value.shape)
+            self._held[key] = value, held
+        return self._held[key][1]
 
     def seal(self) -> None:
         """Finish the copies, and let go of the live tensors and of the buffers that were not needed again."""
-        pending, self._pending, self._spare, self._taken = self._pending, [], {}, {}
+        pending, self._pending, self._spare, self._taken, self._held = self._pending, [], {}, {}, {}
         pieces = [
             (target[start : start + _PIECE_BYTES], source[start : start + _PIECE_BYTES])
             for target, source in pending
@@ -60,7 +72,8 @@ class Snapshot:
             with ThreadPoolExecutor(count) as pool:
                 list(pool.map(_copy_pieces, (pieces[first::count] for first in range(count))))
 
-    def _copied(self, value: Any) -> Source:
+    def _copied(self, value: Any) -> Any:
+        """A numpy array of bytes, which has the values once the snapshot is sealed."""
         import torch
 
         size = value.numel() * value.element_size()
@@ -70,7 +83,15 @@ class Snapshot:
             self._pending.append((buffer, octets))
         elif size:
             torch.from_numpy(buffer).view(value.dtype).view(value.shape).copy_(value)
-        return Contiguous(MemoryBlob(Path("snapshot"), buffer), 0, value.element_size())
+        return buffer
+
+
+def _memory_of(value: Any) -> Hashable:
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+
+
+def _in_memory(octets: Any, value: Any) -> Source:
+    return Contiguous(MemoryBlob(Path("memory"), octets), 0, value.element_size())
 
 
 def _copy_pieces(pieces: list[tuple[Any, Any]]) -> None:
@@ -100,7 +121,7 @@ def _in_place(value: Any) -> Source:
     import torch
 
     if (octets := _octets(value)) is not None:
-        return Contiguous(MemoryBlob(Path("memory"), octets), 0, value.element_size())
+        return _in_memory(octets, value)
     if value.is_cuda:  # It is read on other threads, which do not wait for this one's stream.
         torch.cuda.current_stream(value.device).synchronize()
     return _Live(value)
@@ -140,9 +161,9 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def require_unsharded(value: Any, where: str) -> None:
-    if any(kind.__name__ in ("DTensor", "ShardedTensor") for kind in type(value).__mro__):
-        detail = f"{where} is sharded across ranks ({type(value).__name__}), and Checkpointer takes whole tensors"
+def require_supported_sharding(value: Any, where: str) -> None:
+    if any(kind.__name__ == "ShardedTensor" for kind in type(value).__mro__):
+        detail = f"{where} is a ShardedTensor, and Checkpointer takes sharded state only as DTensors"
         remedy = "Use torch.distributed.checkpoint; ckpttool's commands list, validate and prune its folders"
         raise RefusedError(None, "sharded_state", detail, remedy)
 
@@ -150,7 +171,7 @@ def require_unsharded(value: Any, where: str) -> None:
 def require_storable(value: Any, where: str) -> None:
     import torch
 
-    require_unsharded(value, where)
+    require_supported_sharding(value, where)
     if torch.nn.parameter.is_lazy(value) or value.is_meta:
         raise RefusedError(None, "no_data", f"{where} has no values yet", "Initialize the model before saving it")
     is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

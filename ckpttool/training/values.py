@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
+from ckpttool.adapters.frameworks.checkpointer.layout import SHARDS_TAG, TAG
 from ckpttool.containers.tree_json import tensor_leaves
 from ckpttool.model.arrays import to_torch
 from ckpttool.model.blob import Blob
@@ -17,10 +18,10 @@ from ckpttool.model.dtypes import BY_NAME, BY_NUMPY_CODE
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import Global, OrderedState, PickledObject
-from ckpttool.training.snapshot import Snapshot, dtype_name, require_unsharded
+from ckpttool.training.shards import InShards
+from ckpttool.training.snapshot import Snapshot, dtype_name, require_supported_sharding
 from ckpttool.writers.plain_data import MAX_LONG1_BITS
 
-TAG = "__ckpttool__"
 _PLAIN = (type(None), bool, float, complex, str, bytes)
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
 _MAX_DEPTH = 100
@@ -49,6 +50,8 @@ def to_tree(value: Any, snapshot: Snapshot, where: str, depth: int = 0) -> Any:
         return _tagged(kind.__name__, inner(list(value)))
     if kind is deque:
         return _tagged("deque", inner(list(value)), maxlen=value.maxlen)
+    if kind is InShards:
+        return _tagged(SHARDS_TAG, value.way)
     if kind is bytearray:
         return bytearray(value)
     if isinstance(value, PurePath):
@@ -90,7 +93,7 @@ def _array_value(value: Any, snapshot: Snapshot, where: str, inner: Callable[...
     import numpy as np
     import torch
 
-    require_unsharded(value, where)
+    require_supported_sharding(value, where)
     if isinstance(value, torch.Tensor):
         if value.layout != torch.sparse_coo:
             return snapshot.take(value, where)
@@ -116,13 +119,23 @@ def _array_value(value: Any, snapshot: Snapshot, where: str, inner: Callable[...
 
 def _cannot_hold(where: str, what: str) -> RefusedError:
     detail = f"{where} is {what}, which torch.load(weights_only=True) could not restore"
-    return RefusedError(None, "cannot_hold", detail, "Have state_dict() give tensors, numbers, text and containers")
+    return RefusedError(None, "cannot_hold", detail, "Give only tensors, numbers, text and containers")
 
 
-def from_tree(tree: Any, path: Path) -> Any:
-    """The live value, with its tensors on the CPU and their checksums checked. Nothing that a file names is called."""
-    leaves = [tensor for _, tensor in tensor_leaves(tree)]
-    return _Reviver(path, dict(zip(leaves, to_torch(leaves), strict=True))).revive(tree)
+def from_tree(tree: Any, path: Path, made: Mapping[Tensor, Any] | None = None) -> Any:
+    """The live value, with its tensors on the CPU and their checksums checked. Nothing that a file names is called.
+
+    The tensors in `made` are not read: it has what to put in their places.
+    """
+    made = made or {}
+    leaves = [tensor for _, tensor in tensor_leaves(tree) if tensor not in made]
+    return _Reviver(path, {**dict(zip(leaves, map(_as_saved, leaves, to_torch(leaves)), strict=True)), **made}).revive(
+        tree
+    )
+
+
+def _as_saved(tensor: Tensor, value: Any) -> Any:
+    return value.numpy() if (tensor.attributes or {}).get("numpy") else value
 
 
 class _Reviver:
@@ -133,8 +146,7 @@ class _Reviver:
         import torch
 
         if isinstance(node, Tensor):
-            value = self._tensors[node] if node in self._tensors else to_torch([node])[0]
-            return value.numpy() if (node.attributes or {}).get("numpy") else value
+            return self._tensors[node] if node in self._tensors else _as_saved(node, to_torch([node])[0])
         if isinstance(node, dict):
             items = {self.revive(key): self.revive(value) for key, value in node.items()}
             if not isinstance(node, OrderedState):

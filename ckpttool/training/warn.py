@@ -6,9 +6,11 @@ import sys
 import warnings
 from collections.abc import Iterable
 
+from ckpttool.model.notes import Note
 
-def warn(notes: Iterable[str]) -> None:
-    """The warnings are shown at the line of the user's loop."""
+
+def warn(notes: Iterable[Note]) -> None:
+    """The warnings are shown at the line of the user's loop. Each has its note, with the code, as `args[0]`."""
     for note in notes:
         frame, level = sys._getframe(), 1
         while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("ckpttool."):

@@ -176,7 +176,7 @@ def test_damage_is_passed_over_but_never_taken_for_a_fresh_run(tmp_path, state, 
 def test_a_newer_version_is_not_passed_over(tmp_path, state):
     save(tmp_path, state, 1, 2)
     file = tmp_path / "step_2/training_state.pt"
-    torch.save({**torch.load(file, weights_only=True), "ckpttool_checkpointer": 2}, file)
+    torch.save({**torch.load(file, weights_only=True), "ckpttool_checkpointer": 3}, file)
     with pytest.raises(ckpttool.UnreadableError, match="Upgrade ckpttool"):
         Checkpointer(tmp_path).resume(state)
 

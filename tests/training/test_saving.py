@@ -17,7 +17,7 @@ from support import FIXTURES, copy_of, flip_bit_in, raw_bytes
 
 import ckpttool
 from ckpttool import Checkpointer, CheckpointError
-from ckpttool.ops.prune import verify
+from ckpttool.ops.soundness import Soundness
 from ckpttool.training import saving
 
 BEST = {"loss": "min"}
@@ -318,8 +318,8 @@ def test_a_file_in_the_way_of_a_save_is_named(tmp_path):
 
 @pytest.mark.parametrize("keep", [0, 1])
 def test_an_unchanged_best_is_read_back_once(tmp_path, state, monkeypatch, keep):
-    read, read_in_full = [], verify._read_in_full
-    monkeypatch.setattr(verify, "_read_in_full", lambda e, r: read.append(e.step) or read_in_full(e, r))
+    read, read_in_full = [], Soundness.read
+    monkeypatch.setattr(Soundness, "read", lambda self, save: read.append(save.step) or read_in_full(self, save))
     save_scores(tmp_path, state, [1, 2, 3, 4, 5, 6], keep=keep, best=BEST)
     assert read.count(1) == 1
 

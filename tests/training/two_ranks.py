@@ -10,9 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
 
+import ckpttool
 from ckpttool import Checkpointer, CheckpointError
 
 rank, folder = int(sys.argv[1]), Path(sys.argv[2])
@@ -73,14 +72,31 @@ def main():
         assert checkpoints.save(3, resumed, metrics={"loss": 1})
         assert not checkpoints.save(4, resumed, metrics={"loss": 2 - 2 * rank})
 
-        sharded = torch.nn.Linear(3, 2)
-        sharded.weight = torch.nn.Parameter(
-            distribute_tensor(sharded.weight, init_device_mesh("cpu", (2,)), [Shard(0)])
-        )
-        with pytest.raises(CheckpointError, match=r"torch\.distributed\.checkpoint"):
-            checkpoints.save(5, {"model": sharded}, force=True)
-        with pytest.raises(CheckpointError, match=r"torch\.distributed\.checkpoint"):
-            checkpoints.resume({"model": sharded})
+    buffers_are_each_rank_s_own()
+
+
+def buffers_are_each_rank_s_own():
+    def build():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+        model.register_buffer("mask", torch.ones(9))
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        return {"model": wrapped, "ema": torch.optim.swa_utils.AveragedModel(model), "seen": 0}
+
+    state, resumed = build(), build()
+    state["model"](torch.randn(4, 3) + rank).sum().backward()
+    state["ema"].update_parameters(state["model"].module)
+    state["seen"] = 10 + rank
+    with Checkpointer(folder / "buffers") as checkpoints:
+        checkpoints.save(1, state)
+        checkpoints.resume(resumed)
+    for name in ("model", "ema"):
+        torch.testing.assert_close(resumed[name].state_dict(), state[name].state_dict(), rtol=0, atol=0)
+    assert resumed["seen"] == 10 + rank
+    saved = torch.load(folder / "buffers/step_1/training_state.pt", weights_only=True)
+    assert saved["ckpttool_checkpointer"] == 1
+    assert "model/1.running_mean" in saved["rank_buffers"][1]
+    assert "model/mask" not in saved["rank_buffers"][1]
+    assert ckpttool.open(folder / "buffers/step_1").by_role("ema").keys() == state["ema"].state_dict().keys()
 
 
 main()

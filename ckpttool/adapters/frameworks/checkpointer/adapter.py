@@ -13,6 +13,7 @@ from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.logs import general_history
 from ckpttool.adapters.draft import Draft, missing_file
 from ckpttool.adapters.frameworks.checkpointer import layout
+from ckpttool.adapters.frameworks.checkpointer.shards import Shards
 from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, numbered_folders, side_files
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers import manifest
@@ -22,11 +23,13 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, UnreadableError, corrupt
 from ckpttool.model.history import Goal, History, Log, Mode
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.notes import Note
+from ckpttool.model.phrases import plural
+from ckpttool.model.tensor import ROLES, Tensor
 from ckpttool.model.tree import lookup
 from ckpttool.sources.dense import Contiguous
 
-_MARK_WITHIN = 512  # Both files have the mark at their start, so nothing need be parsed to claim a folder.
+_MARK_WITHIN = 512  # The files have the mark near one end, so nothing need be parsed to claim a folder.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,22 +54,29 @@ class CheckpointerFolders(Adapter):
     name = layout.FORMAT
     priority = 4  # Graphcore's folders have the same names.
     markers = (layout.STATE_FILE,)
-    own_files = PRETRAINED_FILES
+    own_files = (*PRETRAINED_FILES, layout.SHARDS_METADATA, f"{layout.SHARDS}/__*.distcp")
 
     def claims(self, probe: Probe) -> bool:
         if layout.STATE_FILE not in probe.files:
-            return False
+            return _has_shards(probe)
         state = probe / layout.STATE_FILE
-        return _is_marked(state) or (_is_marked(probe / layout.WEIGHTS_FILE) and state.document_or_none() is None)
+        if _is_marked(state):
+            return True
+        return (_is_marked(probe / layout.WEIGHTS_FILE) or _has_shards(probe)) and state.document_or_none() is None
 
     def read(self, probe: Probe) -> Checkpoint:
         draft = Draft(probe, self.name, loads_every_name=True)
-        checksums = None
+        checksums, shards = None, None
         draft.state["model"] = {}
         with draft.part("ema", "optimizer", "scheduler", "rng", "other"):
             checksums = _read_state(draft)
-        with draft.part("model"):
-            draft.state["model"] = _read_weights(draft, checksums)
+        state = draft.state.get("training_state")
+        if _has_shards(probe) if state is None else "shards" in state:
+            with draft.part(*ROLES):
+                shards = _read_shards(draft)
+        else:
+            with draft.part("model"):
+                draft.state["model"] = _read_weights(draft, checksums)
         with draft.part("other"):
             config = _needed(probe, layout.CONFIG_FILE).path
             draft.files.append(config)
@@ -76,6 +86,8 @@ class CheckpointerFolders(Adapter):
         parts = draft.parts
         draft.place({("model",): ""})
         draft.parts = parts
+        if shards is not None:
+            shards.finish()
         return draft.finish()
 
     def saves(self, folder: Probe) -> Iterable[Save]:
@@ -97,7 +109,7 @@ class CheckpointerFolders(Adapter):
                     ):
                         rows.setdefault(step, {})[str(name)] = value
         except CheckpointError as error:
-            return replace(others, notes=(*others.notes, str(error)))
+            return replace(others, notes=(*others.notes, Note.of(error)))
         goals = (Goal(name, mode, _best_of(checkpoints, name, mode)) for name, mode in watched)
         return History((Log(path, "step", rows), *others.logs), (*goals, *others.goals), others.notes)
 
@@ -110,11 +122,19 @@ def _best_of(checkpoints: Sequence[Checkpoint], metric: str, mode: Mode) -> str 
     return (min if mode == "min" else max)(names, key=scores.__getitem__) if names else None
 
 
-def _is_marked(file: Probe) -> bool:
+def _is_marked(file: Probe, *, at_end: bool = False) -> bool:
     try:
-        return layout.MARK.encode() in file.blob.read(0, _MARK_WITHIN)
+        return layout.MARK.encode() in file.blob.read(
+            max(file.blob.size - _MARK_WITHIN, 0) if at_end else 0, _MARK_WITHIN
+        )
     except CheckpointError:
         return False
+
+
+def _has_shards(folder: Probe) -> bool:
+    if not folder.is_folder or layout.SHARDS not in folder.listing.folders:
+        return False
+    return _is_marked(folder / layout.SHARDS / layout.METADATA_FILE, at_end=True)
 
 
 def _needed(folder: Probe, name: str) -> Probe:
@@ -125,19 +145,34 @@ def _needed(folder: Probe, name: str) -> Probe:
 
 def _read_state(draft: Draft) -> Mapping[str, int]:
     """Returns the checksums of the weights."""
-    file = draft.probe / layout.STATE_FILE
+    file = _needed(draft.probe, layout.STATE_FILE)
     state = draft.read(file).tree
     with parsing(file.path, "the training state"):
-        if state[layout.MARK] != layout.VERSION:
-            detail = f"it is of version {state[layout.MARK]}, and only {layout.VERSION} can be read"
+        if state[layout.MARK] not in range(1, layout.NEWEST_VERSION + 1):
+            detail = f"it is of version {state[layout.MARK]}, and only those up to {layout.NEWEST_VERSION} can be read"
             raise UnreadableError(file.path, "unsupported", detail, "Upgrade ckpttool")
         draft.step = int(state["step"])
         draft.metrics = {str(name): float(value) for name, value in state["metrics"].items()}
         draft.parts = tuple(map(str, state["models"])) if len(state["models"]) > 1 else ()
         checksums = {name: int(value) for name, value in state["checksums"].items()}
+        if type(epoch := state["parts"].get("epoch")) in (int, float) and math.isfinite(epoch):
+            draft.epoch = epoch
+        if count := sum(len(each.keys()) for each in state.get("frozen", {}).values()):
+            text = f"it holds only what trained, without {plural(count, 'frozen weight')} of its base model"
+            draft.notes.append(Note("frozen_left_out", text))
     # The checksums are the weights' own from here on, and no part of the state to show or compare.
     draft.state["training_state"] = {key: value for key, value in state.items() if key != "checksums"}
     return checksums
+
+
+def _read_shards(draft: Draft) -> Shards:
+    shards, state = Shards(draft), draft.state.get("training_state", {})
+    with parsing(draft.probe.path / layout.STATE_FILE, "the training state"):
+        draft.state["model"] = shards.weights(state["shards"]["ties"] if state else ())
+        with draft.part("ema", "optimizer", "scheduler", "rng", "other"):
+            for key in filter(state.__contains__, ("parts", "rank_parts")):
+                shards.filled(state[key], ("training_state", key))
+    return shards
 
 
 def _read_weights(draft: Draft, checksums: Mapping[str, int] | None) -> Any:
