@@ -10,6 +10,7 @@ from typing import Any, Literal, cast
 from ckpttool.compute.ema_names import averaged_model
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.folding import unfolds_to
 from ckpttool.model.ranks import InPieces
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import key_text
@@ -62,8 +63,8 @@ class Selected:
 
 
 def matches(name: str, glob: str) -> bool:
-    """A name is also its own glob, whatever brackets it holds."""
-    return name == glob or fnmatchcase(name, glob)
+    """A name is also its own glob, whatever brackets it holds. So is a folded name, as `layers.{0..3}.bias`."""
+    return name == glob or fnmatchcase(name, glob) or ("{" in glob and unfolds_to(glob, name))
 
 
 def select_tensors(checkpoint: Checkpoint, selection: Selection, default: Sequence[Role] = ("model",)) -> Selected:

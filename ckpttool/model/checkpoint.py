@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError, RefusedError
+from ckpttool.model.pickle_names import runs_code
 from ckpttool.model.quantization import UNQUANTIZED, Quantization
 from ckpttool.model.tensor import ROLES, Role, Tensor, untied
 
@@ -49,6 +50,13 @@ class PickleUse:
     names: tuple[str, ...]
     refused: tuple[str, ...]  # The names that torch.load(weights_only=True) does not allow.
     obstacle: str | None = None  # Another reason for it to refuse the file.
+    calls: tuple[str, ...] = ()  # Those of names that are known to run code, written out with their arguments.
+
+    @property
+    def dangerous(self) -> tuple[str, ...]:
+        """The calls, and then such names as it only hands to something else, which may call them."""
+        called = {call.partition("(")[0].replace("__builtin__.", "builtins.", 1) for call in self.calls}
+        return (*self.calls, *(name for name in self.refused if name not in called and runs_code(name)))
 
     @property
     def loads_weights_only(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 # A number that ends a part of a name. With a leading zero it would not be written back the same.
 _INDEX = re.compile(r"(?<!\d)(0|[1-9]\d{0,8})(?=[./]|$)", re.ASCII)
+_NUMBER = re.compile(r"(?<!\d)\d{1,9}(?!\d)", re.ASCII)
+_FOLDED = re.compile(r"\{(\d{1,9}(?:(?:\.\.|,)\d{1,9})+)\}", re.ASCII)
 _MOST_INDICES = 16  # In one name. Each costs a pass.
 # A name as text and numbers by turns, what its members have alike, and their positions.
 _Group = tuple[list[str], Hashable, list[int]]
@@ -24,6 +27,32 @@ def ranges(numbers: Iterable[int], dash: str = "..") -> str:
         else:
             runs.append([number, number])
     return ",".join(str(first) if first == last else f"{first}{dash}{last}" for first, last in runs)
+
+
+def unfolds_to(folded: str, name: str) -> bool:
+    """Whether a name is among those that a folded name stands for. The rest of it may be a glob."""
+    parts = _FOLDED.split(folded)
+    texts, numbers = parts[::2], parts[1::2]
+    for pattern in (map(re.escape, texts), map(_glob_pattern, texts)):
+        if _matches_from(list(pattern), numbers, name):
+            return True
+    return False
+
+
+def _glob_pattern(glob: str) -> str:
+    return fnmatch.translate(glob).removesuffix("\\Z").removesuffix("\\z")
+
+
+def _matches_from(patterns: Sequence[str], numbers: Sequence[str], rest: str) -> bool:
+    if not numbers:
+        return re.fullmatch(patterns[0], rest) is not None
+    bounds = [(int(run.partition("..")[0]), int(run.rpartition("..")[2])) for run in numbers[0].split(",")]
+    return any(
+        re.fullmatch(patterns[0], rest[: found.start()])
+        and any(low <= int(found[0]) <= high for low, high in bounds)
+        and _matches_from(patterns[1:], numbers[1:], rest[found.end() :])
+        for found in _NUMBER.finditer(rest)
+    )
 
 
 def fold(

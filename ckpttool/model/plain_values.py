@@ -7,6 +7,7 @@ from typing import Any
 from ckpttool.model.blob import Blob
 from ckpttool.model.limits import MIB
 from ckpttool.model.numbers import decode_one
+from ckpttool.model.pickle_names import call_text, runs_code
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import Global, PickledObject, key_text, mapping_of, resolve
 
@@ -83,6 +84,8 @@ class Flattener:
         return result
 
     def _object(self, record: PickledObject, above: tuple[int, ...]) -> Any:
+        if runs_code(record.class_name):
+            return f"<call {call_text(record)}>"
         attributes = record.attributes
         if record.class_name.startswith("omegaconf.") and ("_content" in attributes or "_val" in attributes):
             return self.plain(attributes.get("_content", attributes.get("_val")), above)

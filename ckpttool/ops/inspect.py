@@ -75,6 +75,7 @@ class Inspection:
             "metadata": checkpoint.metadata,
             "pickles": [
                 {"path": use.path, "names": use.names, "refused": use.refused, "weights_only": use.loads_weights_only}
+                | {"runs_code": use.dangerous}
                 for use in checkpoint.pickles
             ],
             "notes": checkpoint.notes,
@@ -127,7 +128,9 @@ def inspect(
 
     digests, fingerprint = _hashes(checkpoint, tensors, selection, resources) if hash else ({}, None)
     # Last, as the allocator keeps its threads' temporaries, and a hash may need the room.
-    statistics = _statistics(checkpoint, [members for _, members in named], resources) if stats else [None] * len(named)
+    statistics: Sequence[Statistics | None] = [None] * len(named)
+    if stats:
+        named, statistics = _measured(checkpoint, named, resources)
 
     model = [tensor for tensor in logical if tensor.role == "model"]
     return Inspection(
@@ -185,16 +188,42 @@ def _select(checkpoint: Checkpoint, selection: Selection) -> tuple[tuple[Tensor,
     return selected.tensors, selected.tensors if logical.unmatched else logical.tensors
 
 
+def _measured(
+    checkpoint: Checkpoint, named: Sequence[tuple[str, list[Tensor]]], resources: Resources
+) -> tuple[list[tuple[str, list[Tensor]]], list[Statistics | None]]:
+    """The groups and their statistics. Members with NaN or Inf are folded apart, so that no other is blamed."""
+    first = _statistics(checkpoint, [members for _, members in named], resources)
+    mixed = [m for (_, m), each in zip(named, first, strict=True) if m[1:] and each and (each.nan or each.inf)]
+    if not mixed:
+        return list(named), list(first)
+    from ckpttool.compute.scan import scan_values
+
+    suspects = [tensor for members in mixed for tensor in members]
+    meant = {values: tensor for tensor, values in zip(suspects, _meant(checkpoint, suspects), strict=True)}
+    bad = {meant[each.tensor] for each in scan_values(list(meant), resources).nonfinite}
+    split = {members[0]: fold(members, lambda t: t.name, bad.__contains__) for members in mixed}
+    parts = [part for each in split.values() for part in each]
+    again = _statistics(checkpoint, [members for _, members in parts], resources)
+    found = {members[0]: each for (_, members), each in zip((*named, *parts), (*first, *again), strict=True)}
+    groups = [part for group in named for part in split.get(group[1][0], [group])]
+    return groups, [found[members[0]] for _, members in groups]
+
+
 def _statistics(
     checkpoint: Checkpoint, groups: Sequence[Sequence[Tensor]], resources: Resources
 ) -> Sequence[Statistics | None]:
-    """A weight's codes stand for its values, and its other parts for none."""
     from ckpttool.compute.statistics import describe
 
+    meant = iter(_meant(checkpoint, [tensor for group in groups for tensor in group]))
+    return describe([[next(meant) for _ in group] for group in groups], resources)
+
+
+def _meant(checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A quantized weight's codes stand for its values, and its other parts for none."""
     quantization = checkpoint.quantization
     meant = {part.memory: replace(part, source=None) for part in quantization.parts}
     meant |= {weight.parts[0].memory: weight.values for weight in quantization.weights}
-    return describe([[meant.get(tensor.memory, tensor) for tensor in group] for group in groups], resources)
+    return [meant.get(tensor.memory, tensor) for tensor in tensors]
 
 
 def _hashes(

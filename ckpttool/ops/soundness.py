@@ -28,6 +28,7 @@ from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Stamp
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import lookup
+from ckpttool.ops.digests import mismatches, recorded_digests
 from ckpttool.ops.zeros import holes_in, zeroed_blocks
 
 _JUDGED: tuple[Role, ...] = ("model", "ema", "optimizer")
@@ -218,6 +219,9 @@ class Soundness:
             error, is_whole = found.crc_errors[0], not Ledger().mismatches(weights, self.resources)
             if not (is_whole and roles is _WEIGHTS):
                 return Flaw(error.cause, error.detail, error, has_weights=is_whole)
+        digests = recorded_digests(checkpoint) if roles is not _WEIGHTS else []
+        for changed in mismatches(digests, self.resources) if digests else ():
+            return Flaw(changed.cause, changed.detail, changed)
         flaw = self.judge(save, checkpoint, found, roles, index)
         return flaw if flaw is None or index == 0 else Flaw(flaw.cause, f"{flaw.detail} of {checkpoint.path.name}")
 

@@ -13,10 +13,11 @@ from typing import Any
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
 from ckpttool.model.phrases import plural, some
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Role, Tensor, untied
 from ckpttool.ops.inspect import Inspection, TensorGroup
 from ckpttool.ops.quantized_summary import QuantizedSummary
 from ckpttool.render import units
+from ckpttool.render.pickles import dangerous_calls, pickle_lines
 from ckpttool.render.screen import Screen, Styled, Table
 
 _MAX_ROWS = 24
@@ -36,8 +37,6 @@ _MAIN_KEYS = (
     ".head_count",
     ".context_length",
 )
-# Every torch file names these, so they say nothing about this one.
-_TENSOR_PLUMBING = ("torch._utils._rebuild_", "collections.OrderedDict", "_codecs.encode")
 
 
 def show_inspection(screen: Screen, inspection: Inspection, everything: bool = False) -> None:
@@ -46,6 +45,8 @@ def show_inspection(screen: Screen, inspection: Inspection, everything: bool = F
     summary = f"{checkpoint.format}, {units.size(inspection.bytes)}"
     files = f" in {len(checkpoint.files):,} files" if len(checkpoint.files) > 1 else ""
     screen.title(checkpoint.path, summary, files)
+    for call in dangerous_calls(checkpoint.pickles, most):
+        screen.labelled(Styled("runs code", "bad"), call, _LABEL_WIDTH)
     for problem in checkpoint.problems[:most]:
         screen.labelled(Styled("problem", "bad"), str(problem.error), _LABEL_WIDTH)
     for label, text in (*_header(inspection, most), *_remarks(inspection, most)):
@@ -133,26 +134,11 @@ def _remarks(inspection: Inspection, most: int) -> Iterator[tuple[str, str]]:
         yield "no data", Styled(some(empty, most // 2), "warn")
     bad = [g.name for g in inspection.groups if g.statistics and (g.statistics.nan or g.statistics.inf)]
     yield "NaN or Inf", Styled(some(bad, most // 2), "bad") if bad else ""
-    yield "pickle", _pickles(checkpoint, most)
+    yield from pickle_lines(checkpoint.pickles, most, everything=most > 100)
     for note in checkpoint.notes[:most]:
         yield "note", note
     if len(checkpoint.notes) > most:
         yield "note", f"{len(checkpoint.notes) - most:,} more; --all shows them"
-
-
-def _pickles(checkpoint: Checkpoint, most: int) -> str:
-    if not checkpoint.pickles:
-        return ""
-    refused = sorted({name for use in checkpoint.pickles for name in use.refused}, key=lambda n: (n[:5] == "numpy", n))
-    allowed = sorted({name for use in checkpoint.pickles for name in use.names}.difference(refused))
-    notable = [n for n in allowed if most > 100 or not (n.startswith(_TENSOR_PLUMBING) or n.endswith("Storage"))]
-    names = some([*(f"{name} (!)" for name in refused), *notable], most - 1) or "only tensors and plain data"
-    failing = [use for use in checkpoint.pickles if not use.loads_weights_only]
-    if not failing:
-        return f"{names}; torch.load(weights_only=True) allows these"
-    which = f" {some([use.path.name for use in failing], 3)}" if len(checkpoint.pickles) > 1 else " it"
-    reason = "for the names marked (!)" if refused else f"because {failing[0].obstacle}"
-    return Styled(f"{names}; torch.load(weights_only=True) refuses{which} {reason}", "warn")
 
 
 def _show_tensors(screen: Screen, inspection: Inspection, everything: bool) -> None:
@@ -160,6 +146,8 @@ def _show_tensors(screen: Screen, inspection: Inspection, everything: bool) -> N
     if not groups:
         return
     screen.line()
+    small = set() if everything else _crowding_out_kernels(groups)
+    groups = [group for group in groups if group.tensors[0] not in small]
     if len(groups) > _MAX_ROWS and not everything and not inspection.has_statistics:
         _show_modules(screen, [tensor for group in groups for tensor in group.tensors])
     else:
@@ -167,9 +155,22 @@ def _show_tensors(screen: Screen, inspection: Inspection, everything: bool) -> N
         _show_groups(screen, inspection, shown, everything)
         hidden += groups[len(shown) :]
     counts = Counter(tensor.role for group in hidden for tensor in group.tensors)
-    if counts or (len(groups) > _MAX_ROWS and not everything):
-        rest = ", ".join(f"{count:,} {role}" for role, count in counts.items())
-        screen.line(Styled(f"{f'Not shown: {rest} tensors. ' if rest else ''}--all lists every tensor.", "dim"))
+    if counts or small or (len(groups) > _MAX_ROWS and not everything):
+        screen.line(Styled(f"{_not_shown(len(small), counts)}--all lists every tensor.", "dim"))
+
+
+def _not_shown(small: int, counts: Mapping[Role, int]) -> str:
+    others = ", ".join(f"{count:,} {role}" for role, count in counts.items())
+    parts = [f"{small:,} biases, norms and counters"] * bool(small) + [f"{others} tensors"] * bool(others)
+    return f"Not shown: {'; '.join(parts)}. " if parts else ""
+
+
+def _crowding_out_kernels(groups: Sequence[TensorGroup]) -> set[Tensor]:
+    """Each convolution comes with five small tensors, which would fill the screen. One with NaN or Inf stays."""
+    if len(groups) <= _MAX_ROWS or sum(len(group.tensors[0].shape) > 2 for group in groups) < 2:
+        return set()
+    sound = (group for group in groups if not (group.statistics and (group.statistics.nan or group.statistics.inf)))
+    return {tensor for group in sound for tensor in group.tensors if len(tensor.shape) < 2}
 
 
 def _main_role_first(groups: Sequence[TensorGroup]) -> tuple[list[TensorGroup], list[TensorGroup]]:

@@ -22,14 +22,14 @@ _MODEL_HELP = "The weights load strictly into the model that this function build
 
 @click.command("validate", short_help="Check checkpoints, and exit 1 if a check fails.")
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
-@click.option("--config", metavar="FILE", help="It can be resumed under this config: JSON, YAML or a checkpoint.")
+@click.option("--config", metavar="FILE", help="It can be resumed under this config: JSON, YAML, TOML or a checkpoint.")
 @click.option("--require", multiple=True, metavar="KEY", help="This field of --config must match too (repeatable).")
 @click.option("--against", metavar="CKPT", help="It has the names, shapes and dtypes of this checkpoint.")
 @click.option("--model", metavar="MODULE:FACTORY", help=_MODEL_HELP)
 @click.option("--resumable", is_flag=True, help="Optimizer state is there, and fits the weights.")
 @click.option("--fingerprint", metavar="HASH", help="The weights have this fingerprint, from `inspect --hash`.")
 @click.option("--weights-only", is_flag=True, help="torch.load(weights_only=True) allows all that its pickles name.")
-@click.option("--quick", is_flag=True, help="Skip the checks that read every value: CRCs, NaN and Inf.")
+@click.option("--quick", is_flag=True, help="Skip the checks that read every value: checksums, NaN, Inf and holes.")
 @click.option("--strict", is_flag=True, help="Fail on any skipped check that applies to the format.")
 @click.option("--allow-nonfinite", multiple=True, metavar="GLOB", help=_ALLOW_HELP)
 @click.option("--all", "everything", is_flag=True, help="List every check, and every tensor at fault.")
@@ -41,8 +41,9 @@ _MODEL_HELP = "The weights load strictly into the model that this function build
 def command(
     paths: tuple[str, ...], everything: bool, junit: str | None, markdown: bool, output: Output, **options: Any
 ) -> int:
-    """Check the checkpoints and run folders at each PATH: whole files, CRCs, NaN and Inf, and the weights against
-    their own config. Exits 1 if a check fails, or if one that was asked for cannot run.
+    """Check the checkpoints and run folders at each PATH: whole files, checksums, NaN, Inf, holes of zeros, pickles
+    that run commands, and the weights against their own config.
+    Exits 1 if a check fails, or if one that was asked for cannot run.
 
     \b
     Examples:

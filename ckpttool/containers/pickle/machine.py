@@ -18,6 +18,7 @@ from ckpttool.containers.document import parsing
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import corrupt, require_within, truncated, unsupported
 from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_KEY_PARTS, MIB, over_limit, require_memory
+from ckpttool.model.pickle_names import call_text, runs_code
 from ckpttool.model.tree import Global, OrderedState, PickledObject
 from ckpttool.storage.blobs import slice_of, stream
 
@@ -26,6 +27,7 @@ LAZY_BYTES = 1 << 16
 # A rough cost in memory of one opcode's result, so that a small deflated pickle cannot fill the machine.
 _BYTES_PER_OPCODE = 48
 _OPCODES_BETWEEN_CHECKS = 1 << 16
+_MOST_CALLS = 100
 
 Builder = Callable[..., Any]
 _Handler = Callable[["PickleMachine"], None]
@@ -55,6 +57,8 @@ class PickleMachine:
         self.with_state: Callable[[Any, Any], Any] = lambda target, state: NotImplemented
         self.persistent: Callable[[Any], Any] = lambda key: PickledObject(Global("pickle", "persistent_id"), (key,))
         self.names: dict[str, Global] = {}
+        self.calls: list[str] = []  # Of the names that are known to run code.
+        self._runners: set[Global] = set()
         self.opcodes: set[bytes] = set()
         self.file = stream(blob)
         self._held = 0
@@ -151,6 +155,8 @@ class PickleMachine:
         if not isinstance(module, str) or not isinstance(name, str):
             raise TypeError("a global's name is not text")
         found = Global(module, name)
+        if str(found) not in self.names and runs_code(str(found)):
+            self._runners.add(found)
         return self.names.setdefault(str(found), found)
 
     def call(self, callee: Any, args: Any) -> Any:
@@ -165,6 +171,8 @@ class PickleMachine:
         return self.record(PickledObject(callee, args))
 
     def record(self, record: PickledObject) -> PickledObject:
+        if self._runners and type(record.callee) is Global and record.callee in self._runners:
+            self.calls += [call_text(record)] if len(self.calls) < _MOST_CALLS else []
         self.on_record(record)
         return record
 

@@ -1,9 +1,10 @@
-"""Files of settings in JSON or YAML, read as people really type them."""
+"""Files of settings in JSON, YAML or TOML, read as people really type them."""
 
 from __future__ import annotations
 
 import json
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:
+    if path.suffix.lower() == ".toml":
+        return _read_toml(path)
     try:
         value = _parse(_FENCE.sub("", read_text(path)))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -43,6 +46,18 @@ def read_mapping(path: Path) -> dict[Any, Any]:
     if not isinstance(value, dict):
         raise malformed(path, "it holds no keys and values", "Give a JSON object or a YAML mapping")
     return value
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        return dict(tomllib.loads(_FENCE.sub("", read_text(path))))
+    except (ValueError, RecursionError) as error:
+        raise malformed(path, f"it is not TOML ({error})", "Mend the line that is named") from error
 
 
 def _parse(text: str) -> Any:

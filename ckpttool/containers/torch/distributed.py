@@ -70,7 +70,9 @@ def _places(path: Path, stored: Any) -> Iterator[tuple[tuple[str, tuple[int, ...
 
 
 def _item(path: Path, name: str, entry: Any, way: Any, places: dict[tuple[str, tuple[int, ...]], Place]) -> Item:
-    if way is None:  # Flattened by the script, as Megatron does: only the optimizer's names can be told apart.
+    if way is None or way == (
+        name,
+    ):  # Flattened by the script, as Megatron does: only the optimizer's names can be told apart.
         way = ("optimizer", name.removeprefix("optimizer.")) if _OPTIMIZER_NAME.match(name) else (name,)
     if not isinstance(name, str) or not way or not all(isinstance(key, (str, int)) for key in way):
         raise TypeError("a name is not text")

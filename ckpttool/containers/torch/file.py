@@ -17,7 +17,7 @@ from ckpttool.containers.zip import Member, read_small
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import UnreadableError, corrupt, require_within, unsupported
 from ckpttool.model.notes import Note
-from ckpttool.model.tree import PickledObject
+from ckpttool.model.tree import Global, PickledObject
 from ckpttool.storage.blobs import slice_of
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -53,6 +53,9 @@ def _machine(blob: Blob, max_memory: int) -> PickleMachine:
 def _embedded_storage(machine: PickleMachine, data: Any) -> Any:
     """Under plain pickle, each storage is a whole legacy file inside a bytes value."""
     inner = read_legacy(as_blob(machine, data), machine.max_memory)
+    if inner.pickle is not None:  # torch loads it without restriction, so what it names counts as the outer one's.
+        machine.names |= {name: Global(*name.rsplit(".", 1)) for name in inner.pickle.refused}
+        machine.calls += inner.pickle.calls
     return inner.tree if isinstance(inner.tree, PickledObject) else NotImplemented
 
 
@@ -100,7 +103,7 @@ def read_zip(archive: Blob, members: Mapping[str, Member], root: str, max_memory
     if scripted:
         with parsing(path, "the TorchScript module"):
             tree = torchscript.as_module(tree, members, root)
-    use = pickle_use(path, machine.names, machine.opcodes, "it is a TorchScript archive" if scripted else None)
+    use = pickle_use(machine, "it is a TorchScript archive" if scripted else None)
     checksummed = tuple(member for member in members.values() if member.crc is not None)
     notes = _zip_notes(members, root, scripted)
     return Document(path, "torchscript" if scripted else "torch", tree, {}, use, checksummed, notes)
@@ -186,14 +189,14 @@ def read_legacy(file: Blob, max_memory: int) -> Document:
             position = blob.start + blob.size
     if stored:
         raise corrupt(path, f"storage {next(iter(stored))}, which holds a tensor's values, is missing")
-    use = pickle_use(path, machine.names, machine.opcodes)
+    use = pickle_use(machine)
     return Document(path, "torch-legacy", tree, pickle=use, notes=_trailing(file, position))
 
 
 def read_plain(file: Blob, max_memory: int) -> Document:
     machine = _machine(file, max_memory)
     tree = machine.load()
-    use = pickle_use(file.path, machine.names, machine.opcodes, "it is a plain pickle, not a torch.save file")
+    use = pickle_use(machine, "it is a plain pickle, not a torch.save file")
     return Document(file.path, "pickle", tree, pickle=use, notes=_trailing(file, machine.file.tell()))
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable
-from pathlib import Path
 
+from ckpttool.containers.pickle.machine import PickleMachine
 from ckpttool.containers.torch.tensors import STORAGE_DTYPES
 from ckpttool.model.checkpoint import PickleUse
 from ckpttool.model.dtypes import DType
@@ -42,8 +41,9 @@ ALLOWED_OPCODES = frozenset({
 })  # fmt: skip
 
 
-def pickle_use(path: Path, names: Iterable[str], opcodes: set[bytes], obstacle: str | None = None) -> PickleUse:
-    modern = tuple(sorted({name.replace("__builtin__.", "builtins.", 1) for name in names}))
-    if obstacle is None and opcodes - ALLOWED_OPCODES:
+def pickle_use(machine: PickleMachine, obstacle: str | None = None) -> PickleUse:
+    modern = tuple(sorted({name.replace("__builtin__.", "builtins.", 1) for name in machine.names}))
+    if obstacle is None and machine.opcodes - ALLOWED_OPCODES:
         obstacle = "it uses pickle opcodes that the restricted loader lacks, as protocols other than 2 do"
-    return PickleUse(path, modern, tuple(name for name in modern if name not in ALLOWED_NAMES), obstacle)
+    refused = tuple(name for name in modern if name not in ALLOWED_NAMES)
+    return PickleUse(machine.path, modern, refused, obstacle, tuple(dict.fromkeys(machine.calls)))

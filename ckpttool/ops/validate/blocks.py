@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,21 +19,37 @@ _BLOCK_NORM = re.compile(
     r"|(self_attn|final|sa|output)_layer_norm|(attention|attn|ffn|mlp)_norm|(attention\.)?(output\.)?LayerNorm"
     r"|(layer\.0|ff)\.layer_norm|mlp_ln)\.(weight|gamma)"
 )
-_SELF_ATTENTION = r"(?:self_attn|self_attention|attention|attn)\.(?:self\.|attention\.)?"
-_QUERY = re.compile(rf"{_SELF_ATTENTION}(q_proj|query|wq|q_lin)\.weight")
-_KEY = re.compile(rf"{_SELF_ATTENTION}(k_proj|key|wk|k_lin)\.weight")
-_FUSED = re.compile(rf"{_SELF_ATTENTION}qkv_proj\.weight")
+_ANY_NORM = re.compile(r"(\w*norm\w*|ln\w*)\.(weight|gamma)", re.IGNORECASE)
+_WEIGHT = r"(?:\.linear)?\.weight"
+_SELF_ATTENTION = r"(?:self_attn|self_attention|attention|attn|mixer)\.(?:self\.|attention\.|qkv_proj\.)?"
+_QUERY = re.compile(rf"{_SELF_ATTENTION}(q_proj|query|wq(_du)?|q_lin|to_q){_WEIGHT}")
+_KEY = re.compile(rf"{_SELF_ATTENTION}(k_proj|key|wk(_dv)?|k_lin|to_k){_WEIGHT}")
+_FUSED = re.compile(rf"{_SELF_ATTENTION}(qkv_proj|query_key_value|[wW]qkv|att_proj){_WEIGHT}")
+_ATTENTION_OUTPUT = re.compile(rf"{_SELF_ATTENTION}(o_proj|wo){_WEIGHT}")
 # The way back down, because the way up is often fused with a gate and twice as wide.
-_DOWN = r"(down_proj|[wW]o|w2|c_proj|(linear_)?fc2|lin(ear_?)?2|layer_2|dense_4h_to_h|fc_out|output_(dense|linear))"
-_MLP = r"(mlp|ffn|ff|feed_forward|feedforward|block_sparse_moe|layer\.[12]\.(DenseReluDense|mlp))"
-_DENSE_DOWN = re.compile(rf"({_MLP}\.{_DOWN}|fc2|linear2|output\.dense)\.weight")
-_EXPERT_DOWN = re.compile(rf"{_MLP}\.experts\.((expert_)?\d+\.{_DOWN}\.weight|down_proj)")
+_DOWN = (
+    r"(down_proj|[wW]o|w2|c_proj|(linear_)?fc2|lin(ear_?)?2|layer_2|dense_4h_to_h|fc_out|output_(dense|linear)"
+    r"|ff_out|value)"
+)
+_MLP = r"(mlp|ffn\d?|ff|feed_forward\d?|feedforward|block_sparse_moe|layer\.[12]\.(DenseReluDense|mlp))"
+_DENSE_DOWN = re.compile(rf"({_MLP}\.{_DOWN}|fc2|linear2|output\.dense|mixer\.down_proj){_WEIGHT}")
+_EXPERT_DOWN = re.compile(rf"{_MLP}\.(experts\.((expert_)?\d+\.)?{_DOWN}([._]weight)?|output_linear\.weight)")
 _EMBEDDING = re.compile(
     r"(^|\.)(word_embeddings?|embed_tokens|wte|shared|tok_embeddings|token_embeddings?|embed_in|tok_emb|tokens_embed"
     r"|embeddings)\.weight$"
 )
+_PLAIN_TABLE = re.compile(r"^(\w+\.)?(embedding|embed|w)\.weight$")
 _DRAFT_PARTS = ("eh_proj.", "enorm.", "hnorm.", "shared_head.")
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|unembed|ctc_head)\.weight$")
+_PROJECTION = (
+    r"([qkvo]|qkv|gate|up|down|gate_up|out|c)_proj|query|key|value|query_key_value|c_attn|c_fc|fc[12]|dense"
+    r"|dense_h_to_4h|dense_4h_to_h|w[qkvoi123]|wi_[01]"
+)
+_MATRIX = re.compile(rf"(^|\.)({_PROJECTION}|embed_tokens|word_embeddings|wte|lm_head)\.weight$")
+_CORE = re.compile(
+    rf"({_SELF_ATTENTION}|attention\.output\.|layer\.0\.SelfAttention\.|{_MLP}\.(experts\.\d+\.)?|intermediate\.|output\.)?"
+    rf"({_PROJECTION}|[qkvo]){_WEIGHT}|(input|post_attention)_layernorm\.weight"
+)
 
 Sizes = dict[int, str]  # Each size that was seen, and the first tensor that shows it.
 
@@ -40,6 +57,15 @@ Sizes = dict[int, str]  # Each size that was seen, and the first tensor that sho
 def _is_matrix(tensor: Tensor, stacked: bool = False) -> bool:
     """Quantizers pack several weights into each integer, so such a shape says nothing."""
     return len(tensor.shape) in (2, 2 + stacked) and tensor.dtype.category == "float" and 0 not in tensor.shape
+
+
+def is_matrix_name(name: str) -> bool:
+    return _MATRIX.search(name) is not None
+
+
+def is_core_part(name: str) -> bool:
+    """Whether a name within a layer is of its self-attention or its MLP, and not of an extra that only some have."""
+    return _CORE.fullmatch(name) is not None
 
 
 def _sizes(seen: Iterable[tuple[int, Tensor]]) -> Sizes:
@@ -91,7 +117,19 @@ class Stack:
     @cached_property
     def widths(self) -> Sizes:
         norms = _sizes((tensor.shape[0], tensor) for tensor in self._named(_BLOCK_NORM) if len(tensor.shape) == 1)
-        return norms or _sizes((tensor.shape[1], tensor) for tensor in self._named(_QUERY) if _is_matrix(tensor))
+        queries = _sizes((tensor.shape[1], tensor) for tensor in self._named(_QUERY) if _is_matrix(tensor))
+        others = [tensor for tensor in self._named(_ANY_NORM) if len(tensor.shape) == 1]
+        usual = [size for size, _ in Counter(tensor.shape[0] for tensor in others).most_common(1)]
+        return norms or queries or _sizes((t.shape[0], t) for t in others if t.shape[0] in usual)
+
+    def has(self, pattern: str) -> bool:
+        return any(re.search(pattern, name) for name in {name for _, name, _ in self.members})
+
+    @property
+    def has_only_experts(self) -> bool:
+        """Whether every layer routes to experts, so that none has a plain MLP."""
+        routed = {number for number, name, _ in self.members if "experts." in name}
+        return routed == self.numbers and not self.has(rf"^(?!.*expert).*(mlp|ffn|feed_forward).*\.{_DOWN}\.weight")
 
     def mlp_widths(self, experts: bool = False) -> Sizes:
         """Of the two sides of each matrix, the one that is not the model's width: GPT-2 stores them transposed."""
@@ -104,6 +142,10 @@ class Stack:
         apart = _sizes((tensor.shape[0], tensor) for tensor in self._named(_KEY) if _is_matrix(tensor))
         fused = (((t.shape[0] - query_width) // 2, t) for t in self._named(_FUSED) if _is_matrix(t))
         return apart or _sizes(fused)
+
+    def attended_widths(self) -> Sizes:
+        """The heads times the size of one, as the way out of attention takes them in."""
+        return _sizes((tensor.shape[1], tensor) for tensor in self._named(_ATTENTION_OUTPUT) if _is_matrix(tensor))
 
     def query_widths(self) -> Sizes:
         return _sizes((tensor.shape[0], tensor) for tensor in self._named(_QUERY) if _is_matrix(tensor))
@@ -123,5 +165,12 @@ def embedding_rows(tensors: Sequence[Tensor]) -> Sizes:
     return _sizes((t.shape[0], t) for t in tensors if _EMBEDDING.search(t.name) and _is_matrix(t))
 
 
+def plainly_named_rows(tensors: Sequence[Tensor]) -> Sizes:
+    """Tables whose names would say too little in a model that is not known to be of transformers."""
+    return _sizes((t.shape[0], t) for t in tensors if _PLAIN_TABLE.search(t.name) and _is_matrix(t))
+
+
 def head_rows(tensors: Sequence[Tensor]) -> Sizes:
-    return _sizes((t.shape[0], t) for t in tensors if _HEAD.search(t.name) and _is_matrix(t))
+    return _sizes(
+        (t.shape[0], t) for t in tensors if _HEAD.search(t.name) and _is_matrix(t, stacked=t.shape[2:] == (1,))
+    )

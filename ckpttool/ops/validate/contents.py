@@ -16,6 +16,7 @@ from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
+from ckpttool.ops.digests import mismatches, recorded_digests
 from ckpttool.ops.soundness import is_by_design
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes
 from ckpttool.ops.validate.side_files import side_file_errors
@@ -45,6 +46,25 @@ def check_framework_rules(checkpoint: Checkpoint) -> Iterator[Check]:
             yield Check(checkpoint.path, finding.check, finding.status, finding.cause, finding.message)
     except CheckpointError as error:
         yield Outcomes(checkpoint.path, "structure").error(error)
+
+
+def check_digests(checkpoint: Checkpoint, quick: bool, resources: Resources) -> Iterator[Check]:
+    outcomes = Outcomes(checkpoint.path, "digest")
+    try:
+        digests = recorded_digests(checkpoint)
+        faults = mismatches(digests, resources) if digests and not quick else []
+    except CheckpointError as error:
+        faults = [error]
+    if faults:
+        yield from map(outcomes.error, faults)
+    elif digests and quick:
+        yield outcomes.skipped("quick", "--quick hashes no files")
+    elif digests:
+        files, keepers = {digest.file for digest in digests}, list(dict.fromkeys(digest.keeper for digest in digests))
+        with_weights = {blob.path for tensor in checkpoint.tensors if tensor.source for blob in tensor.source.blobs()}
+        bare = sorted(path.name for path in with_weights - files)
+        rest = f"; there is none for {some(bare)}" if bare else ""
+        yield outcomes.passed(f"no mismatch in the hash of {plural(len(files), 'file')}, by {some(keepers)}{rest}")
 
 
 def check_values(

@@ -52,7 +52,7 @@ def read_given_config(source: PathLike | Checkpoint | Mapping[str, Any], resourc
         return dict(to_plain(dict(source)))
     if not isinstance(source, Checkpoint):
         path = as_path(source)
-        if path.suffix.lower() in (".json", ".yaml", ".yml") and ".index." not in path.name:
+        if path.suffix.lower() in (".json", ".yaml", ".yml", ".toml") and ".index." not in path.name:
             return _read_settings(path)
         try:
             source = load_checkpoint(path, resources)
@@ -63,7 +63,7 @@ def read_given_config(source: PathLike | Checkpoint | Mapping[str, Any], resourc
             return _read_settings(file)
     if not source.config:
         source.require_whole()
-        raise UnreadableError(source.path, "no_config", "it holds no config", "Give a JSON or YAML file")
+        raise UnreadableError(source.path, "no_config", "it holds no config", "Give a JSON, YAML or TOML file")
     return source.config
 
 

@@ -6,29 +6,25 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
-from ckpttool.adapters.probe import Probe
-from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError, usage
 from ckpttool.model.notes import Note
-from ckpttool.model.phrases import some
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.ops.opening import load_checkpoint, load_target
 from ckpttool.ops.validate.given_config import read_given_config
+from ckpttool.ops.validate.other_files import check_other_weights, check_strays
 from ckpttool.ops.validate.plan import Plan
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, RunHealth, Validation, is_outage
 from ckpttool.ops.validate.user_model import build_model
 from ckpttool.ops.validate.whole_run import Outcome, checks_and_notes, validate_run
-from ckpttool.storage.files import PathLike, as_path, lexists, list_folder
+from ckpttool.storage.files import PathLike, as_path
 from ckpttool.storage.outages import stops_at_outage
 
 Input = TypeVar("Input")
 Target = PathLike | Checkpoint
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
 @stops_at_outage
@@ -135,31 +131,15 @@ def _validate_target(target: Target, plan: Plan) -> Iterator[Outcome]:
         return
     if isinstance(found, Checkpoint):
         yield from checks_and_notes(found, plan)
-        if outcomes.path in found.path.parents:
-            yield from _validate_strays([outcomes.path], {*found.files}, plan)
+        if found.path.is_dir():
+            yield from check_other_weights(found, plan.resources)
+        elif outcomes.path in found.path.parents:
+            yield from check_strays([outcomes.path], {*found.files}, plan.resources)
         return
     results = [outcome for run in found for outcome in validate_run(run, plan)]
     claimed = {file for run in found for entry in run.entries for file in (entry.path, *entry.files)}
-    results += _validate_strays([outcomes.path, *(run.path for run in found)], claimed, plan)
+    results += check_strays([outcomes.path, *(run.path for run in found)], claimed, plan.resources)
     yield from results
     if not any(isinstance(outcome, Check) for outcome in results):
         what = "finished checkpoint" if any(run.entries for run in found) else "checkpoint"
         yield outcomes.failed("no_checkpoint", f"there is no {what} in this folder")
-
-
-def _validate_strays(folders: Iterable[Path], claimed: set[Path], plan: Plan) -> Iterator[Outcome]:
-    """Files that are named like checkpoints and are none. Some hold other data; others are damaged past telling."""
-    for folder in dict.fromkeys(folders):
-        others = []
-        for path in (folder / name for name in list_folder(folder).files if not name.startswith(".")):
-            if path.suffix in _CHECKPOINT_SUFFIXES and path not in claimed:
-                try:
-                    read_checkpoint(Probe(path, plan.resources.max_memory))
-                    others.append(path.name)
-                except CheckpointError as error:
-                    if lexists(path):  # A live job may have rotated it away.
-                        yield Outcomes(path, "structure").error(error)
-        if others:
-            yield Note(
-                "not_checked", f"{folder}: not taken for checkpoints, and checked only if given by name: {some(others)}"
-            )

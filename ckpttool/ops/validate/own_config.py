@@ -11,7 +11,7 @@ from ckpttool.model.folding import ranges
 from ckpttool.model.phrases import some
 from ckpttool.model.tensor import Tensor
 from ckpttool.ops.validate.architectures import is_irregular
-from ckpttool.ops.validate.blocks import Sizes, Stack, embedding_rows, head_rows
+from ckpttool.ops.validate.blocks import Sizes, Stack, embedding_rows, head_rows, plainly_named_rows
 from ckpttool.ops.validate.pretrained import check_head, check_lora
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, Status
 from ckpttool.ops.validate.scopes import Scope, scopes_of, words_in
@@ -19,6 +19,7 @@ from ckpttool.ops.validate.settings import Meaning, is_count
 
 _PADDED_VOCABULARY = ("padded_vocab_size", "embedding_size")
 _VOCABULARY_MULTIPLES = ("pad_vocab_size_multiple", "make_vocab_size_divisible_by", "padding_multiple")
+_TOKEN_TABLE = re.compile(r"^(?!.*(rel_|pos)).*(embed|head|wte|token|vocab)")
 _EXPERT_WIDTH = re.compile(r"(moe|expert).*(intermediate_size|hidden_size|dim)$")
 _OTHER_WIDTH = re.compile(r"intermediate_size_|(dense|mlp|ff)_(intermediate_size|ffn_hidden_size)")
 
@@ -28,10 +29,16 @@ class Reading(NamedTuple):
 
     status: Status
     text: str = ""
+    cause: str = "not_derivable"  # Of a skip.
 
 
 _AGREES = Reading("pass")
 _UNKNOWN = Reading("skipped", "which the names and shapes of this architecture do not show")
+_NOT_SHOWN = Reading("skipped")  # Of a field that shapes seldom show, which is left out of the report.
+
+
+def _unused(why: str) -> Reading:
+    return Reading("skipped", f"which shapes no weight, as {why}", NOT_APPLICABLE)
 
 
 def check_own_config(checkpoint: Checkpoint) -> Iterator[Check]:
@@ -55,14 +62,22 @@ def _check_sizes(checkpoint: Checkpoint, config: Mapping[str, Any], weights: Seq
     readings: dict[str, list[tuple[str, Reading]]] = {check: [] for check, _ in _READERS.values()}
     for scope in scopes_of(config, weights):
         for key, meaning in scope.fields.items():
-            if meaning.size in _READERS:
+            if meaning.size in _READERS and not (key == "num_layers" and _has_depths(scope)):
                 claim = f"{scope.label}{key} is {scope.config[key]}"
                 readings[_READERS[meaning.size][0]].append((claim, _read_field(scope, key, meaning)))
-        if isinstance(depths := scope.config.get("depths"), list) and depths and all(map(is_count, depths)):
+        if _has_depths(scope):
+            depths = scope.config["depths"]
             reading = _UNKNOWN if is_irregular(scope.config, "depths") else _read_depths(scope, depths)
             readings["layer_count"].append((f"{scope.label}depths is {depths}", reading))
+            for key in (key for key in ("num_stages", "num_layers") if is_count(scope.config.get(key))):
+                readings["layer_count"].append((f"{scope.label}{key} is {scope.config[key]}", _read_stages(scope, key)))
     for check, results in readings.items():
         yield from _as_checks(Outcomes(checkpoint.path, check), results)
+
+
+def _has_depths(scope: Scope) -> bool:
+    depths = scope.config.get("depths")
+    return isinstance(depths, list) and bool(depths) and all(map(is_count, depths))
 
 
 def _as_checks(outcomes: Outcomes, results: Sequence[tuple[str, Reading]]) -> Iterator[Check]:
@@ -71,14 +86,14 @@ def _as_checks(outcomes: Outcomes, results: Sequence[tuple[str, Reading]]) -> It
             yield outcomes.failed("config_mismatch", f"{claim}, {reading.text}")
     if agreed := [claim for claim, reading in results if reading.status == "pass"]:
         yield outcomes.passed(", ".join(agreed))
-    for skip in dict.fromkeys(reading for _, reading in results if reading.status == "skipped"):
+    for skip in dict.fromkeys(reading for _, reading in results if reading.status == "skipped" and reading.text):
         claims = [claim for claim, reading in results if reading == skip]
-        yield outcomes.skipped("not_derivable", f"{some(claims)}, {skip.text}")
+        yield outcomes.skipped(skip.cause, f"{some(claims)}, {skip.text}")
 
 
 def _read_field(scope: Scope, key: str, meaning: Meaning) -> Reading:
     if is_irregular(scope.config, meaning.size):
-        return _UNKNOWN
+        return _NOT_SHOWN if meaning.size == "num_attention_heads" else _UNKNOWN
     _, read = _READERS[meaning.size]
     reading = read(scope, meaning, scope.config[key])
     if reading.status == "fail" and "layer" not in key:
@@ -128,6 +143,12 @@ def _read_depths(scope: Scope, depths: list[int]) -> Reading:
     return _among([stack for stack in scope.stacks if stack.stage_depths], read)
 
 
+def _read_stages(scope: Scope, key: str) -> Reading:
+    """Beside `depths`, a count of layers is one of stages."""
+    staged = [stack for stack in scope.stacks if stack.stage_depths]
+    return _among(staged, lambda stack: _compare(scope.config[key], {len(stack.stage_depths): stack.prefix}))
+
+
 def _read_width(scope: Scope, meaning: Meaning, value: int) -> Reading:
     def read(stack: Stack) -> Reading:
         if "model_type" not in scope.config and value not in stack.widths and value in stack.mlp_widths():
@@ -142,6 +163,8 @@ def _read_mlp(scope: Scope, meaning: Meaning, value: int) -> Reading:
         if meaning.size == "moe_intermediate_size":
             return _compare(value, stack.mlp_widths(experts=True))
         experts_have_their_own = any(_EXPERT_WIDTH.search(str(key)) for key in scope.config)
+        if experts_have_their_own and stack.has_only_experts:
+            return _unused("every layer has experts with a width of their own")
         widths = ({} if experts_have_their_own else stack.mlp_widths(experts=True)) | stack.mlp_widths()
         # Some layers may take their width from another field, such as intermediate_size_mlp.
         elsewhere = [each for key, each in scope.config.items() if _OTHER_WIDTH.search(str(key)) and each != value]
@@ -150,10 +173,36 @@ def _read_mlp(scope: Scope, meaning: Meaning, value: int) -> Reading:
     return _among(scope.layers_for(meaning), read)
 
 
-def _read_kv_heads(scope: Scope, meaning: Meaning, value: int) -> Reading:
-    heads, stated = scope.value_of("num_attention_heads", meaning.side), scope.value_of("head_dim", meaning.side)
+def _read_heads(scope: Scope, meaning: Meaning, value: int) -> Reading:
+    own = scope.config.get("v_head_dim")
+    head_size: int | None = own if is_count(own) else scope.value_of("head_dim", meaning.side)
 
     def read(stack: Stack) -> Reading:
+        widths = stack.query_widths() | stack.attended_widths()
+        if not widths or "model_type" not in scope.config:
+            return _NOT_SHOWN
+        width, name = next(iter(widths.items()))
+        if head_size is None:  # Any count that divides the width gives the same shapes.
+            is_its_own = scope.value_of("hidden_size", meaning.side) in stack.widths
+            divides = not is_its_own or any(each % value == 0 for each in widths)
+            return _NOT_SHOWN if divides else Reading("fail", f"which does not divide the width of {width} ({name})")
+        if value * head_size in widths:
+            return _AGREES
+        return Reading("fail", f"the weights have {width / head_size:g} ({name}) at a head size of {head_size}")
+
+    return _among(scope.layers_for(meaning), read) if scope.layers_for(meaning) else _NOT_SHOWN
+
+
+def _read_kv_heads(scope: Scope, meaning: Meaning, value: int) -> Reading:
+    heads, stated = scope.value_of("num_attention_heads", meaning.side), scope.value_of("head_dim", meaning.side)
+    if scope.config.get("multi_query") is True and not scope.config.get("new_decoder_architecture"):
+        return _unused("multi_query gives all heads one key")
+
+    def read(stack: Stack) -> Reading:
+        if is_count(scope.config.get("kv_lora_rank")) and stack.has("kv_a") and not stack.key_widths(0):
+            return _unused("all heads share one compressed key")
+        if stack.has("mamba|A_log") and not stack.has("attn|attention|q_proj|qkv"):
+            return _unused("no layer has attention")
         widths = list(stack.query_widths() or stack.widths)
         if heads is None or (stated is None and (len(widths) != 1 or widths[0] % heads)):
             return _UNKNOWN
@@ -176,8 +225,21 @@ def _read_vocabulary(scope: Scope, meaning: Meaning, value: int) -> Reading:
     padded = {config[key] for key in _PADDED_VOCABULARY if is_count(config.get(key)) and config[key] > value}
     padded |= {-(-value // config[key]) * config[key] for key in _VOCABULARY_MULTIPLES if is_count(config.get(key))}
     embeddings, heads = embedding_rows(tensors), head_rows(tensors)
+    if not embeddings and not heads and "model_type" in config and len(plain := plainly_named_rows(tensors)) == 1:
+        embeddings = plain
+    if not embeddings and not heads and _takes_no_tokens(scope, value):
+        return _unused("the model takes no tokens and has no head")
     rows = {value if size in padded else size: name for size, name in (heads | embeddings).items()}
     return _compare(value, rows, uniform=len(embeddings) == 1 and len(heads) == 1 and "model_type" in config)
+
+
+def _takes_no_tokens(scope: Scope, vocabulary: int) -> bool:
+    """A bare encoder of sound or images, whose config has the vocabulary for a head that is added later."""
+    classes = scope.config.get("architectures")
+    is_bare = isinstance(classes, list) and all(str(name).endswith(("Model", "Encoder")) for name in classes)
+    has_filters = any(len(tensor.shape) > 2 for tensor in scope.tensors)
+    tables = (t for t in scope.tensors if len(t.shape) == 2 and _TOKEN_TABLE.search(t.name))
+    return is_bare and has_filters and not any(2 * max(tensor.shape) >= vocabulary for tensor in tables)
 
 
 _READERS: dict[str, tuple[str, Callable[[Scope, Meaning, int], Reading]]] = {
@@ -186,5 +248,6 @@ _READERS: dict[str, tuple[str, Callable[[Scope, Meaning, int], Reading]]] = {
     "vocab_size": ("vocabulary", _read_vocabulary),
     "intermediate_size": ("mlp_width", _read_mlp),
     "moe_intermediate_size": ("mlp_width", _read_mlp),
+    "num_attention_heads": ("attention_heads", _read_heads),
     "num_key_value_heads": ("kv_heads", _read_kv_heads),
 }

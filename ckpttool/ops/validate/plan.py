@@ -12,15 +12,17 @@ from ckpttool.compute.selection import Selection, select_tensors, with_packed_we
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
-from ckpttool.model.phrases import plural, some
+from ckpttool.model.phrases import plural
 from ckpttool.model.ranks import as_configured
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.ops.logical import grouped, merge_adapter
 from ckpttool.ops.soundness import is_within_weights
-from ckpttool.ops.validate.contents import check_framework_rules, check_structure, check_values
+from ckpttool.ops.validate.contents import check_digests, check_framework_rules, check_structure, check_values
 from ckpttool.ops.validate.given_config import check_given_config
+from ckpttool.ops.validate.layers import check_layers
 from ckpttool.ops.validate.own_config import check_own_config
+from ckpttool.ops.validate.pickles import check_calls, check_weights_only
 from ckpttool.ops.validate.pretrained import check_wrappers
 from ckpttool.ops.validate.quantized import check_quantization
 from ckpttool.ops.validate.reference import check_against, check_fingerprint
@@ -52,15 +54,19 @@ class Plan:
     on_scan: Callable[[Checkpoint, Scan], None] | None = None  # Is told what the reading of the values found.
 
     def checks(self, checkpoint: Checkpoint) -> Iterator[Check | Note]:
+        yield from check_calls(checkpoint)
         yield from check_structure(checkpoint)
         yield from check_framework_rules(checkpoint)
+        yield from check_digests(checkpoint, self.quick, self.resources)
         try:
             checkpoint = self.selection.view_of(checkpoint)
         except CheckpointError as error:
             yield Outcomes(checkpoint.path, "structure").error(error)
         merged = yield from self._merged(checkpoint)
         yield from self._value_checks(merged)
-        yield from check_own_config(grouped(as_configured(merged)))
+        configured = grouped(as_configured(merged))
+        yield from check_own_config(configured)
+        yield from check_layers(configured)
         yield from check_wrappers(checkpoint)
         yield from self._asked_checks(checkpoint, merged)
 
@@ -92,7 +98,7 @@ class Plan:
             ("model", self.model, lambda each, given: self._model(each, merged, given)),
             ("resumable", self.resumable or None, lambda _, __: check_resumable(checkpoint)),
             ("fingerprint", self.fingerprint, lambda each, given: self._fingerprint(each, merged, given)),
-            ("weights_only", self.weights_only or None, lambda each, _: _check_weights_only(each, checkpoint)),
+            ("weights_only", self.weights_only or None, lambda each, _: check_weights_only(each, checkpoint)),
         ]
         for name, given, check in asked:
             outcomes = Outcomes(checkpoint.path, name)
@@ -142,17 +148,3 @@ class Plan:
 
     def _fingerprint(self, outcomes: Outcomes, checkpoint: Checkpoint, expected: str) -> Check:
         return check_fingerprint(outcomes, self._weights(with_packed_weights(checkpoint)), expected, self.resources)
-
-
-def _check_weights_only(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
-    refused = [use for use in checkpoint.pickles if not use.loads_weights_only]
-    if refused:
-        reasons = [f"{use.path.name} ({some(use.refused) or use.obstacle})" for use in refused]
-        details = [f"{use.path}: {reason}" for use in refused for reason in (*use.refused, use.obstacle) if reason]
-        return outcomes.failed("not_weights_only", f"torch.load(weights_only=True) refuses {some(reasons)}", details)
-    for problem in checkpoint.problems:
-        if problem.unreadable:
-            raise problem.error
-    if not checkpoint.pickles:
-        return outcomes.passed("no pickle was read")
-    return outcomes.passed(f"torch.load(weights_only=True) allows all in {plural(len(checkpoint.pickles), 'pickle')}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpttool.adapters.common.lora.adapter import has_lora_layers
@@ -76,8 +76,13 @@ def check_wrappers(checkpoint: Checkpoint) -> Iterator[Check]:
         return
     outcomes, names = Outcomes(checkpoint.path, "wrappers"), checkpoint.by_role("model")
     if "peft_type" not in config and has_lora_layers(names):
-        message = "it holds a LoRA adapter under a whole model's config, so from_pretrained would give a random model"
+        example = next((name for name in names if "lora" in name), next(iter(names)))
+        message = f"it holds a LoRA adapter ({example}) under a whole model's config"
+        message += ", so from_pretrained would give a random model"
         yield outcomes.failed("adapter_not_merged", f"{message}. Merge the adapter with `ckpttool convert --base`.")
+        return
+    if fault := _misnamed_adapter(names) if "peft_type" in config else _left_by_peft(names):
+        yield outcomes.failed("key_mismatch", fault)
         return
     found = wrappers_in(names)
     # Within a numbered block, `module` is the architecture's own name for a layer, as in LeViT.
@@ -89,3 +94,23 @@ def check_wrappers(checkpoint: Checkpoint) -> Iterator[Check]:
         yield outcomes.failed("key_mismatch", f"{message}. `ckpttool convert --unwrap` removes it.")
     elif names:
         yield outcomes.passed("no name has a wrapper prefix")
+
+
+def _left_by_peft(names: Collection[str]) -> str | None:
+    if wrapped := [name for name in names if name.startswith("base_model.model.") or ".base_layer." in name]:
+        return (
+            f"{len(wrapped):,} of {plural(len(names), 'name')} are those of a PEFT model, such as {wrapped[0]}, so "
+            "from_pretrained would leave those weights random. Save the model that merge_and_unload() returns."
+        )
+    return None
+
+
+def _misnamed_adapter(names: Collection[str]) -> str | None:
+    """PEFT loads what it finds under its own names, and leaves the rest of an adapter as if it had never trained."""
+    halves = [name for name in names if _LORA.fullmatch(name)]
+    if bare := [name for name in halves if "base_model." not in name]:
+        return (
+            f"{len(bare):,} of {plural(len(names), 'name')} lack the prefix base_model.model., such as {bare[0]}, so "
+            "PEFT would load none of them. `ckpttool convert --rename '^=base_model.model.'` adds it."
+        )
+    return None

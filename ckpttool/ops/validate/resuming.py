@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.phrases import plural
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.model.tree import children, key_text, lookup, mapping_of
+from ckpttool.ops.validate.moments import missing_moments, negative_squares, swapped_places
 from ckpttool.ops.validate.results import Check, Outcomes
 
 Shape = tuple[int, ...]
@@ -20,6 +22,9 @@ _FULL_SLOTS = frozenset({
     "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "acc_delta", "sum",
     "exp_inf", "ax", "prev", "step_size", "variance", "state1", "state2",
 })  # fmt: skip
+# Where bitsandbytes keeps its 8-bit state, and the tables and scales that decode it.
+_QUANTIZED_STATE = "__bnb_optimizer_quant_state__"
+_CODE_TABLE = re.compile(r"[./](qmap|absmax)[12]$")
 _STATISTICS = ("running_mean", "running_var")
 _MAX_DEPTH = 4
 
@@ -34,28 +39,83 @@ def check_resumable(checkpoint: Checkpoint) -> Check:
     # A loss can have parameters of its own, which are trained with the model's and saved beside them.
     trainable = [*weights, *checkpoint.by_role("other").values()]
     states = [tensor for tensor in checkpoint.by_role("optimizer").values() if tensor.numel > 1]
+    optimizers = _optimizers_in(checkpoint.state, _MAX_DEPTH)
+    if missing := [fault for optimizer in optimizers for fault in missing_moments(optimizer)]:
+        return _mismatch(outcomes, "the optimizer state is not whole", missing)
     if not states:
         return _check_stateless(outcomes, checkpoint, len(trainable))
+    if swapped := list(negative_squares(states)):
+        return _mismatch(outcomes, "the optimizer state is damaged", swapped)
     if _is_flattened(states, weights):
         return outcomes.passed("the optimizer state is flattened, and as long as all the weights together")
-    optimizers: dict[tuple[Any, ...], dict[Any, list[Tensor]]] = {}
-    unnumbered = []
-    for tensor in states:
-        if tensor.where[-3:-2] == ("state",):  # As torch lays it out: state, the parameter, the slot.
-            optimizers.setdefault(tensor.where[:-3], {}).setdefault(tensor.where[-2], []).append(tensor)
-        else:
-            unnumbered.append(tensor)
-    misfits = [each for state in optimizers.values() for each in _misfits_by_position(state, model, trainable)]
+    if all(len(tensor.shape) == 1 and "bucket" in tensor.name for tensor in states):
+        return _check_buckets(outcomes, states, weights)
+    return _check_shapes(outcomes, states, model, weights, trainable)
+
+
+def _mismatch(outcomes: Outcomes, verdict: str, faults: Sequence[str]) -> Check:
+    more = f", and {len(faults) - 1:,} more" if len(faults) > 1 else ""
+    return outcomes.failed("optimizer_mismatch", f"{verdict}: {faults[0]}{more}", faults)
+
+
+def _check_shapes(
+    outcomes: Outcomes,
+    states: Sequence[Tensor],
+    model: Mapping[str, Tensor],
+    weights: Sequence[Tensor],
+    trainable: Sequence[Tensor],
+) -> Check:
+    optimizers, unnumbered = _by_parameter(states)
+    misfits = [each for state in optimizers for each in _misfits_by_position(state, model, trainable)]
     misfits += _misfits_by_name(unnumbered, model, trainable)
+    for state in optimizers:
+        misfits += swapped_places({key: _parameter_shapes(slots)[0] for key, slots in state.items()}, weights)
     if misfits:
-        more = f", and {len(misfits) - 1:,} more" if len(misfits) > 1 else ""
-        message = f"the optimizer state is not that of these weights: {misfits[0]}{more}"
-        return outcomes.failed("optimizer_mismatch", message, misfits)
+        return _mismatch(outcomes, "the optimizer state is not that of these weights", misfits)
     if optimizers:
-        covered = sum(map(len, optimizers.values()))
-        sized = sum(tensor.numel > 1 for tensor in weights)
+        covered, sized = sum(map(len, optimizers)), sum(tensor.numel > 1 for tensor in weights)
         return outcomes.passed(f"the optimizer state fits, and covers {covered:,} of {plural(sized, 'weight tensor')}")
     return outcomes.passed(f"{plural(len(states), 'tensor')} of optimizer state fit the weights")
+
+
+def _by_parameter(states: Sequence[Tensor]) -> tuple[list[dict[Any, list[Tensor]]], list[Tensor]]:
+    """Each optimizer's tensors as torch lays them out (state, the parameter, the slot), and all the others."""
+    optimizers: dict[tuple[Any, ...], dict[Any, list[Tensor]]] = {}
+    unnumbered = []
+    for tensor in (each for each in states if not _CODE_TABLE.search(each.name)):
+        where = tensor.where
+        if where[-4:-3] == ("state",) and where[-1] in _FULL_SLOTS and where[-2] == _QUANTIZED_STATE:
+            where = (*where[:-2], where[-1])
+        if where[-3:-2] == ("state",):
+            optimizers.setdefault(where[:-3], {}).setdefault(where[-2], []).append(tensor)
+        else:
+            unnumbered.append(tensor)
+    return list(optimizers.values()), unnumbered
+
+
+def _check_buckets(outcomes: Outcomes, states: Sequence[Tensor], weights: Sequence[Tensor]) -> Check:
+    """Megatron packs the state of what it trains into padded buckets, each with a vector for every slot."""
+    buckets: dict[str, dict[str, int]] = {}
+    for tensor in states:
+        slot = _slot_of(tensor)
+        buckets.setdefault(tensor.name.removesuffix(slot), {})[slot] = tensor.numel
+    slots = {slot for held in buckets.values() for slot in held}
+    slots |= {"exp_avg", "exp_avg_sq"} if slots & {"exp_avg", "exp_avg_sq"} else set()
+    faults = [f"{name}{slot} is missing" for name, held in buckets.items() for slot in sorted(slots - held.keys())]
+    faults += [
+        f"the vectors of {name}* differ in length" for name, held in buckets.items() if len({*held.values()}) > 1
+    ]
+    if faults:
+        return _mismatch(outcomes, "the optimizer state is not whole", faults)
+    size, total = sum(max(held.values()) for held in buckets.values()), sum(tensor.numel for tensor in weights)
+    return outcomes.passed(
+        f"the optimizer state is in {plural(len(buckets), 'whole bucket')}: {size:,} values with their padding, "
+        f"for {plural(total, 'weight')}"
+    )
+
+
+def _slot_of(tensor: Tensor) -> str:
+    return re.split(r"[./]", tensor.name)[-1]
 
 
 def _check_stateless(outcomes: Outcomes, checkpoint: Checkpoint, weights: int) -> Check:
@@ -88,7 +148,7 @@ def _misfits_by_position(
     for key, slots in state.items():
         shapes = _parameter_shapes(slots)
         fitting = [s for s in shapes if (model[key].shape == s if key in model else free[s] > 0)]
-        if len({slot.shape for slot in slots if slot.where[-1] in _FULL_SLOTS}) > 1:
+        if len(set(_full_shapes(slots))) > 1:
             misfits.append(f"the tensors of {slots[0].name.rpartition('/')[0]} differ in shape")
         elif fitting:
             free[fitting[0]] -= 1
@@ -101,10 +161,17 @@ def _misfits_by_position(
     return misfits + [f"{name} is {list(shape)}, and no weight of that shape is left" for name, shape in unplaced]
 
 
+def _full_shapes(slots: Sequence[Tensor]) -> list[Shape]:
+    shapes = {slot.where[-1]: slot.shape for slot in slots if slot.where[-1] in _FULL_SLOTS}
+    if "state2" in shapes and shapes.get("state1") == (2, *shapes["state2"]):  # AdEMAMix stacks two first moments.
+        del shapes["state1"]
+    return list(shapes.values())
+
+
 def _parameter_shapes(slots: Sequence[Tensor]) -> list[Shape]:
     """What a parameter's shape can be, given its state."""
     by_slot = {key_text(slot.where[-1]): slot.shape for slot in slots}
-    if full := [shape for slot, shape in by_slot.items() if slot in _FULL_SLOTS]:
+    if full := _full_shapes(slots):
         return full[:1]
     # Adafactor keeps the means of rows and of columns. One of a single number has been left out of `slots`.
     if "row_var" in by_slot or "col_var" in by_slot:

@@ -26,6 +26,7 @@ ALIASES = {
     "r": ("lora_r", "lora_rank"),
 }  # fmt: skip
 _SIZES = {alias: size for size, aliases in ALIASES.items() for alias in (size, *aliases)}
+_TRANSLATION: dict[str, Side] = {"src_vocab_size": "encoder", "tgt_vocab_size": "decoder"}
 _SIDE = re.compile(r"(num_|n_)?(encoder|decoder)_(.+)")
 # Keys that only hold a model's settings, and do not name one part of it.
 _HOLDERS = frozenset({
@@ -58,6 +59,8 @@ def meaning_of(key: str, siblings: Any = ()) -> Meaning | None:
         return Meaning("intermediate_size")
     if key == "encoder_hidden_size":  # The width of what cross-attention is given, which comes from another model.
         return None
+    if key in _TRANSLATION:
+        return Meaning("vocab_size", _TRANSLATION[key])
     if key in _SIZES:
         return Meaning(_SIZES[key])
     if (match := _SIDE.fullmatch(key)) and (size := _SIZES.get((match[1] or "") + match[3])):

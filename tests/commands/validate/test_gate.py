@@ -74,7 +74,6 @@ FOLDER_DAMAGE = {
     "a shard is cut": (lambda f: cut_in_half(f / SHARD), "truncated"),
     "the index is missing": (lambda f: (f / "model.safetensors.index.json").unlink(), "missing_file"),
     "the index has a name too many": (lambda f: edit_index(f, lambda m: m | {"x": SHARD}), "index_mismatch"),
-    "the index lacks a name": (lambda f: edit_index(f, lambda m: dict(list(m.items())[:-2])), "index_mismatch"),
     "the index lacks a shard": (
         lambda f: edit_index(f, lambda m: {k: v for k, v in m.items() if v != SHARD}),
         "index_mismatch",

@@ -107,7 +107,8 @@ class StateReader:
         if use := document.pickle:  # One account for each file, not for each of the values in it.
             seen = self._pickles.get(use.path, use)
             names, refused = tuple(sorted({*seen.names, *use.names})), tuple(sorted({*seen.refused, *use.refused}))
-            self._pickles[use.path] = PickleUse(use.path, names, refused, seen.obstacle or use.obstacle)
+            calls = tuple(dict.fromkeys((*seen.calls, *use.calls)))
+            self._pickles[use.path] = PickleUse(use.path, names, refused, seen.obstacle or use.obstacle, calls)
         self.draft.documents.append(replace(document, pickle=None, notes=()))
         return document.tree
 

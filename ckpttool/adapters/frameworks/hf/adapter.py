@@ -5,9 +5,11 @@ from __future__ import annotations
 from ckpttool.adapters.base import Adapter
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.draft import Draft
+from ckpttool.adapters.frameworks.hf.cache import current_snapshot
 from ckpttool.adapters.frameworks.hf.folder import PRETRAINED_FILES, read_config, read_pretrained
 from ckpttool.adapters.frameworks.hf.shards import read_shards, weight_sets
 from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.registry import adapter_for, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
@@ -22,7 +24,8 @@ class HuggingFace(Adapter):
 
     def claims(self, probe: Probe) -> bool:
         if probe.is_folder:
-            return bool(weight_sets(probe))
+            snapshot = probe.once(current_snapshot)
+            return bool(weight_sets(probe)) if snapshot is None else adapter_for(snapshot) is not None
         is_json = probe.head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
         if probe.name.endswith(".msgpack.index.json"):  # Flax's.
             return False
@@ -31,6 +34,8 @@ class HuggingFace(Adapter):
     def read(self, probe: Probe) -> Checkpoint:
         if not probe.is_folder:
             return self._read_index(probe)
+        if snapshot := probe.once(current_snapshot):
+            return read_checkpoint(snapshot)
         draft = Draft(probe, "peft" if weight_sets(probe)[0].base == "adapter_model" else "hf")
         read_pretrained(draft)
         for key in ("training_state", "trainer_state"):

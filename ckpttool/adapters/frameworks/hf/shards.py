@@ -29,6 +29,9 @@ _INDEXES = (
     re.compile(rf"{_BASE}{_ENCODING}\.index{_VARIANT}\.json"),
     re.compile(rf"{_BASE}{_VARIANT}{_ENCODING}\.index\.json"),
 )
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".safetensors.index.json", ".bin.index.json")
+_NOT_WEIGHTS = re.compile(r"optim|sched|scaler|sampler|rng_|random_|training_|_state")
+_MODEL_CONFIG_KEYS = frozenset({"model_type", "architectures", "_class_name"})
 _SAVE_AGAIN = "Save or download the whole model again"
 
 
@@ -63,7 +66,41 @@ def weight_sets(folder: Probe, number: int = 0) -> list[WeightSet]:
     sets = [each for each in parsed if each is not None and each.number == number]
     indexed = any(each.kind == "index" for each in sets)
     shards = [] if indexed else [each for each in sets if each.kind == "shard"][:1]
-    return sorted([*(each for each in sets if each.kind != "shard"), *shards], key=lambda each: each.preference)
+    usual = sorted([*(each for each in sets if each.kind != "shard"), *shards], key=lambda each: each.preference)
+    chosen = folder.once(_named_otherwise) if number == 0 and "config.json" in folder.files else None
+    return usual if chosen is None else [chosen, *(each for each in usual if each.name != chosen.name)]
+
+
+def _named_otherwise(folder: Probe) -> WeightSet | None:
+    """The weights that the config names, or the only ones that lie beside a model's config."""
+    files = [name for name in folder.listing.files if name.endswith(_WEIGHT_ENDINGS) and not name.startswith(".")]
+    usual = [each for each in map(parse_weight_name, files) if each is not None]
+    unusual = [name for name in files if parse_weight_name(name) is None and not _NOT_WEIGHTS.search(name)]
+    if usual and not unusual and not any(each.variant for each in usual):  # Spares nearly every folder a read.
+        return None
+    try:
+        config = read_json_object(folder.path / "config.json")
+    except CheckpointError:  # Reading the folder will say why.
+        return None
+    name = config.get("transformers_weights")
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+        name = _only_weights(folder, unusual) if not usual and config.keys() & _MODEL_CONFIG_KEYS else None
+    if name is None:
+        return None
+    return WeightSet(name, "model", 0, None, "safetensors", "index" if name.endswith(".json") else "single")
+
+
+def _only_weights(folder: Probe, names: list[str]) -> str | None:
+    """A counter in a name makes the folder a run, and so does a file with more in it than a state dict."""
+    indexes = [name for name in names if name.endswith(".json")]
+    names = [name for name in names if not (indexes and re.search(r"-\d+-of-\d+\.", name))]
+    if len(names) != 1 or parse_name(names[0]).spans:
+        return None
+    if indexes or names[0].endswith(".safetensors"):
+        return names[0]
+    document = (folder / names[0]).document_or_none()
+    held = mapping_of(document.tree) if document else None
+    return names[0] if held and all(isinstance(resolve(value), Tensor) for value in held.values()) else None
 
 
 def read_weights(draft: Draft, folder: Probe, number: int = 0) -> Any:
@@ -112,6 +149,10 @@ def read_shards(draft: Draft, index: Probe) -> OrderedState:
             unlisted = [
                 name for name in held if weight_map.get(name) != shard and isinstance(resolve(held[name]), Tensor)
             ]
+            if extra := [name for name in unlisted if name not in weight_map and name not in merged]:
+                text = f"{shard} holds {some(extra)}, which the index does not list; from_pretrained loads such too"
+                draft.notes.append(Note("not_in_index", text))
+                unlisted = sorted({*unlisted} - {*extra})
             if absent:
                 _mismatch(draft, index.path, f"the index places {some(absent, 1)} in {shard}, which does not hold it")
             if unlisted:

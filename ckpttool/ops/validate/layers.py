@@ -1,0 +1,113 @@
+"""What `from_pretrained` would fill with random values and only warn about: a weight that is absent or in pieces."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.folding import fold
+from ckpttool.model.phrases import plural, some
+from ckpttool.model.tensor import Tensor
+from ckpttool.ops.validate.blocks import Stack, embedding_rows, head_rows, is_core_part, is_matrix_name
+from ckpttool.ops.validate.results import Check, Outcomes
+from ckpttool.ops.validate.scopes import Scope, scopes_of
+
+# Settings by which a config says that some layers go without a part that others have.
+_SHARING = re.compile(r"shared?_(\w+_)?layers|layers?_shar|kv_shar|share_(\w+_)?(kv|layer)|skip_\w*layer|block_configs")
+_OTHER_INPUT = re.compile(r"conv|patch|feature|subsampl|frontend|embedder|input_proj")
+_PARAMETER = re.compile(r"\.(weight|bias|qweight|weight_\w+)$")
+
+
+def check_layers(checkpoint: Checkpoint) -> Iterator[Check]:
+    config, outcomes = checkpoint.config or {}, Outcomes(checkpoint.path, "layers")
+    if "model_type" not in config or "peft_type" in config or any("model" in p.roles for p in checkpoint.problems):
+        return
+    weights = list(checkpoint.by_role("model").values())
+    scopes = list(scopes_of(config, weights))
+    stacks = [(scope, stack) for scope in scopes for stack in scope.stacks if stack.is_layers]
+    faults = []
+    if absent := [name for scope, stack in stacks for name in _absent_from(stack, scope.config)]:
+        message = f"there is no {_folded(absent)}, which the other layers have: from_pretrained would make it random"
+        faults.append(outcomes.failed("missing_tensors", message, absent))
+    if lack := next(filter(None, map(_lack_of_embedding, scopes)), None):
+        faults.append(outcomes.failed("missing_tensors", f"{lack}: from_pretrained would make it random"))
+    if flat := [t for t in weights if len(t.shape) == 1 and t.dtype.category == "float" and is_matrix_name(t.name)]:
+        message = (
+            f"a flat piece lies where a matrix belongs, in {_folded([tensor.name for tensor in flat])}. "
+            "Gather the shards of all ranks before saving."
+        )
+        faults.append(outcomes.failed("shape_mismatch", message, (f"{t.name} is {list(t.shape)}" for t in flat)))
+    if count := sum(len(stack.numbers) for _, stack in stacks):
+        faults = faults or [outcomes.passed(f"none of {plural(count, 'layer')} lacks a part that its siblings have")]
+    yield from faults
+
+
+def _folded(names: Sequence[str]) -> str:
+    return some([name for name, _ in fold(names, str)])
+
+
+def _absent_from(stack: Stack, config: Mapping[str, Any]) -> Iterator[str]:
+    """The core parts that a layer lacks, if it has nothing in their place and the config makes no exception of it."""
+    if any(value and _SHARING.search(str(key)) for key, value in config.items()):
+        return
+    parts: dict[int, dict[str, str]] = {}  # Each layer's modules, with the name of a tensor of each.
+    for number, name, _ in stack.members:
+        if number not in stack.draft_numbers:
+            held, module = parts.setdefault(number, {}), _PARAMETER.sub("", name)
+            held[module] = name if name.endswith("weight") else held.get(module, name)
+    kinds = {number: _declared_kind(config, number, len(parts)) for number in parts}
+    layouts = {(kinds[number], frozenset(held)): held for number, held in parts.items()}
+    for number, held in sorted(parts.items()):
+        fuller = (
+            other for (kind, modules), other in layouts.items() if kind == kinds[number] and modules > held.keys()
+        )
+        lacking = {name for other in fuller for module, name in other.items() if module not in held}
+        yield from (f"{stack.prefix}.{number}.{name}" for name in sorted(lacking) if is_core_part(name))
+
+
+def _declared_kind(config: Mapping[str, Any], number: int, count: int) -> Hashable:
+    """All that the config says of one layer alone: its entry in `layer_types` or the like, or its place in a list of layers."""
+    said: list[Any] = []
+    for key, value in config.items():
+        if (
+            isinstance(value, (list, str))
+            and len(value) == count > number
+            and (type(value) is list or "pattern" in key)
+        ):
+            said.append(repr(value[number]) if type(value[number]) is not float else None)
+        if isinstance(value, list) and "layer" in str(key) and all(type(each) is int for each in value):
+            said.append(number in value)
+        if isinstance(value, Mapping) and "layer" in str(key):
+            said.append(repr(value.get(str(number))))
+    return tuple(said)
+
+
+def _lack_of_embedding(scope: Scope) -> str | None:
+    vocabulary = scope.value_of("vocab_size", None)
+    if vocabulary is None or not any(stack.is_layers for stack in scope.stacks) or embedding_rows(scope.tensors):
+        return None
+    # A part that attends to another's output may take no tokens, or share the other's table.
+    if scope.label not in ("", "text_config.") or any(stack.has("cross_?att") for stack in scope.stacks):
+        return None
+    in_layers = {tensor.name for stack in scope.stacks if stack.is_layers for _, _, tensor in stack.members}
+    outside = [tensor for tensor in scope.tensors if tensor.name not in in_layers]
+    if any(len(tensor.shape) > 2 or _OTHER_INPUT.search(tensor.name) for tensor in outside):
+        return None
+    if any(_may_be_the_table(tensor, scope, vocabulary) for tensor in outside):
+        return None
+    return f"{scope.label}vocab_size is {vocabulary}, and there is no embedding like embed_tokens.weight"
+
+
+def _may_be_the_table(tensor: Tensor, scope: Scope, vocabulary: int) -> bool:
+    if head_rows([tensor]):  # A tied table can be stored under the head's name.
+        return scope.config.get("tie_word_embeddings") is not False
+    if re.search(r"pos|wpe|token_type|pooler|dense", tensor.name):
+        return False
+    is_packed = tensor.dtype.category != "float" or len(tensor.shape) == 1
+    return (
+        "emb" in tensor.name and "orm" not in tensor.name
+        if is_packed
+        else 2 * max(tensor.shape, default=0) >= vocabulary
+    )
