@@ -23,6 +23,7 @@ from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.scan import NonFinite, Scan, scan, scan_values
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError
+from ckpttool.model.notes import code_of
 from ckpttool.model.phrases import plural
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Stamp
@@ -35,6 +36,8 @@ _JUDGED: tuple[Role, ...] = ("model", "ema", "optimizer")
 _WEIGHTS: tuple[Role, ...] = ("model", "ema")
 _BOUND = re.compile(r"(^|_)(min|max|minimum|maximum|lower|upper|bounds?|limits?|clip|clamp|threshold|best)(_|$)")
 _MASK = re.compile(r"mask|(^|[._])(attn|attention|causal)[._]bias$")
+_SCRATCH = re.compile(r"(^|_)(buf(fers?)?|states?|hidden|cache[ds]?|acc(um\w*)?|grad(ient)?s?|memory|queue)(_|$)")
+_MOMENT = re.compile(r"moment|avg|delta")
 _Kind = Literal["NaN", "Inf", "a hole of zeros", "only zeros"]
 
 
@@ -77,18 +80,29 @@ def is_by_design(found: NonFinite) -> bool:
         return False
     if _MASK.search(tensor.name) and len(tensor.shape) > 1 and not tensor.name.endswith(("weight", "kernel")):
         return not is_parameter_name(tensor.name) or tensor.name.endswith("bias")
-    leaf = re.split(r"[./]", tensor.name)[-1].lower()
-    return len(tensor.shape) < 2 and _BOUND.search(leaf) is not None
+    return len(tensor.shape) < 2 and _BOUND.search(_leaf(tensor)) is not None
 
 
 def _blemishes(found: Scan, roles: Collection[Role]) -> list[_Blemish]:
     """The model's first, in its own order."""
-    listed = [_Blemish(each, _key(each), "only zeros", each.numel) for each in found.zeroed if len(each.shape) > 1]
+    listed = [_Blemish(each, _key(each), "only zeros", each.numel) for each in found.zeroed if _is_lasting(each)]
     for tensor, nan, inf in found.nonfinite:
         listed.append(_Blemish(tensor, _key(tensor), "NaN" if nan else "Inf", nan + inf))
     listed += [_Blemish(hole.tensor, _key(hole.tensor), "a hole of zeros", hole.length) for hole in holes_in(found)]
     judged = (each for each in listed if _is_judged(each.tensor, roles))
     return sorted(judged, key=lambda each: (ROLES.index(each.tensor.role), each.kind == "only zeros"))
+
+
+def _is_lasting(tensor: Tensor) -> bool:
+    """Whether it is a matrix that training builds up. A cache or a sum of gradients is set to zero now and then."""
+    leaf = _leaf(tensor)
+    is_learned = is_parameter_name(tensor.name) or _MOMENT.search(leaf) is not None
+    return len(tensor.shape) > 1 and (is_learned or not _SCRATCH.search(leaf))
+
+
+def _leaf(tensor: Tensor) -> str:
+    """The last part of its name that is no position in a list."""
+    return next((part for part in reversed(re.split(r"[./]", tensor.name.lower())) if not part.isdigit()), "")
 
 
 def _key(tensor: Tensor) -> tuple[Role, str]:
@@ -139,11 +153,11 @@ def _is_damage_alone(blemish: _Blemish, in_zeroed_blocks: Collection[Tensor]) ->
 
 
 def _is_learned(blemish: _Blemish) -> bool:
-    """Training never leaves these infinite on purpose. Attention masks are often called `bias`."""
+    """Training never leaves these infinite on purpose. A `bias` can be a mask, of attention or of some classes."""
     tensor = blemish.tensor
     if tensor.role == "optimizer":
         return tensor.numel > 1 or blemish.kind == "NaN"
-    may_be_a_mask = blemish.kind == "Inf" and tensor.name.endswith("bias") and len(tensor.shape) > 1
+    may_be_a_mask = blemish.kind == "Inf" and tensor.name.endswith("bias") and blemish.count < tensor.numel
     return is_parameter_name(tensor.name) and not may_be_a_mask
 
 
@@ -163,13 +177,20 @@ def _compared(
     return new, seen
 
 
-def flaw_in_names(checkpoint: Checkpoint, previous: Checkpoint) -> Flaw | None:
+def flaw_in_names(checkpoint: Checkpoint, previous: Checkpoint, roles: Sequence[Role]) -> Flaw | None:
     """A save that has only some of the weights of the one before it, and no others, was cut short."""
-    ours, theirs = checkpoint.by_role("model"), previous.by_role("model")
-    if ours.keys() < theirs.keys() and all(tensor.shape == theirs[name].shape for name, tensor in ours.items()):
-        lacking = [name for name in theirs if name not in ours]
-        return Flaw("missing_tensors", f"no {lacking[0]}, one of {plural(len(lacking), 'weight')} that it lacks")
+    for role in () if leaves_out_frozen(checkpoint) else roles:
+        ours, theirs = ({_key(t): t for t in each.tensors if t.role == role} for each in (checkpoint, previous))
+        if ours.keys() < theirs.keys() and all(tensor.shape == theirs[key].shape for key, tensor in ours.items()):
+            lacking = [tensor.name for key, tensor in theirs.items() if key not in ours]
+            count = plural(len(lacking), "weight" if role == "model" else "EMA weight")
+            return Flaw("missing_tensors", f"no {lacking[0]}, one of {count} that it lacks")
     return None
+
+
+def leaves_out_frozen(checkpoint: Checkpoint) -> bool:
+    """Whether it says that it holds only the weights that are trained."""
+    return "frozen_left_out" in map(code_of, checkpoint.notes)
 
 
 @dataclass
@@ -231,15 +252,22 @@ class Soundness:
         """The verdict on one part of a save, whose values have been scanned already."""
         if hollow := [t.name for t in checkpoint.tensors if t.role == "model" and t.layout == "meta"]:
             return Flaw("no_data", f"no data in {hollow[0]}")
-        previous = save.earlier[-1] if save.earlier and index == 0 and not checkpoint.problems else None
-        if previous is not None and previous.contents.weight_count > save.contents.weight_count:
-            for other in self._opened([previous], 0):
-                if flaw := flaw_in_names(checkpoint, other):
-                    return flaw
+        if flaw := self._flaw_beside_previous(save, checkpoint, index):
+            return flaw
         if not found.nonfinite and not found.zeroed and not holes_in(found):
             return None
         alike = [each for each in save.earlier if each.contents.structure == save.contents.structure]
         return flaw_in_values(checkpoint, found, list(self._opened(alike, index)), self.resources, roles)
+
+    def _flaw_beside_previous(self, save: Entry, checkpoint: Checkpoint, index: int) -> Flaw | None:
+        if not save.earlier or checkpoint.problems:
+            return None
+        previous, held = save.earlier[-1], {tensor.role for tensor in checkpoint.tensors}
+        # The listing has counted the leader's weights, which mostly spares opening the save before it.
+        has_fewer = "model" in held if index else previous.contents.weight_count > save.contents.weight_count
+        roles = [role for role in _WEIGHTS if (has_fewer if role == "model" else role in held)]
+        others = self._opened([previous], index) if roles else ()
+        return next((flaw_in_names(checkpoint, other, roles) for other in others), None)
 
     def _opened(self, saves: Sequence[Entry], index: int) -> Iterator[Checkpoint]:
         for save in (each for each in saves if index <= len(each.companions)):

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,11 +11,13 @@ from ckpttool.cli.options import common_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.resources import Resources
-from ckpttool.model.run import Run
 from ckpttool.ops.inspect import inspect
 from ckpttool.ops.opening import is_a_run, load_target
 from ckpttool.render.inspect import show_inspection
 from ckpttool.storage.files import as_path
+
+if TYPE_CHECKING:
+    from ckpttool.model.run import Run
 
 
 @click.command("inspect", short_help="Show what is in a checkpoint.")

@@ -68,7 +68,7 @@ def _absent_from(stack: Stack, config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _declared_kind(config: Mapping[str, Any], number: int, count: int) -> Hashable:
-    """All that the config says of one layer alone: its entry in `layer_types` or the like, or its place in a list of layers."""
+    """All that the config says of one layer alone: its entry in `layer_types`, or its place in a list of layers."""
     said: list[Any] = []
     for key, value in config.items():
         if (

@@ -17,7 +17,7 @@ from ckpttool.model.ranks import as_configured
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.ops.logical import grouped, merge_adapter
-from ckpttool.ops.soundness import is_within_weights
+from ckpttool.ops.soundness import is_within_weights, leaves_out_frozen
 from ckpttool.ops.validate.contents import check_digests, check_framework_rules, check_structure, check_values
 from ckpttool.ops.validate.given_config import check_given_config
 from ckpttool.ops.validate.layers import check_layers
@@ -26,7 +26,7 @@ from ckpttool.ops.validate.pickles import check_calls, check_weights_only
 from ckpttool.ops.validate.pretrained import check_wrappers
 from ckpttool.ops.validate.quantized import check_quantization
 from ckpttool.ops.validate.reference import check_against, check_fingerprint
-from ckpttool.ops.validate.results import Check, Outcomes, is_limit, is_outage
+from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, is_limit, is_outage
 from ckpttool.ops.validate.resuming import check_resumable
 from ckpttool.ops.validate.user_model import check_model
 
@@ -65,8 +65,11 @@ class Plan:
         merged = yield from self._merged(checkpoint)
         yield from self._value_checks(merged)
         configured = grouped(as_configured(merged))
-        yield from check_own_config(configured)
-        yield from check_layers(configured)
+        if leaves_out_frozen(checkpoint):
+            yield Outcomes(checkpoint.path, "own_config").skipped(NOT_APPLICABLE, "only the trained weights are saved")
+        else:
+            yield from check_own_config(configured)
+            yield from check_layers(configured)
         yield from check_wrappers(checkpoint)
         yield from self._asked_checks(checkpoint, merged)
 

@@ -17,6 +17,16 @@ _MAX_COMPARED = 5000
 
 def suggest_renaming(have: Shapes, want: Shapes) -> str | None:
     """A sentence with the flags that fix every stray name or every missing one, or most of them."""
+    best = find_renaming(have, want)
+    if not best:
+        return None
+    start, score = _fitting(Renaming(), have, want), _fitting(best, have, want)
+    extent = "every name" if score == len(have) == len(want) else f"{score - start:,} of the names"
+    return f"`ckpttool convert {best.flags()}` would fix {extent}"
+
+
+def find_renaming(have: Shapes, want: Shapes) -> Renaming:
+    """The rules that `suggest_renaming` names. Empty if none fixes at least half of what could be fixed."""
     best, start = Renaming(), _fitting(Renaming(), have, want)
     score, fixable = start, min(len(have.keys() - want.keys()), len(want.keys() - have.keys()))
     steps = []
@@ -30,10 +40,7 @@ def suggest_renaming(have: Shapes, want: Shapes) -> str | None:
         steps.append((score, best))
     if steps and score - start < fixable:  # Rules that leave a remainder may only be pairing up unrelated layers.
         score, best = steps[0]
-    if not best or 2 * (score - start) < fixable:
-        return None
-    extent = "every name" if score == len(have) == len(want) else f"{score - start:,} of the names"
-    return f"`ckpttool convert {best.flags()}` would fix {extent}"
+    return best if 2 * (score - start) >= fixable else Renaming()
 
 
 def _fitting(renaming: Renaming, have: Shapes, want: Shapes) -> int:

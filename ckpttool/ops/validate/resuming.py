@@ -13,6 +13,7 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.phrases import plural
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.model.tree import children, key_text, lookup, mapping_of
+from ckpttool.ops.soundness import leaves_out_frozen
 from ckpttool.ops.validate.moments import missing_moments, negative_squares, swapped_places
 from ckpttool.ops.validate.results import Check, Outcomes
 
@@ -122,7 +123,7 @@ def _check_stateless(outcomes: Outcomes, checkpoint: Checkpoint, weights: int) -
     for optimizer in _optimizers_in(checkpoint.state, _MAX_DEPTH):
         groups = [group for _, group in children(lookup(optimizer, "param_groups"))]
         count = sum(1 for group in groups for _ in children(lookup(group, "params")))
-        if count > weights:
+        if count > weights and not leaves_out_frozen(checkpoint):
             message = f"the optimizer has {plural(count, 'parameter')}, and there are {plural(weights, 'weight')}"
             return outcomes.failed("optimizer_mismatch", message)
         keeps_state = any(lookup(group, "betas") or lookup(group, "momentum") for group in groups)
