@@ -16,10 +16,12 @@ from pathlib import Path
 from ckpttool.adapters import frameworks
 from ckpttool.adapters.base import Adapter, Pointer
 from ckpttool.adapters.common.quantized import find_quantized
+from ckpttool.adapters.common.strip_marks import with_mark
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import UnreadableError, not_a_checkpoint
 from ckpttool.storage.outages import stops_at_outage
+from ckpttool.storage.store import store_of
 
 ENTRY_POINT_GROUP = "ckpttool.adapters"
 
@@ -76,6 +78,9 @@ def read_checkpoint(probe: Probe) -> Checkpoint:
         if adapter is None:
             raise not_a_checkpoint(probe.path, "the folder has no layout that is known")
         checkpoint = adapter.read(probe)
+        # On a store, looking for a hidden file costs a request, so it is done only where something is amiss.
+        is_worth_a_look = store_of(probe.path).can_rename or bool(checkpoint.problems or checkpoint.unfinished)
+        checkpoint = with_mark(checkpoint, probe, look_beside=is_worth_a_look)
         probe.checkpoint = replace(checkpoint, adapter=adapter.name, grouping=checkpoint.grouping or find_quantized)
     return probe.checkpoint
 

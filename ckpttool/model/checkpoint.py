@@ -12,6 +12,7 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.pickle_names import runs_code
 from ckpttool.model.quantization import UNQUANTIZED, Quantization
+from ckpttool.model.stripped import Stripped
 from ckpttool.model.tensor import ROLES, Role, Tensor, untied
 
 
@@ -90,6 +91,7 @@ class Checkpoint:
     adapter: str = ""  # The name of the adapter that read it.
     # Groups its stored tensors into quantized weights. It may read small tensors, so it is called on first need.
     grouping: Callable[[Checkpoint], Quantization] | None = field(default=None, compare=False)
+    stripped: Stripped | None = None  # Where `prune --keep-optimizer` has taken its optimizer state out.
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.path} ({self.format}, {len(self.tensors)} tensors)>"
@@ -136,6 +138,8 @@ class Checkpoint:
         weights = [tensor for tensor in self.tensors if tensor.role == "model"]
         if self.problems or self.unfinished:
             return "it is damaged or incomplete"
+        if self.stripped is not None:
+            return "its optimizer state was removed by prune --keep-optimizer"
         if not weights:
             return "no model weights"
         if any(tensor.layout == "meta" for tensor in weights):

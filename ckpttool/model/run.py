@@ -10,6 +10,7 @@ from typing import Literal
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, Log
 from ckpttool.model.notes import Note
+from ckpttool.model.stripped import Stripped
 
 Status = Literal["complete", "incomplete", "damaged"]
 # numbered: one of a series, which retention rules apply to. best, last: so named. final: the model at a run's top.
@@ -97,6 +98,7 @@ class Entry:
     earlier: tuple[Entry, ...] = field(default=(), repr=False, compare=False)
     naming: Naming = field(default_factory=Naming, repr=False)
     contents: Contents = field(default_factory=Contents, repr=False)
+    stripped: Stripped | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -108,6 +110,11 @@ class Entry:
         if self.step is None and self.epoch is not None and self.number is not None and self.number > self.epoch + 1:
             return self.number  # `checkpoint_1000.pt`, saved in epoch 2, counts something finer.
         return next((value for value in (self.step, self.epoch, self.number) if value is not None), None)
+
+    @property
+    def was_resumable(self) -> bool:
+        """As it was saved. This is what shows its place in a run, which stripping does not change."""
+        return self.resumable or self.stripped is not None
 
     @property
     def is_closed(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.run import Entry, Run
+from ckpttool.model.run import Entry, Run, Stamp
 from ckpttool.runs import ranking
 from ckpttool.runs.best import choose_best
 from ckpttool.runs.survey import Survey, main_runs, survey
@@ -34,7 +34,8 @@ class RunListing:
         return [entry for run in self.runs for entry in run.entries]
 
     def to_json(self) -> dict[str, Any]:
-        return {"checkpoints": [self._entry_json(entry) for entry in self.checkpoints], "notes": self.notes}
+        checkpoints = [self._entry_json(entry) for entry in self.checkpoints]
+        return {"checkpoints": checkpoints, "bytes": bytes_of(self.checkpoints), "notes": self.notes}
 
     def _entry_json(self, entry: Entry) -> dict[str, Any]:
         names = (
@@ -44,9 +45,20 @@ class RunListing:
         return {
             **{name: getattr(entry, name) for name in names},
             "cause": entry.error.cause if entry.error else None,
+            "stripped": entry.stripped is not None,
             "latest": entry.path in self.latest,
             "best": entry.path in self.best,
         }
+
+
+def bytes_of(entries: Iterable[Entry]) -> int:
+    """A file that is hard-linked, or that two checkpoints share, counts once."""
+    return sum({identity_of(stamp): stamp.size for entry in entries for stamp in entry.stamps}.values())
+
+
+def identity_of(stamp: Stamp) -> Hashable:
+    """The same for the hard links of one file. Stores and some mounts number no files."""
+    return stamp.inode if stamp.links > 1 else stamp.path
 
 
 def find_runs(

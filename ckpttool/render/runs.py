@@ -1,4 +1,4 @@
-"""Run listings, rankings and prune plans."""
+"""Run listings and rankings."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from ckpttool.model.phrases import plural, some
+from ckpttool.model.phrases import plural
 from ckpttool.model.run import Entry, Run
+from ckpttool.ops.listing import bytes_of
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
 
 if TYPE_CHECKING:
     from ckpttool.ops.latest_best import Picks
     from ckpttool.ops.listing import RunListing
-    from ckpttool.ops.prune.plan import Deletion, Kept, PrunePlan
 
 _MAX_ROWS = 30
 _MOST_METRICS = 4
@@ -31,23 +31,29 @@ def show_listing(screen: Screen, listing: RunListing, everything: bool = False) 
         if index:
             screen.line()
         _show_run(screen, listing, run, everything)
+    if len(listing.runs) > 1:
+        screen.line()
+        screen.line(Styled(f"Total: {plural(len(listing.runs), 'run')}, {_summary(listing.checkpoints)}", "bold"))
+
+
+def _summary(entries: Sequence[Entry]) -> str:
+    resumable = sum(entry.resumable for entry in entries)
+    return f"{plural(len(entries), 'checkpoint')}, {units.size(bytes_of(entries))}, {resumable or 'none'} resumable"
 
 
 def _show_run(screen: Screen, listing: RunListing, run: Run, everything: bool) -> None:
     entries = run.entries
     broken = [entry for entry in entries if entry.status != "complete"]
-    size = sum({stamp.inode: stamp.size for entry in entries for stamp in entry.stamps}.values())
-    summary = f"{plural(len(entries), 'checkpoint')}, {units.size(size)}"
-    screen.title(run.path, summary, Styled(f", {len(broken):,} not whole" if broken else "", "bad"))
+    screen.title(run.path, _summary(entries), Styled(f", {len(broken):,} not whole" if broken else "", "bad"))
     metrics = listing.main_metrics[run.path][: None if everything else _MOST_METRICS]
     counters = [axis for axis in ("step", "epoch") if any(getattr(entry, axis) is not None for entry in entries)]
     shown = entries if everything else _worth_a_row(listing, entries)
     now = time.time()
     rows = [_row(listing, entry, counters, metrics, now) for entry in shown]
-    header = ["checkpoint", *counters, *metrics, "size", "age", "status", ""]
-    size_at = len(header) - 4
+    header = ["checkpoint", *counters, *metrics, "size", "age", "status", "resume", ""]
+    size_at = len(header) - 5
     # The sparklines show the later metrics too, and the first line says when any is not complete.
-    spare = [*range(size_at - 1, size_at - len(metrics), -1), *[size_at + 2] * (not broken), size_at + 1]
+    spare = [*range(size_at - 1, size_at - len(metrics), -1), *[size_at + 2] * (not broken), size_at + 1, size_at + 3]
     screen.table(Table(header, rows, range(1, size_at + 2), remark=True, spare=() if everything else spare))
     if len(shown) < len(entries):
         screen.line(Styled(f"{len(entries) - len(shown):,} older ones are not shown; --all lists them.", "dim"))
@@ -69,6 +75,7 @@ def _row(listing: RunListing, entry: Entry, counters: Sequence[str], metrics: Se
         units.size(entry.bytes),
         units.age(now - entry.modified) if entry.modified else "",
         Styled(entry.status, "dim" if entry.status == "complete" else "bad"),
+        "yes" if entry.resumable else Styled("stripped" if entry.stripped else "no", "dim"),
         Styled(_marks(listing, entry), "good" if entry.is_own else "dim"),
     ]
 
@@ -116,51 +123,3 @@ def show_ranking(screen: Screen, picks: Picks) -> None:
             counters = units.counter(pick.entry.step), units.counter(pick.entry.epoch)
             rows.append([str(rank), units.number(pick.value, 6), *counters, str(pick.path)])
         screen.table(Table(["rank", "value", "step", "epoch", "checkpoint"], rows, right=range(4), name=4, split="/"))
-
-
-def show_plan(screen: Screen, plan: PrunePlan) -> None:
-    doubtful = {entry.path for doubt in plan.skipped for entry in doubt.entries}
-    shown = (step for step in plan.steps if step.entry.path not in doubtful)
-    for run, steps in groupby(shown, key=lambda step: step.entry.run):
-        screen.line(Styled(str(run), "bold"))
-        _show_steps(screen, list(steps), "trash" if plan.trash else "delete")
-    for doubt in plan.skipped:
-        what = f"{doubt.path / doubt.series} ({len(doubt.entries):,}, {units.size(doubt.bytes)})"
-        screen.labelled(Styled("skipped", "warn"), f"{what}: {doubt.why}")
-    if not plan.delete:
-        screen.line(f"Nothing to delete: {plural(len(plan.keep), 'checkpoint')} kept.")
-    else:
-        verb = "trash" if plan.trash else "delete"
-        screen.line(Styled(f"Plan: keep {len(plan.keep):,}, {verb} {len(plan.delete):,}{_effect(plan)}.", "bold"))
-
-
-def _show_steps(screen: Screen, steps: Sequence[Kept | Deletion], verb: str) -> None:
-    from ckpttool.ops.prune.plan import Kept
-
-    rows: list[list[str]] = []
-    for step in steps:
-        entry = step.entry
-        if isinstance(step, Kept):
-            action, reason = Styled("keep", "good"), "; ".join(step.reasons)
-        else:
-            companions = [os.path.relpath(str(each.path), str(entry.run)) for each in entry.companions]
-            action, reason = Styled(verb, "bad"), entry.why or f"with {some(companions)}" * bool(companions)
-        rows.append([action, entry.name, units.counter(entry.position), units.size(entry.bytes), reason])
-    screen.table(Table(None, rows, right=(2, 3), name=1, remark=True, indent=2))
-    trainings = [each for each in dict.fromkeys(step.training for step in steps) if each and each.saves[1:]]
-    for training in trainings:
-        span = f"{training.saves[0].name} to {training.saves[-1].name}" if trainings[1:] else training.series
-        screen.line(
-            "  ",
-            Styled(f"{span}: one training ({training.evidence.level}: {training.evidence.reason})", "dim"),
-            indent=4,
-        )
-
-
-def show_applied(screen: Screen, plan: PrunePlan) -> None:
-    count = plural(len(plan.delete), "checkpoint")
-    screen.line(f"{'Moved' if plan.trash else 'Deleted'} {count}{_effect(plan)}.")
-
-
-def _effect(plan: PrunePlan) -> str:
-    return f" ({units.size(plan.bytes)}) to {plan.trash}" if plan.trash else f", freeing {units.size(plan.bytes)}"

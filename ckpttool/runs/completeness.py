@@ -107,9 +107,11 @@ def _is_marked_finished(candidate: Candidate) -> bool:
 
 def _parts_of(candidate: Candidate) -> set[str]:
     entry = candidate.entry
-    names = [each.path.relative_to(entry.run).as_posix() for each in entry.companions]
+    removed = entry.stripped.removed if entry.stripped else ()  # Taken out on purpose, and so not missed.
+    beside = (*(each.path for each in entry.companions), *(file for file in removed if entry.path not in file.parents))
+    names = [path.relative_to(entry.run).as_posix() for path in beside if path.is_relative_to(entry.run)]
     if entry.is_folder and candidate.summary is not None:
-        files = (file for file in candidate.summary.files if entry.path in file.parents)
+        files = (file for file in (*candidate.summary.files, *removed) if entry.path in file.parents)
         names += [file.relative_to(entry.path).as_posix() for file in files if stem_of(file.name) != file.name]
     return {*map(part_name, names), *["weights"] * entry.has_weights}
 

@@ -63,11 +63,11 @@ class _Originals:
     def series_for(self, entry: Entry) -> str:
         """A best or last file of its own takes its place among the saves that it could stand in for."""
         axes = [axis for axis in ("step", "epoch") if getattr(entry.contents, axis) is not None]
-        kind = (entry.contents.structure, entry.resumable, entry.format)
+        kind = (entry.contents.structure, entry.was_resumable, entry.format)
         kin = {
             other.series
             for other in self.entries
-            if (other.contents.structure, other.resumable, other.format) == kind
+            if (other.contents.structure, other.was_resumable, other.format) == kind
             and any(getattr(other, axis) is not None for axis in axes)
         }
         # One in a subfolder fills no slot of the series, lest it be another training's.

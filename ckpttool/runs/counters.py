@@ -105,7 +105,9 @@ class Alike:
         if not found:
             counts += [p for p in self._places("integer", "date")[::-1] if p in self._varying and self._rises(p)]
             # A dated folder that can be resumed from is a save. A dated file is as often a release.
-            counts += self._places("date") * all(each.entry.is_folder and each.entry.resumable for each in self.members)
+            counts += self._places("date") * all(
+                each.entry.is_folder and each.entry.was_resumable for each in self.members
+            )
         else:  # The 2 of `checkpoint_2_900.pt` is an epoch if it follows a recorded step, and else may be a fold.
             is_recorded = "step" in found and self._is_recorded(found["step"], "step")
             counts = [place for place in counts if is_recorded and self._never_falls(place, found["step"])]

@@ -12,6 +12,7 @@ from typing import Any
 from ckpttool.adapters.base import Save
 from ckpttool.adapters.common.companions import recorded
 from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.strip_marks import MARK, with_mark
 from ckpttool.adapters.common.training_settings import defining_settings
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_of, read_checkpoint
@@ -24,8 +25,9 @@ from ckpttool.runs.naming import is_temporary
 from ckpttool.storage.files import files_under, is_dir, is_link
 from ckpttool.storage.removal import stamp
 from ckpttool.storage.sampling import sampling
+from ckpttool.storage.store import store_of
 
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}  # What file browsers leave in any folder.
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", MARK}  # What file browsers, and we, leave in a folder.
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ def with_files(entry: Entry, files: Sequence[Path]) -> Entry:
 def _read(probe: Probe) -> tuple[Checkpoint | None, CheckpointError | None]:
     try:
         checkpoint = read_checkpoint(probe)
+        if not store_of(probe.path).can_rename and store_of(probe.path).can_write:  # Its folder is listed already.
+            checkpoint = with_mark(checkpoint, probe, look_beside=True)
     except CheckpointError as error:
         return None, error
     return checkpoint, deciding_error([problem.error for problem in checkpoint.problems])
@@ -103,6 +107,8 @@ def deciding_error(errors: Sequence[CheckpointError]) -> CheckpointError | None:
 
 
 def _why_unfinished(probe: Probe, save: Save | None, checkpoint: Checkpoint | None) -> str | None:
+    if checkpoint and checkpoint.stripped and checkpoint.stripped.has_all_other_files:
+        save = None  # All that its layout misses was taken out on purpose.
     known = (save.unfinished if save else None) or (checkpoint.unfinished if checkpoint else None)
     return known or ("it has a temporary name" if is_temporary(probe.name) else None)
 
@@ -129,12 +135,15 @@ def _described(entry: Entry, save: Save | None, checkpoint: Checkpoint) -> Candi
         metrics=dict(checkpoint.metrics),
         resumable=checkpoint.resume_obstacle is None and entry.status != "incomplete",
         contents=contents,
+        stripped=checkpoint.stripped,
     )
     summary = replace(checkpoint, tensors=(), state=None, checksummed=(), config=None, metadata={})
     return Candidate(entry, save, summary, frozenset(tensor.role for tensor in checkpoint.tensors))
 
 
 def _updates(checkpoint: Checkpoint) -> float | None:
+    if checkpoint.stripped is not None:
+        return checkpoint.stripped.updates
     said = parse_name(checkpoint.path.name)
     if (recorded(checkpoint, "step"), said.step, said.epoch) == (None, None, None):
         for tensor in checkpoint.tensors:
@@ -182,7 +191,7 @@ def _files(
     path: Path, run: Path, save: Save | None, checkpoint: Checkpoint | None, is_folder: bool
 ) -> tuple[Path, ...]:
     if save is not None and save.files:
-        return save.files
+        return (*save.files, *(file for file in (checkpoint.files if checkpoint else ()) if file.name.endswith(MARK)))
     if is_folder:
         return (path,) if is_link(path) else tuple(files_under(path))
     if path == run:  # A final model. The folder's README is more likely the run's than the model's.

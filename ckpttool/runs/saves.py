@@ -161,7 +161,7 @@ def _joined(leader: Candidate, companion: Candidate, part: Part) -> Candidate:
         entry = replace(
             entry,
             metrics={**theirs.metrics, **ours.metrics},
-            resumable=ours.status == "complete" and (ours.resumable or has_optimizer),
+            resumable=ours.status == "complete" and not ours.stripped and (ours.resumable or has_optimizer),
             contents=replace(
                 entry.contents, settings=settings, updates=ours.contents.updates or theirs.contents.updates
             ),

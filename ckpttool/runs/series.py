@@ -166,7 +166,7 @@ def _layout_pattern(name: str, step: float | None, epoch: float | None, numbers:
 def _may_be_checkpoint(candidate: Candidate) -> bool:
     """Tensors alone do not make a checkpoint: scripts also save features, predictions and statistics."""
     summary, name = candidate.summary, candidate.name
-    if candidate.lost_leader or (summary is not None and (summary.optimizers or candidate.entry.resumable)):
+    if candidate.lost_leader or (summary is not None and (summary.optimizers or candidate.entry.was_resumable)):
         return True
     if naming.names_data(name):
         return False

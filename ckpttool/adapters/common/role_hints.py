@@ -18,6 +18,19 @@ _OPTIMIZER = {
     "optimizer", "optimizers", "optimiser", "optimisers", "optim", "optims", "opt", "opts", "adam", "adamw", "sgd",
     "solver",
 }  # fmt: skip
+_FLAT_OPTIMIZER = {
+    "optimizer",
+    "optimizers",
+    "optimiser",
+    "optim",
+    "optimizer_state",
+    "optimizer_state_dict",
+    "opt_state",
+}
+_MOMENTS = {
+    "state", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "step", "count", "mu", "nu",
+    "m", "v",
+}  # fmt: skip
 _RANDOM = {"rng", "rngs", "random", "seed"}
 _AVERAGE = {"ema", "emas", "swa", "shadow", "averaged", "polyak", "emamodel", "modelema"}
 _MODEL = {"model", "models", "net", "nets", "network", "weights", "params", "parameters", "module", "statedict"}
@@ -70,6 +83,14 @@ def may_name_a_model(key: Any) -> bool:
 
 def is_parameter_name(name: str) -> bool:
     return _PARAMETER.search(name[-40:]) is not None
+
+
+def is_flat_optimizer_name(name: str) -> bool:
+    """As `optimizer.state.0.exp_avg` is, in a file that has only one level of names."""
+    if not name.startswith("opt"):
+        return False
+    first, *rest = re.split(r"[./]", name[:400])
+    return first in _FLAT_OPTIMIZER and not _MOMENTS.isdisjoint(rest)
 
 
 def is_module(node: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from ckpttool.adapters.common.role_hints import (
     Hint,
     hint_of,
+    is_flat_optimizer_name,
     is_module,
     is_optimizer,
     is_parameter_name,
@@ -127,6 +128,8 @@ class _Search:
         """The tensors that a dict or a list holds itself."""
         stored, pure = is_stored_state_dict(node), all(isinstance(child, Tensor) for _, child in children(node))
         direct = _tensors_in(node, is_all_weights=stored or named or pure)
+        if not (stored or named):
+            direct = [(key, tensor) for key, tensor in direct if not is_flat_optimizer_name(key_text(key))]
         if not direct:
             return None
         self._count(len(direct))

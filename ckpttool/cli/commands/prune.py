@@ -20,7 +20,7 @@ from ckpttool.model.resources import Resources
 from ckpttool.ops.prune.operation import prune
 from ckpttool.ops.prune.plan import PrunePlan
 from ckpttool.ops.prune.policy import Policy
-from ckpttool.render.runs import show_applied, show_plan
+from ckpttool.render.prune import show_applied, show_plan
 from ckpttool.render.screen import Screen
 
 
@@ -38,14 +38,20 @@ from ckpttool.render.screen import Screen
 @click.option("--drop-unscored", is_flag=True, help="With --keep-best, do not keep those that have no score.")
 @click.option("--keep-every", type=float, metavar="STEPS", help="Keep the first at or after each multiple of STEPS.")
 @click.option("--keep-within", type=Duration(), help="Keep those written this long before the newest, such as 2d.")
+@click.option(
+    "--keep-optimizer",
+    type=int,
+    metavar="N",
+    help="Of those that stay, keep optimizer state in only the N newest. Given alone, it deletes no checkpoint.",
+)
 @click.option("--pin", multiple=True, metavar="GLOB", help="Keep those whose name matches (repeatable).")
 @click.option("--order", type=click.Choice(["step", "time"]), help="What newest means in a reused folder.")
 @click.option("--delete-broken", is_flag=True, help="Also delete incomplete and damaged checkpoints.")
 @click.option("--grace", type=Duration(), default="1h", help="Spare broken ones changed this recently (default: 1h).")
 @click.option("--delete-all", is_flag=True, help="Delete every checkpoint, protected ones too, but no doubtful series.")
-@click.option("--recursive", is_flag=True, help="Prune each of several runs under RUN by itself.")
+@click.option("--recursive", "-r", is_flag=True, help="Prune each run under RUN by itself, by its own metric.")
 @click.option("--quick", is_flag=True, help="Check only the structure of what stays, not its values.")
-@click.option("--trash", metavar="DIR", help="Move checkpoints here instead of deleting them.")
+@click.option("--trash", metavar="DIR", help="Move checkpoints, and the originals of stripped files, here.")
 @click.option("--dry-run", is_flag=True, help="Show the plan and delete nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask. Needed where there is no terminal.")
 @pattern_option
@@ -73,6 +79,7 @@ def command(
     Examples:
       ckpttool prune runs/a --keep 3 --keep-best 1 --dry-run
       ckpttool prune runs --recursive --keep 2 --keep-every 10000 --yes
+      ckpttool prune runs -r --keep-optimizer 1
     """
     plan = prune(
         run,
@@ -84,7 +91,8 @@ def command(
         metrics_file=metrics_file,
         resources=resources,
     )
-    must_ask = bool(plan.delete) and not (dry_run or yes)
+    has_work = bool(plan.delete or plan.strip)
+    must_ask = has_work and not (dry_run or yes)
     if not output.as_json:
         output.result(plan, show_plan)
     elif must_ask:
@@ -95,7 +103,7 @@ def command(
         _confirm(plan)
     if not dry_run:
         plan = plan.apply()
-    if output.as_json or (plan.applied and plan.delete):
+    if output.as_json or (plan.applied and has_work):
         output.result(plan, show_applied)
 
 

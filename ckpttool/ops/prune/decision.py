@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttool.model.notes import Note
 from ckpttool.model.run import Entry, Run
-from ckpttool.ops.prune import protection, rules
+from ckpttool.ops.prune import optimizers, protection, rules
 from ckpttool.ops.prune.links import Link
+from ckpttool.ops.prune.optimizers import OptimizerChoice
 from ckpttool.ops.prune.policy import Policy
 from ckpttool.ops.prune.rules import Keep
 from ckpttool.runs.ranking import Objective, ranked
@@ -35,6 +36,7 @@ class Decision:
     reasons: Mapping[Path, Sequence[str]]  # Every checkpoint that stays. The run's others go.
     relied_on: Sequence[Entry] = ()  # Those that stay in place of one that goes. They must be sound.
     warnings: tuple[Note, ...] = ()
+    optimizers: OptimizerChoice = field(default_factory=OptimizerChoice)
 
 
 def decide(case: Case) -> Decision:
@@ -61,7 +63,23 @@ def decide(case: Case) -> Decision:
     while needed := list(protection.needed_by_others(case.run, reasons, case.links)):
         reasons |= _reasons(needed)
     relied_on = {k.entry.path: k.entry for k in kept if any(each.path not in reasons for each in k.stands_for)}
-    return Decision(reasons, list(relied_on.values()), tuple(warnings))
+    choice = _optimizer_choice(case, by_training, reasons)
+    relied_on |= {entry.path: entry for entries in choice.losing.values() for entry in entries}
+    return Decision(reasons, list(relied_on.values()), tuple(warnings), choice)
+
+
+def _optimizer_choice(
+    case: Case, by_training: Mapping[Training | None, Sequence[Entry]], staying: Container[Path]
+) -> OptimizerChoice:
+    """Stripping needs the evidence that deleting does."""
+    if case.policy.keep_optimizer is None:
+        return OptimizerChoice()
+    trainings = [
+        [e for e in members if e.path in staying and e.status == "complete" and e.path not in case.doubted]
+        for training, members in by_training.items()
+        if training is not None and training.evidence.level != "doubtful"
+    ]
+    return optimizers.choose(case.run, trainings, case.policy, case.ruined, case.links)
 
 
 def _reasons(kept: Iterable[Keep]) -> dict[Path, list[str]]:
@@ -148,15 +166,18 @@ def _saved_with_a_fallback(case: Case, kept: Sequence[Keep]) -> list[Keep]:
     series, staying = case.run.series(), {each.entry.path for each in kept}
     if len(series) < 2 or case.policy.delete_all:
         return []
-    anchors: dict[float | None, Entry] = {}
-    for members in series.values():
-        good = [entry for entry in members if entry.status == "complete" and entry.path not in case.ruined]
-        fallen_back_on = good[-1:] if good and good[-1] is not members[-1] else []
-        winners = [e for each in case.objectives if case.policy.drop_unscored for e in ranked(good, each)[:1]]
-        anchors |= {entry.number: entry for entry in (*fallen_back_on, *winners) if entry.path in staying}
+    anchors = {e.number: e for members in series.values() for e in _anchors(case, members) if e.path in staying}
     return [
         Keep(entry, f"saved with {anchor.name}")
         for entry in case.run.entries
         if entry.number is not None and (anchor := anchors.get(entry.number)) and entry.path not in staying
         if entry.status == "complete" and entry.series != anchor.series and not (anchor.metrics and entry.metrics)
     ]
+
+
+def _anchors(case: Case, series: Sequence[Entry]) -> Iterator[Entry]:
+    good = [entry for entry in series if entry.status == "complete" and entry.path not in case.ruined]
+    if good and good[-1] is not series[-1]:
+        yield good[-1]
+    for objective in case.objectives if case.policy.drop_unscored else ():
+        yield from ranked(good, objective)[:1]

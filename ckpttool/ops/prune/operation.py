@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.run import Entry, Run
+from ckpttool.model.run import Doubt, Entry, Run
 from ckpttool.ops.listing import find_runs, notes_of
+from ckpttool.ops.prune import objectives
 from ckpttool.ops.prune.decision import Case, decide
 from ckpttool.ops.prune.links import links_around, links_into
-from ckpttool.ops.prune.plan import Deletion, Kept, PrunePlan, steps_of, with_bytes_freed
+from ckpttool.ops.prune.plan import Deletion, Kept, PrunePlan, StripPlanner, steps_of, with_bytes_freed
 from ckpttool.ops.prune.policy import Policy
 from ckpttool.ops.prune.protection import is_pinned
+from ckpttool.ops.prune.strip import Strip, plan_strip
 from ckpttool.ops.prune.verify import verified
 from ckpttool.ops.soundness import Soundness
-from ckpttool.runs import ranking
 from ckpttool.runs.ranking import Objective
 from ckpttool.runs.samples import Sampler
 from ckpttool.runs.survey import Survey
@@ -41,7 +43,7 @@ def prune(
     metrics_file: PathLike | None = None,
     resources: Resources = DEFAULT_RESOURCES,
 ) -> PrunePlan:
-    """Plan which checkpoints go. Nothing is deleted until `apply=True` or the plan's own `apply()`.
+    """Plan which checkpoints go or are stripped. Nothing changes until `apply=True` or the plan's own `apply()`.
 
     The rules apply to each training by itself, and a series that may not be one is left in `skipped`. Unless `quick`,
     what stays in place of a deleted save is read in full. `recursive` allows several runs. `trash` is a folder to move
@@ -54,38 +56,75 @@ def prune(
     found = find_runs(run, patterns, metrics_file, resources)
     if not recursive:
         found.only_run("Give the folder of one of them, or --recursive to prune each by itself")
-    runs, links, now = found.main_runs, links_around(found.path), time.time()
-    notes, skipped = notes_of(runs, (*found.notes, *found.doubt_notes)), list(found.doubts)
-    doubted = frozenset(entry.path for doubt in found.doubts for entry in doubt.entries)
-    steps: list[Kept | Deletion] = []
-    relied_on: list[Entry] = []
-    for each in runs:
-        objectives = _objectives(found.path, each, runs, policy)
-        trainings = trainings_of(each, Sampler(resources.max_memory))
+    trash_path = None if trash is None else _checked_trash(as_path(trash), found.path, found.main_runs)
+
+    def strip_of(save: Entry) -> Strip | None:
+        return plan_strip(save, trash_path and trash_path / save.run.relative_to(found.path), resources.max_memory)
+
+    planner = Planner(found, resources, strip_of, None if quick else Soundness(resources))
+    plan = replace(planner.plan(policy, recursive=recursive), trash=trash_path)
+    return plan.apply() if apply else plan
+
+
+class Planner:
+    """Makes plans for one survey. What does not depend on the policy is read once."""
+
+    def __init__(self, found: Survey, resources: Resources, strip_of: StripPlanner, soundness: Soundness | None):
+        self._found, self._resources, self._strip_of, self._soundness = found, resources, strip_of, soundness
+        self._links = links_around(found.path)
+        self._trainings = {run.path: trainings_of(run, Sampler(resources.max_memory)) for run in found.main_runs}
+        self._doubted = frozenset(entry.path for doubt in found.doubts for entry in doubt.entries)
+
+    def plan(self, policy: Policy, *, recursive: bool) -> PrunePlan:
+        found, runs = self._found, self._found.main_runs
+        ranked_by = (
+            objectives.of_a_tree(found.path, runs, policy)
+            if recursive
+            else {run.path: objectives.of_one_run(run, policy) for run in runs}
+        )
+        parts = [self._of_run(run, policy, ranked_by[run.path]) for run in runs]
+        steps = [step for part in parts for step in part.steps]
+        notes = notes_of(runs, (*found.notes, *found.doubt_notes))
+        notes += [*(note for part in parts for note in part.notes), *_general_notes(found, policy, steps)]
+        return PrunePlan(
+            found.path,
+            with_bytes_freed(steps),
+            notes=tuple(dict.fromkeys(notes)),
+            relied_on=tuple(entry for part in parts for entry in part.relied_on),
+            unfinished_prunes=found.unfinished_prunes,
+            skipped=(*found.doubts, *(doubt for part in parts for doubt in part.skipped)),
+            resources=self._resources,
+        )
+
+    def _of_run(self, run: Run, policy: Policy, ranked_by: Sequence[Objective] | RefusedError) -> PrunePlan:
+        if isinstance(ranked_by, RefusedError):
+            return _left_alone(run, ranked_by)
+        trainings = self._trainings[run.path]
         case = Case(
-            run=each,
+            run=run,
             trainings=trainings.of_save,
             policy=policy,
-            objectives=objectives,
-            now=now,
-            links=links_into(each.path, links),
-            doubted=doubted,
+            objectives=ranked_by,
+            now=time.time(),
+            links=links_into(run.path, self._links),
+            doubted=self._doubted,
         )
-        case, decision = (case, decide(case)) if quick else verified(case, Soundness(resources))
-        steps += steps_of(case, decision)
-        relied_on += decision.relied_on
-        skipped += [doubt for doubt in trainings.doubts if doubt.entries[0].path not in doubted]
-        notes += [*(o.note for o in objectives if o.note), *trainings.warnings, *decision.warnings]
-    plan = PrunePlan(
-        found.path,
-        with_bytes_freed(steps),
-        None if trash is None else _checked_trash(as_path(trash), found.path, runs),
-        tuple(dict.fromkeys([*notes, *_general_notes(found, policy, steps)])),
-        relied_on=tuple(relied_on),
-        unfinished_prunes=found.unfinished_prunes,
-        skipped=tuple(skipped),
-    )
-    return plan.apply() if apply else plan
+        case, decision = (case, decide(case)) if self._soundness is None else verified(case, self._soundness)
+        steps = tuple(steps_of(case, decision, self._strip_of))
+        doubts = (doubt for doubt in trainings.doubts if doubt.entries[0].path not in self._doubted)
+        unstripped = (step.not_stripped for step in steps if isinstance(step, Kept) and step.not_stripped)
+        notes = (*(each.note for each in ranked_by if each.note), *trainings.warnings, *decision.warnings)
+        return PrunePlan(
+            run.path, steps, notes=notes, relied_on=tuple(decision.relied_on), skipped=(*doubts, *unstripped)
+        )
+
+
+def _left_alone(run: Run, why: RefusedError) -> PrunePlan:
+    """One run whose best cannot be told does not stop the rest of a tree."""
+    steps = tuple(Kept(entry, ("the best of its run cannot be told",)) for entry in run.entries)
+    doubt = Doubt(run.path, "", run.entries, why.cause, f"{why.detail}. {why.remedy}")
+    has_a_series = any(entry.kind == "numbered" for entry in run.entries)  # Else nothing could have gone anyway.
+    return PrunePlan(run.path, steps, skipped=(doubt,) * has_a_series)
 
 
 def _general_notes(found: Survey, policy: Policy, steps: Sequence[Kept | Deletion]) -> Iterator[Note]:
@@ -97,23 +136,6 @@ def _general_notes(found: Survey, policy: Policy, steps: Sequence[Kept | Deletio
     if not store_of(found.path).can_lock and any(isinstance(step, Deletion) for step in steps):
         text = "a store has no lock, so run one prune at a time; a bucket that keeps versions frees no space"
         yield Note("no_lock", text)
-
-
-def _objectives(path: Path, run: Run, runs: Sequence[Run], policy: Policy) -> list[Objective]:
-    """A metric is spelt against all the runs, so that one which has not been evaluated yet does not stop the rest."""
-    objectives = []
-    metrics: Sequence[str | None] = policy.metrics or (None,)
-    for metric in metrics if policy.keep_best else ():
-        scope = [run] if metric is None and ranking.scored_metrics([run]) else runs
-        objective = ranking.choose_objective(path, scope, metric, policy.mode)
-        is_scored = objective is not None and objective.metric in ranking.scored_metrics([run])
-        if objective is None or (policy.drop_unscored and not is_scored):
-            detail = (
-                f"--keep-best has nothing to rank by: no checkpoint has {objective.metric if objective else 'a score'}"
-            )
-            raise RefusedError(run.path, "no_scores", detail, "Give scores with --metrics-file, or use another rule")
-        objectives.append(objective)
-    return objectives
 
 
 def _checked_trash(trash: Path, root: Path, runs: Sequence[Run]) -> Path:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,8 +14,10 @@ from ckpttool.adapters.registry import markers_first
 from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import some
+from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Doubt, Entry
 from ckpttool.ops.prune.decision import Case, Decision
+from ckpttool.ops.prune.strip import Strip, carry_out, plan_strip
 from ckpttool.runs.evidence import Evidence
 from ckpttool.runs.trainings import Training
 from ckpttool.storage import removal
@@ -25,11 +28,29 @@ from ckpttool.storage.store import store_of
 _DELETE_ALL = Evidence("declared", "delete_all", "--delete-all")
 
 
+_FREES_NOTHING = ("hard_linked", "symbolic_link")
+
+StripPlanner = Callable[[Entry], Strip | None]
+
+
+class NotStripped(Doubt):
+    """A save that was to lose its optimizer state, and keeps it. Its `path` is the save's own."""
+
+    @property
+    def why(self) -> str:
+        if self.cause in _FREES_NOTHING:
+            return self.reason
+        paths = (shlex.quote(each) for each in (str(self.path), f"{self.path}-weights.safetensors"))
+        return f"{self.reason}; to keep only its weights: ckpttool convert {' '.join(paths)} --to safetensors"
+
+
 @dataclass(frozen=True)
 class Kept:
     entry: Entry
     reasons: tuple[str, ...]
     training: Training | None = field(default=None, repr=False)
+    strip: Strip | None = field(default=None, repr=False)  # It stays without its optimizer state.
+    not_stripped: NotStripped | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -45,15 +66,31 @@ class Deletion:
             raise ValueError(f"{self.entry.path} cannot be deleted: {self.evidence.reason}")
 
 
-def steps_of(case: Case, decision: Decision) -> Iterator[Kept | Deletion]:
+def _plan_strip(entry: Entry) -> Strip | None:
+    return plan_strip(entry, None, DEFAULT_RESOURCES.max_memory)
+
+
+def steps_of(case: Case, decision: Decision, strip_of: StripPlanner = _plan_strip) -> Iterator[Kept | Deletion]:
     shared = {file for entry in case.run.entries if entry.path in decision.reasons for file in entry.files}
     for entry in case.run.entries:
         training = case.trainings.get(entry.path)
         if entry.path in decision.reasons:
-            yield Kept(entry, tuple(decision.reasons[entry.path]), training)
+            yield _kept(entry, training, decision, strip_of)
         else:  # Nothing but --delete-all lets a best, last or final file go.
             evidence = training.evidence if training and entry.kind == "numbered" else _DELETE_ALL
             yield Deletion(entry, tuple(file for file in entry.files if file not in shared), 0, evidence, training)
+
+
+def _kept(entry: Entry, training: Training | None, decision: Decision, strip_of: StripPlanner) -> Kept:
+    choice = decision.optimizers
+    kept = Kept(entry, (*decision.reasons[entry.path], *filter(None, [choice.keeping.get(entry.path)])), training)
+    if entry.path not in choice.losing:
+        return kept
+    try:
+        strip = strip_of(entry)
+    except CheckpointError as error:
+        return replace(kept, not_stripped=NotStripped(entry.path, entry.series, (entry,), error.cause, error.detail))
+    return replace(kept, strip=strip and replace(strip, relies_on=tuple(choice.losing[entry.path])))
 
 
 def with_bytes_freed(steps: Sequence[Kept | Deletion]) -> tuple[Kept | Deletion, ...]:
@@ -82,7 +119,8 @@ class PrunePlan:
     applied: bool = False
     relied_on: tuple[Entry, ...] = field(default=(), repr=False)
     unfinished_prunes: tuple[Path, ...] = field(default=(), repr=False)
-    skipped: tuple[Doubt, ...] = ()  # The series from which nothing goes, for lack of evidence.
+    skipped: tuple[Doubt, ...] = ()  # The series, runs and saves that the rules are not applied to.
+    resources: Resources = field(default=DEFAULT_RESOURCES, repr=False, compare=False)
 
     @property
     def keep(self) -> list[Kept]:
@@ -93,8 +131,13 @@ class PrunePlan:
         return [step for step in self.steps if isinstance(step, Deletion)]
 
     @property
+    def strip(self) -> list[Strip]:
+        """Those of `keep` that lose their optimizer state."""
+        return [kept.strip for kept in self.keep if kept.strip is not None]
+
+    @property
     def bytes(self) -> int:
-        return sum(deletion.bytes for deletion in self.delete)
+        return sum(deletion.bytes for deletion in self.delete) + sum(strip.bytes for strip in self.strip)
 
     def to_json(self) -> dict[str, Any]:
         skipped = ("path", "series", "files", "bytes", "cause", "why", "pattern")
@@ -111,6 +154,10 @@ class PrunePlan:
                 {"path": each.entry.path, "files": each.files, "bytes": each.bytes, "evidence": each.evidence.level}
                 for each in self.delete
             ],
+            "strip": [
+                {"path": each.path, "bytes": each.bytes, "removed": each.removed, "rewritten": each.rewritten}
+                for each in self.strip
+            ],
             "skipped": [{name: getattr(doubt, name) for name in skipped} for doubt in self.skipped],
             "bytes": self.bytes,
             "trash": self.trash,
@@ -122,19 +169,23 @@ class PrunePlan:
     def apply(self) -> PrunePlan:
         """Carry out this plan, with no second scan. Nothing is deleted if the checkpoints in it have since changed.
 
-        A checkpoint that cannot be removed is left whole, and the rest go on. The error is raised at the end.
+        One that cannot be removed or stripped is left whole. The rest go on, and the error comes at the end.
         """
-        folders = {*self.unfinished_prunes, *(deletion.entry.run for deletion in self.delete)}
+        folders = {*self.unfinished_prunes, *(each.entry.run for each in (*self.delete, *self.strip))}
         with ExitStack() as locks:
             for folder in sorted({folder.resolve() for folder in folders}):  # One order, so that two cannot deadlock.
                 locks.enter_context(store_of(folder).lock(folder))
             leftovers = [error for folder in sorted(folders) for error in store_of(folder).finish_removals(folder)]
             self._require_unchanged()
-            if self.trash is not None and self.delete:
+            if self.trash is not None and (self.delete or self.strip):
                 _open_trash(self.trash, self.path)
             failures = {each.entry.path: error for each in self.delete if (error := self._remove(each))}
+            by_room = sorted(self.strip, key=lambda strip: strip.room)  # What frees room comes before what needs it.
+            unstripped = {each.path: error for each in by_room if (error := self._strip(each))}
         if failures:
-            raise _not_all_removed(failures, len(self.delete))
+            raise _not_all_done(failures, len(self.delete), "removed")
+        if unstripped:
+            raise _not_all_done(unstripped, len(self.strip), "stripped")
         for error in leftovers:
             raise error
         return replace(self, applied=True)
@@ -151,6 +202,16 @@ class PrunePlan:
         except CheckpointError as error:
             if error.cause == "run_changed":
                 raise
+            return error
+        return None
+
+    def _strip(self, strip: Strip) -> CheckpointError | None:
+        try:
+            for entry in strip.relies_on:  # Stripping takes time, in which a live job may have replaced it.
+                if _stamps_now(entry) != _stamps_then(entry):
+                    raise _changed(entry, "was to stay resumable, but has changed")
+            carry_out(strip, self.trash and self.trash / strip.entry.run.relative_to(self.path), self.resources)
+        except CheckpointError as error:
             return error
         return None
 
@@ -171,9 +232,9 @@ class PrunePlan:
                 raise _changed(entry, "was to stay as the good copy, but has changed")
 
 
-def _not_all_removed(failures: dict[Path, CheckpointError], planned: int) -> CheckpointError:
+def _not_all_done(failures: dict[Path, CheckpointError], planned: int, verb: str) -> CheckpointError:
     first, done = next(iter(failures.values())), planned - len(failures)
-    detail = f"{first.detail}. {done:,} of {planned:,} checkpoints were removed, but not {some(list(failures), 5)}"
+    detail = f"{first.detail}. {done:,} of {planned:,} checkpoints were {verb}, but not {some(list(failures), 5)}"
     return type(first)(first.path, first.cause, detail, first.remedy)
 
 

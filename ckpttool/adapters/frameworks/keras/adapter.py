@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckpttool.adapters.base import Adapter, Save
 from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.strip_marks import MARK
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.frameworks.keras.runs import (
     ENDING,
@@ -31,6 +32,10 @@ from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
 from ckpttool.model.history import History
 from ckpttool.model.notes import Note
 from ckpttool.model.tree import OrderedState
+
+if TYPE_CHECKING:
+    from ckpttool.adapters.common.strip_files import Request
+    from ckpttool.model.blob import Blob
 
 _CONFIG, _METADATA, _WEIGHTS, _INDEX = "config.json", "metadata.json", "model.weights.h5", "model.weights.json"
 _SAVE_AGAIN = "Wait if it is still being saved; otherwise save or copy the whole model again"
@@ -63,6 +68,8 @@ class Keras(Adapter):
             _read_hdf5(draft)
         else:
             place_weights(draft, _read_shards(draft, probe))
+        if isinstance(mark := getattr(draft.state.get("weights"), "attributes", {}).get("", {}).get(MARK), str):
+            draft.metadata[MARK] = mark
         checkpoint = draft.finish(count_is_step=False)
         if checkpoint.epoch is None and (epoch := epoch_of(probe)) is not None:
             return replace(checkpoint, epoch=epoch, named_counters=checkpoint.named_counters | {"epoch"})
@@ -91,6 +98,11 @@ class Keras(Adapter):
                 yield Save(folder.path / index, series, (folder.path / index, *parts), parse_name(index).step)
             else:
                 yield from (Save(file, file.name, (file,)) for file in parts)
+
+    def without_optimizer(self, file: Probe, request: Request) -> Blob:
+        from ckpttool.adapters.frameworks.keras.stripping import without_optimizer
+
+        return without_optimizer(file, self.read(file), _WEIGHTS, request)
 
     def history(self, folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
         return read_history(folder, checkpoints)

@@ -1,0 +1,125 @@
+"""One file without its optimizer state. A key's name is not enough to remove its value: the form must tell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from ckpttool.adapters.common.role_hints import is_flat_optimizer_name, is_optimizer
+from ckpttool.adapters.common.strip_marks import MARK
+from ckpttool.adapters.common.vocabulary import words
+from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.registry import adapter_for, read_checkpoint
+from ckpttool.containers import manifest
+from ckpttool.containers.stripping import safetensors, torch
+from ckpttool.containers.stripping.trees import Where
+from ckpttool.containers.tree_json import tensor_leaves
+from ckpttool.model.blob import Blob
+from ckpttool.model.errors import CheckpointError
+from ckpttool.model.stripped import cannot_strip
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.tree import key_text
+
+_PICKLES = ("torch", "torch-legacy", "pickle")
+# Not `opt`, which is a model's name too.
+_ONLY_AN_OPTIMIZER = {"optimizer", "optimizers", "optimiser", "optimisers", "optim", "solver", "states"}
+# Some optimizers keep a model of their own: an average of the weights, as ASGD's `ax` is.
+_AVERAGED_WEIGHTS = {"ema", "swa", "shadow", "averaged", "polyak", "ax"}
+_MAX_DEPTH = 6
+
+
+@dataclass(frozen=True)
+class Request:
+    mark: str | None = None  # To go inside the file, where its format has a place that no loader looks at.
+    checksums: bool = False  # Only a file that is to be written needs new ones, which may cost a whole read.
+
+
+@runtime_checkable
+class StripsItsFiles(Protocol):
+    """An adapter whose files are not torch's or safetensors."""
+
+    def without_optimizer(self, file: Probe, request: Request) -> Blob:
+        """Raises where the file cannot be written again faithfully."""
+
+
+def without_optimizer(file: Probe, held: Sequence[Tensor], request: Request) -> Blob | None:
+    """None if nothing else is in it. `held` are the save's tensors that lie in this file."""
+    if isinstance(adapter := adapter_for(file), StripsItsFiles):
+        return adapter.without_optimizer(file, request)
+    document = file.document_or_none()
+    if document is not None and document.encoding in _PICKLES and not manifest.has_manifest(document):
+        return _pickle_without(file, request)
+    if holds_only_an_optimizer(file.path, held):
+        return None
+    if document is None or document.encoding != "safetensors":
+        raise cannot_strip(file.path, "cannot_rewrite", f"{file.name} is in a format that cannot be written again")
+    if manifest.has_manifest(document):
+        return safetensors.without_places(file.blob, _places(file.path, read_checkpoint(file).state))
+    keys = list(filter(is_flat_optimizer_name, document.tree))
+    require_no_average(file.path, keys)
+    return safetensors.without_keys(file.blob, set(keys))
+
+
+def holds_only_an_optimizer(path: Path, held: Sequence[Tensor]) -> bool:
+    """For a file or subfolder whose format has no mark of an optimizer: its name and the save's layout both say so."""
+    if not held or _ONLY_AN_OPTIMIZER.isdisjoint(words(path.name)) or any(t.role != "optimizer" for t in held):
+        return False
+    require_no_average(path, (tensor.name for tensor in held))
+    return True
+
+
+def require_no_average(path: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if not _AVERAGED_WEIGHTS.isdisjoint(words(name)) or "param_exp_avg" in name:
+            detail = f"the optimizer in {path.name} also holds averaged weights ({name})"
+            raise cannot_strip(path, "optimizer_holds_weights", detail)
+
+
+def _pickle_without(file: Probe, request: Request) -> Blob | None:
+    document = file.document()
+    places = _places(file.path, document.tree)
+    if places == [()]:
+        return None
+    if document.encoding == "torch-legacy":
+        return torch.legacy_without(file.blob, places, file.max_memory)
+    if document.encoding == "pickle":
+        return torch.plain_without(file.blob, places, file.max_memory)
+    added = {} if request.mark is None else {MARK: request.mark.encode()}
+    return torch.zip_without(file.blob, places, added, file.max_memory, checksums=request.checksums)
+
+
+def _places(path: Path, tree: Any) -> list[Where]:
+    places = list(_optimizers_in(path, tree, ()))
+    if not places:
+        raise unknown_optimizer(path)
+    return places
+
+
+def unknown_optimizer(path: Path) -> CheckpointError:
+    detail = f"{path.name} keeps optimizer state in a form that cannot be told from its other values for certain"
+    return cannot_strip(path, "unknown_optimizer", detail)
+
+
+def _optimizers_in(path: Path, node: Any, where: Where) -> Iterator[Where]:
+    """A list or dict that holds only optimizers goes as one. No pickled object is entered, so none is changed."""
+    if is_optimizer(node):
+        _require_only_state(path, node)
+        yield where
+    elif isinstance(node, (dict, list, tuple)) and len(where) < _MAX_DEPTH:
+        items = node.items() if isinstance(node, dict) else enumerate(node)
+        inner = ((key, child) for key, child in items if isinstance(key, (str, int)))
+        found = [place for key, child in inner for place in _optimizers_in(path, child, (*where, key))]
+        is_all = found and len(found) == len(node) and all(len(place) == len(where) + 1 for place in found)
+        yield from [where] if is_all else found
+
+
+def _require_only_state(path: Path, optimizer: Any) -> None:
+    leaves = [[*map(key_text, where)] for where, _ in tensor_leaves(optimizer)]
+    if any(keys[0] not in ("state", "param_groups", "defaults") for keys in leaves):
+        raise unknown_optimizer(path)
+    require_no_average(path, {keys[-1] for keys in leaves})
+    # A script may add its own values to the optimizer's dict, and they are not ours to remove.
+    if isinstance(optimizer, dict) and optimizer.keys() != {"state", "param_groups"}:
+        raise unknown_optimizer(path)
