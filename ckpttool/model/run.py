@@ -96,6 +96,8 @@ class Entry:
     companions: tuple[Companion, ...] = field(default=(), repr=False)
     # The first whole save of its series and the one just before it, which show what is new in this one.
     earlier: tuple[Entry, ...] = field(default=(), repr=False, compare=False)
+    # Its scores if the log's epochs are one off the names', where that cannot be ruled out.
+    shifted_metrics: Mapping[str, float] = field(default_factory=dict, repr=False)
     naming: Naming = field(default_factory=Naming, repr=False)
     contents: Contents = field(default_factory=Contents, repr=False)
     stripped: Stripped | None = field(default=None, repr=False)
@@ -118,8 +120,9 @@ class Entry:
 
     @property
     def is_closed(self) -> bool:
-        """Whether we may not read it. Then it is neither damaged nor absent, and nothing may stand in for it."""
-        return self.error is not None and self.error.cause in ("permission_denied", "archived")
+        """Whether a permission or a limit keeps us from reading it. Then it is neither damaged nor absent."""
+        causes = ("permission_denied", "archived", "limit_exceeded", "memory_limit")
+        return self.error is not None and self.error.cause in causes
 
     @property
     def is_own(self) -> bool:

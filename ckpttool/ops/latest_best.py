@@ -87,6 +87,9 @@ def _without_unsound_newest(run: Run, resources: Resources, notes: list[Note]) -
     from ckpttool.ops.soundness import Soundness
 
     soundness, unsound = Soundness(resources), []
+    # A base model that lies in the run does not come into question once the run's own saves are out of it.
+    rivals = {entry.path for entry in ranking.contenders(run)}
+    run = replace(run, entries=tuple(e for e in run.entries if e.path in rivals or e.status != "complete"))
     while (entry := ranking.newest(run)) is not None and (flaw := soundness.flaw_of(entry)) is not None:
         if flaw.error is not None and not isinstance(flaw.error, DamagedError):
             raise flaw.error

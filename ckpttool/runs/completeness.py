@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from ckpttool.adapters.common.filenames import numbers_in, stem_of, with_numbers
@@ -16,6 +17,8 @@ from ckpttool.model.errors import CheckpointError
 from ckpttool.model.run import Entry
 from ckpttool.runs.examine import Candidate, with_files
 
+# So many saves in a row that all lack something show that the run has changed, and not that each was cut short.
+NEW_NORM = 3
 _MARKER = re.compile(r"(?P<name>.+)[-_.](unfinished|incomplete|inprogress|in_progress)")
 
 
@@ -87,17 +90,22 @@ def _past_the_commit(saves: Sequence[Candidate], count: float, file: str) -> Ite
 
 def _lacking_a_part(saves: Sequence[Candidate]) -> Iterator[tuple[Path, str]]:
     parts = [_parts_of(each) for each in saves]
-    since: dict[str, int] = {}
-    for part in dict.fromkeys(part for each in parts for part in sorted(each)):
+    lacking: dict[int, str] = {}
+    for part in sorted({part for each in parts for part in each}, reverse=True):
         holders = [index for index, each in enumerate(parts) if part in each]
-        # A part that only some saves have, such as a replay buffer at every tenth, is not missed in the others.
-        is_regular = 2 * len(holders) > holders[-1] - holders[0] + 1
-        if is_regular and (len(holders) > 1 or holders[0] == len(saves) - 2):
-            since[part] = holders[0]
-    for index, each in enumerate(saves):
-        lacking = [part for part, first in since.items() if first < index and part not in parts[index]]
-        if lacking and not _is_marked_finished(each):
-            yield each.entry.path, f"it has no {lacking[0]}, which the saves before it have"
+        lacking |= dict.fromkeys(_missing_it(holders, len(saves)), part)
+    for index, part in lacking.items():
+        if not _is_marked_finished(saves[index]):
+            yield saves[index].entry.path, f"it has no {part}, which the saves before it have"
+
+
+def _missing_it(holders: Sequence[int], saves: int) -> Iterator[int]:
+    """Of so many saves, those in which a part is missed that these have."""
+    # A part that only some saves have, such as a replay buffer at every tenth, is not missed in the others.
+    if 2 * len(holders) > holders[-1] - holders[0] + 1 and (len(holders) > 1 or saves == 2):
+        for holder, next_holder in pairwise([*holders, saves]):
+            if len(gap := range(holder + 1, next_holder)) < NEW_NORM:
+                yield from gap
 
 
 def _is_marked_finished(candidate: Candidate) -> bool:

@@ -48,7 +48,8 @@ class Alike:
         row = self._rows[member.entry.path]
         step, epoch, count = (row[self._counters[unit]] if unit in self._counters else None for unit in _UNITS)
         texts = dict.fromkeys(self._free, "*") | {place: f"{{{unit}}}" for unit, place in self._counters.items()}
-        texts |= {self._counters["count"]: "{step}" if len(self._counters) == 1 else "*"} if count is not None else {}
+        if (place := self._counters.get("count")) is not None:
+            texts[place] = "*" if len(self._counters) > 1 else "{date}" if self._meanings[place] == "date" else "{step}"
         return Naming(self._basis, step, epoch, count, self._written(_name(member), texts))
 
     def series_of(self, member: Candidate) -> str:
@@ -70,7 +71,11 @@ class Alike:
         said = [place for place in varying if self._meanings[place] in _AXES]
         if said:
             return self._written(self._example, texts | {place: f"{{{self._meanings[place]}}}" for place in said})
-        whole = [place for place in varying if self._meanings[place] in ("count", "integer")] or varying[:1]
+        if dates := [place for place in varying if self._meanings[place] == "date"]:
+            return self._written(self._example, texts | {dates[0]: "{date}"})
+        whole = [place for place in varying if all(float(number).is_integer() for number in self._column(place))]
+        if not whole:  # Decimals are scores or settings, and put nothing in order.
+            return ""
         largest_first = sorted(whole, key=lambda place: -max(self._column(place)))
         return self._written(self._example, texts | dict(zip(largest_first, ("{step}", "{epoch}"), strict=False)))
 

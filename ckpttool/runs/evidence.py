@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, zip_longest
 from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
+from ckpttool.adapters.common.training_settings import is_learning_rate
 from ckpttool.model.phrases import plural
 from ckpttool.model.run import Entry
 from ckpttool.runs.naming import names_only_a_checkpoint
+from ckpttool.runs.ordering import CLOCK_JITTER_SECONDS
 from ckpttool.runs.samples import Sample
 
 Level = Literal["declared", "recorded", "named", "doubtful"]
@@ -61,6 +63,26 @@ class Line:
 
 
 def split(series: Sequence[Sampled]) -> list[Line]:
+    """Some scripts write the current learning rate over the setting. Along one plain path, it is no setting."""
+    lines = _lines(series)
+    if len(lines) > 1 and len(series) > 3 and len(_lines(list(map(_without_rates, series)))) == 1:
+        samples = [each.sample for each in series if not each.sample.is_blank]
+        if samples and forms_a_path(samples, _OTHERWISE) and _are_written_in_order(series):
+            return [Line(list(series))]
+    return lines
+
+
+def _without_rates(save: Sampled) -> Sampled:
+    contents = save.entry.contents
+    settings = {key: value for key, value in contents.settings.items() if not is_learning_rate(key)}
+    return Sampled(replace(save.entry, contents=replace(contents, settings=settings)), save.sample)
+
+
+def _are_written_in_order(saves: Sequence[Sampled]) -> bool:
+    return all(a.entry.modified <= b.entry.modified + CLOCK_JITTER_SECONDS for a, b in pairwise(saves))
+
+
+def _lines(series: Sequence[Sampled]) -> list[Line]:
     """Each save, oldest first, continues the nearest training that nothing sets it apart from."""
     lines: list[Line] = []
     for save, after in zip_longest(series, series[1:]):
@@ -140,6 +162,9 @@ def evidence_for(line: Sequence[Sampled]) -> Evidence:
     if not all(save.contents.is_model for save in saves):
         return _doubt("no_model", "their tensors show no sign of being a model")
     if axis := _agreeing_counter(saves):
+        # Folds that each stopped at an epoch of their own agree with their names too, but are written in any order.
+        if len(line) > 2 and not _are_written_in_order(line) and (doubt := _doubt_about_path(line)):
+            return doubt
         return Evidence("recorded", "counters_agree", f"the {axis} that each records agrees with its name")
     if axis := _contradicting_counter(saves):
         return _doubt("counters_disagree", f"the {axis}s that they record do not rise with their names")

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckpttool.adapters.common.filenames import (
+    DATE,
     Meaning,
     NameFacts,
     Number,
+    date_number,
     has_checkpoint_ending,
     number_of,
     parse_name,
@@ -117,21 +119,21 @@ def special_kind(name: str) -> Kind | None:
 
 @dataclass(frozen=True)
 class Pattern:
-    """A user's word on a series, such as `model_{step}.pt`. It takes `{step}`, `{epoch}` and `*`."""
+    """A user's word on a series, such as `model_{step}.pt`. It takes `{step}`, `{epoch}`, `{date}` and `*`."""
 
     text: str
     regex: re.Pattern[str]
 
     @classmethod
     def parse(cls, text: str) -> Pattern:
-        pieces = re.split(r"(\{(?:step|epoch)(?::[^}]*)?\}|\*)", text)
+        pieces = re.split(r"(\{(?:step|epoch|date)(?::[^}]*)?\}|\*)", text)
         fields = [piece[1:].split(":")[0].rstrip("}") for piece in pieces[1::2] if piece != "*"]
         if not fields or len(set(fields)) < len(fields):
-            detail = f"the pattern {text} must be a name with {{step}} or {{epoch}} in it, once each"
+            detail = f"the pattern {text} must be a name with {{step}}, {{epoch}} or {{date}} in it, once each"
             raise usage(detail, "Write it like model_{step}.pt")
-        names = iter(fields)
+        groups = (f"(?P<date>{DATE})" if name == "date" else rf"(?P<{name}>\d+(?:\.\d+)??)" for name in fields)
         parts = [
-            re.escape(piece) if index % 2 == 0 else ".*?" if piece == "*" else rf"(?P<{next(names)}>\d+(?:\.\d+)??)"
+            re.escape(piece) if index % 2 == 0 else ".*?" if piece == "*" else next(groups)
             for index, piece in enumerate(pieces)
         ]
         return cls(text, re.compile("".join(parts)))
@@ -139,7 +141,11 @@ class Pattern:
     def match(self, name: str) -> NameFacts | None:
         if (match := self.regex.fullmatch(name)) is None:
             return None
-        meanings: tuple[Meaning, ...] = ("step", "epoch")
-        found = {each: number_of(match[each]) for each in meanings if each in self.regex.groupindex}
+        meanings: tuple[Meaning, ...] = ("step", "epoch", "date")
+        found = {
+            each: date_number(match[each]) if each == "date" else number_of(match[each])
+            for each in meanings
+            if each in self.regex.groupindex
+        }
         numbers = sorted(Number(match.span(meaning), value, meaning) for meaning, value in found.items())
-        return NameFacts(found.get("step"), found.get("epoch"), numbers=tuple(numbers))
+        return NameFacts(found.get("step"), found.get("epoch"), found.get("date"), numbers=tuple(numbers))

@@ -14,7 +14,7 @@ _Axis = tuple[str, ...]
 _AXES: tuple[_Axis, ...] = (("epoch", "step"), ("step",), ("epoch",), ("number",))
 # A save this much later than the one with the highest step means that another training used the folder.
 REUSE_SECONDS = 600
-_CLOCK_JITTER_SECONDS = 2
+CLOCK_JITTER_SECONDS = 2
 
 
 def _along(entry: Entry, axis: _Axis) -> tuple[Any, ...]:
@@ -98,6 +98,6 @@ def written_later(entries: Sequence[Entry]) -> list[Entry]:
     A restart writes over the first saves, one after another, and has not yet reached the later ones.
     """
     end = entries[-1].modified
-    later = [entry for entry in entries if entry.modified > end + _CLOCK_JITTER_SECONDS]
+    later = [entry for entry in entries if entry.modified > end + CLOCK_JITTER_SECONDS]
     is_restart = later == list(entries[: len(later)]) and all(a.modified < b.modified for a, b in pairwise(later))
     return later if is_restart else [entry for entry in later if entry.modified > end + REUSE_SECONDS]

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, permutations
 
 from ckpttool.adapters.common import companions
 from ckpttool.adapters.common.companions import Label, label_of
-from ckpttool.adapters.common.filenames import numbers_in, with_numbers
+from ckpttool.adapters.common.filenames import numbers_in, parse_name, with_numbers
+from ckpttool.adapters.common.vocabulary import words
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.run import Companion, Contents, Entry, Part
 from ckpttool.runs import naming
+from ckpttool.runs.completeness import NEW_NORM
 from ckpttool.runs.examine import Candidate, deciding_error, with_files
 
 # Files were written together if they are this much closer in time than one save is to the next.
 _LOCKSTEP = 0.1
+_ONE_MOMENT_SECONDS = 3600
 _MAX_STREAMS = 12  # With more kinds of name than this, a folder holds many runs and not the parts of one.
 
 
@@ -86,27 +88,52 @@ def _bears_out(file: _File, leader: _File) -> bool:
         return False
     if theirs.summary is None:
         return label.names_a_moment
-    # An average that was scored by itself has a best of its own, and ranks with other seeds are other trainings.
-    is_scored_apart = label.part == "ema" and not ours.entry.metrics.items() <= theirs.entry.metrics.items()
-    is_set_apart = label.part == "piece" and ours.entry.contents.settings != theirs.entry.contents.settings
-    is_no_shard = "-of-" in label.name and ours.entry.contents.structure == theirs.entry.contents.structure
-    if is_scored_apart or is_set_apart or is_no_shard:
+    if label.part != "state" and _is_another_training(ours.entry, theirs.entry, label):
         return False
     return companions.are_of_one_moment(theirs.summary, ours.summary, label.names_a_moment)
 
 
+def _is_another_training(other: Entry, leader: Entry, label: Label) -> bool:
+    """Weights that were trained or scored by themselves are a model of their own, whatever their name."""
+    ours, theirs = other.contents, leader.contents
+    if any(theirs.settings.get(key, value) != value for key, value in ours.settings.items()):
+        return True
+    if label.part == "piece":
+        return "-of-" in label.name and ours.structure == theirs.structure
+    scores, leaders = ([*parse_name(each.name).metrics.items(), *each.metrics.items()] for each in (other, leader))
+    own = [name for name, value in scores if all(value != each for _, each in leaders)]
+    # Each half of a GAN has a training loss of its own, by which nobody chooses a best.
+    return any(label.part == "ema" or "loss" not in words(name) or "val" in name for name in own)
+
+
 def _is_broken_here(candidate: Candidate) -> bool:
-    return isinstance(candidate.entry.error, DamagedError) or candidate.entry.is_closed
+    error = candidate.entry.error
+    return isinstance(error, DamagedError) or (error is not None and error.cause in ("permission_denied", "archived"))
 
 
 def _regular(pairings: Sequence[_Pairing], files: Sequence[_File]) -> list[_Pairing]:
-    """Without weights that lie beside only one of many saves: somebody exported those by hand."""
-    sizes = Counter(file.stream for file in files)
-    return [
-        each
-        for each in pairings
-        if each.part == "state" or sizes[each.companion.stream] > 1 or sizes[each.leader.stream] <= 2
-    ]
+    """Without the files that only some saves have beside them: deleting those saves would take the last of them."""
+    counts: dict[str, list[float]] = {}
+    for file in files:
+        counts.setdefault(file.stream, []).append(file.label.count or 0)
+    # One pair that was written together speaks for its streams: a file may have been copied again since.
+    streams = {(each.companion.stream, each.leader.stream): each for each in pairings if _is_of_one_time(each)}
+    regular = {key for key, each in streams.items() if _keeps_up(each, counts[key[0]], counts[key[1]])}
+    return [each for each in pairings if (each.companion.stream, each.leader.stream) in regular]
+
+
+def _is_of_one_time(pairing: _Pairing) -> bool:
+    gap = pairing.companion.candidate.entry.modified - pairing.leader.candidate.entry.modified
+    return pairing.part == "state" or abs(gap) <= _ONE_MOMENT_SECONDS
+
+
+def _keeps_up(example: _Pairing, counts: Sequence[float], leaders: Sequence[float]) -> bool:
+    companion = example.companion.candidate
+    if example.part == "state":  # One by itself may be somebody's notes, unless it is plainly an optimizer's.
+        is_plain = example.companion.label.is_declared or (companion.summary and companion.summary.optimizers)
+        return len(counts) > 1 or len(leaders) <= 2 or bool(is_plain) or "optimizer" in companion.roles
+    missed = [count for count in set(leaders) - set(counts) if count > min(counts)]
+    return len(missed) < min(NEW_NORM, len(counts) + 1) and (len(counts) > 1 or len(leaders) <= 2)
 
 
 def _paired_by_contents(files: Sequence[_File], leaders: set[_File]) -> list[_Pairing]:

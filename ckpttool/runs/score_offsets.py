@@ -143,6 +143,16 @@ def epoch_shift(log: Log, counters: Counters, offset: int | None) -> int | None:
     return _from_zero(epochs, last, counters) if first == 0 else _from_one(epochs, last, counters)
 
 
+def other_epoch_shift(log: Log, counters: Counters, offset: int | None) -> int | None:
+    """Once the first saves are pruned, ends that agree show little: a job may be between a save and its row."""
+    epochs, first = sorted(set(counters.epochs.values())), min(log.rows, default=None)
+    if not epochs or first not in (0, 1) or offset is not None or counters.epoch_in_name or _are_multiples(epochs):
+        return None
+    if epoch_shift(log, counters, offset) != 0 or epochs[0] == 0 or (first == 1 and epochs[-1] == len(epochs)):
+        return None
+    return 1 if first == 1 else -1
+
+
 def _from_zero(epochs: Sequence[float], last: float, counters: Counters) -> int | None:
     if epochs[-1] == last + 1:  # They count from 1, or the last epoch is saved and not yet logged.
         if epochs[0] == 0:

@@ -29,6 +29,7 @@ class Match:
     is_confirmed: bool = False
     is_rejected: bool = False  # Not even its other rows are the run's.
     note: Note | None = None
+    shifted_rows: Mapping[Path, Row] = field(default_factory=dict)  # By another offset that cannot be ruled out.
 
 
 def rejected(log: Log, code: str, why: str) -> Match:
@@ -94,7 +95,12 @@ class Matcher:
             counts = {path: epoch for path, epoch in counts.items() if path not in self.counters.bare}
         if log.numbering == "aligned":
             return self._checked(log, counts, 0)
-        return self._checked(log, counts, score_offsets.epoch_shift(log, self.counters, self.offsets.get("epoch")))
+        offset = self.offsets.get("epoch")
+        match = self._checked(log, counts, score_offsets.epoch_shift(log, self.counters, offset))
+        other = score_offsets.other_epoch_shift(log, self.counters, offset)
+        if match.rows and not match.is_confirmed and other is not None:
+            return replace(match, shifted_rows=self._rows(log, counts, other))
+        return match
 
     def _checked(self, log: Log, counts: Counts, expected: int | None) -> Match:
         """The rows at the expected shift, unless the checkpoints' own scores show another, or another training."""

@@ -156,7 +156,8 @@ def _with_scores(entries: Sequence[Entry], joined: _Joined) -> tuple[Entry, ...]
             original.metrics if original else {},
             parse_name(entry.name).metrics,
         ]
-        scored[entry.path] = replace(entry, metrics=_first_of_each(sources))
+        shifted = _first_of_each([match.shifted_rows.get(entry.path, {}) for match in (*joined.given, *joined.found)])
+        scored[entry.path] = replace(entry, metrics=_first_of_each(sources), shifted_metrics=shifted)
     # Of a top few, as in `best/epoch=2.ckpt`, only the copies may have the scores that tell which is the best.
     for copy in [each for each in scored.values() if each.kind == "best" and parse_name(each.name).spans]:
         if original := scored.get(copy.copy_of or copy.path):

@@ -76,7 +76,7 @@ def _declared(candidates: Sequence[Candidate], pattern: Pattern) -> tuple[list[C
         else:
             rest.append(each)
     # If `*` stands for two models of one moment, each is a series; if for a date or a score, there is one.
-    is_mixed = len({(facts.step, facts.epoch) for _, _, facts in matched}) < len(matched)
+    is_mixed = len({(facts.step, facts.epoch, facts.count) for _, _, facts in matched}) < len(matched)
     declared = []
     for each, name, facts in matched:
         kind = naming.special_kind(each.name)
@@ -84,7 +84,7 @@ def _declared(candidates: Sequence[Candidate], pattern: Pattern) -> tuple[list[C
         declared.append(
             _placed(
                 each if each.save else each.having(step=each.entry.contents.step, epoch=each.entry.contents.epoch),
-                Naming("pattern", facts.step, facts.epoch, pattern=pattern.text),
+                Naming("pattern", facts.step, facts.epoch, facts.count, pattern.text),
                 kind="numbered" if kind is None or kind == naming.special_kind(pattern.text) else kind,
                 series=with_numbers(name, dict.fromkeys(varying, "N")) if is_mixed else pattern.text,
             )
@@ -160,7 +160,8 @@ def _layout_pattern(name: str, step: float | None, epoch: float | None, numbers:
     texts = {n: "*" for n in numbers_in(name) if n.meaning in ("step", "epoch", "score", "decimal")}
     if (counter := counter or (numbers[-1] if numbers else None)) is None:
         return ""
-    return with_numbers(name, texts | {counter: "{epoch}" if step is None and epoch is not None else "{step}"})
+    unit = "date" if counter.meaning == "date" else "epoch" if step is None and epoch is not None else "step"
+    return with_numbers(name, texts | {counter: f"{{{unit}}}"})
 
 
 def _may_be_checkpoint(candidate: Candidate) -> bool:

@@ -12,7 +12,7 @@ from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Log
 from ckpttool.model.notes import Note, code_of
 from ckpttool.model.run import Doubt, Entry, Run
-from ckpttool.runs.completeness import judged_by_siblings, read_pointers
+from ckpttool.runs.completeness import NEW_NORM, judged_by_siblings, read_pointers
 from ckpttool.runs.copies import with_copies_marked
 from ckpttool.runs.examine import Candidate
 from ckpttool.runs.naming import Pattern
@@ -108,6 +108,7 @@ def _with_earlier_saves(entries: Sequence[Entry]) -> list[Entry]:
     """A best, last or final file is compared with the saves of the same model in any series."""
     first: dict[tuple[str, int | None], Entry] = {}
     previous: dict[str, Entry] = {}
+    lately: dict[str, list[int | None]] = {}
     linked = []
     for entry in entries:
         series = entry.series if entry.kind == "numbered" else ""
@@ -118,7 +119,10 @@ def _with_earlier_saves(entries: Sequence[Entry]) -> list[Entry]:
         if entry.kind == "numbered" and entry.status == "complete":
             for name in (series, ""):
                 first.setdefault((name, entry.contents.structure), entry)
-            # One that lacks weights does not excuse the next for lacking them.
-            if previous.setdefault(series, entry).contents.weight_count <= entry.contents.weight_count:
+            # One that lacks weights does not excuse the next, until enough in a row show that the model has changed.
+            alike = lately[series] = [*lately.get(series, ())[1 - NEW_NORM :], entry.contents.structure]
+            is_whole = previous.setdefault(series, entry).contents.weight_count <= entry.contents.weight_count
+            if is_whole or alike.count(entry.contents.structure) == NEW_NORM:
                 previous[series] = entry
+                linked[-1] = linked[-1] if is_whole else replace(entry, earlier=linked[-1].earlier[:1])
     return linked

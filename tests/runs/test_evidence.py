@@ -129,6 +129,32 @@ def test_latest_says_what_it_could_not_order(tmp_path, cli, name, pattern):
         assert (done.code, "net_1_1500.pth, net_2_2500.pth" in done.err, pattern in done.err) == (1, True, True)
 
 
+@pytest.mark.parametrize(
+    "name", ["model_2024-03-0{}.pt", "model_2024031{}_110000.pt", "net{}_0.{}5.pt", "checkpoint_0.3{}6.pt"]
+)
+def test_a_pattern_that_is_offered_works(tmp_path, name):
+    walk = Walk()
+    files = [walk.save(tmp_path / name.format(k, 9 - k), bare=True).name for k in (1, 2, 3)]
+    (doubt,) = ckpttool.prune(tmp_path, Policy(keep=1)).skipped
+    assert bool(doubt.pattern) != name.startswith("checkpoint")
+    assert not doubt.pattern or going(tmp_path, patterns=[doubt.pattern]) == files[:2]
+
+
+def test_folds_that_stopped_at_epochs_of_their_own(tmp_path):
+    base = Walk()
+    for age, epoch in enumerate((11, 15, 9, 12, 7)):
+        Walk(base=base).save(tmp_path / f"model_epoch{epoch}.pt", epoch=epoch, age=age * 3600)
+    assert (going(tmp_path), skipped(tmp_path)) == ([], ["no_path"])
+
+
+def test_a_learning_rate_that_the_schedule_writes_over_is_no_setting(tmp_path):
+    walk = Walk()
+    for epoch in range(1, 6):
+        walk.settings = {"lr": 0.1 / epoch}
+        walk.save(tmp_path / f"epoch_{epoch}.pt", epoch=epoch, trainer_state={"lr": 1 / epoch, "epochs": epoch})
+    assert len(going(tmp_path)) == 4
+
+
 def test_listing_samples_no_values(tmp_path, monkeypatch):
     series(tmp_path, "epoch_{}.pt", range(3))
     reads = []

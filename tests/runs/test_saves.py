@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import FIXTURES, copy_of, cut_in_half
 from support.run_folders import aged, contents
-from support.trainings import Walk, going, series, write
+from support.trainings import RUINS, Walk, going, series, write
 
 import ckpttool
 from ckpttool import Policy
@@ -155,6 +155,50 @@ def test_last_files_that_play_different_parts_are_one_save(tmp_path):
     for name, age in (("latest_net_G.pth", 20), ("latest_net_D.pth", 10)):
         Walk().save(tmp_path / name, bare=True, age=age)
     assert [(each.name, len(each.files)) for each in ckpttool.ls(tmp_path).checkpoints] == [("latest_net_G.pth", 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "fold", "options"),
+    [
+        ("resnet50d_epoch{}.pt", 1, {}),
+        ("resnet50_dec_epoch{}.pt", 2, {}),
+        ("resnet50_ema_epoch{}.pt", 1, {"age": 10 * 86_400}),
+        ("resnet50_dec_epoch{}.pt", 1, {"val_acc": 0.99}),
+        ("resnet50_ema_epoch{}_acc0.99.pt", 1, {}),
+    ],
+)
+def test_another_training_is_no_companion_whatever_its_name(tmp_path, name, fold, options):
+    series(tmp_path, "resnet50_epoch{}.pt", (1, 2, 3), Walk(fold=1))
+    series(tmp_path, name, (1, 2), Walk(fold=fold), **options)
+    assert (set(statuses(tmp_path)), name.format(2) in going(tmp_path)) == ({"complete"}, False)
+
+
+@pytest.mark.parametrize("other", ["epoch_{}_ema.pt", "optimizer_epoch_{}_rank1.pt"])
+def test_a_part_that_is_no_longer_written_is_no_longer_missed(tmp_path, other):
+    walk = series(tmp_path, "epoch_{}.pt", range(1, 7))
+    for epoch in (2, 3):
+        write(tmp_path / other.format(epoch), walk.weights if "ema" in other else walk.optimizer())
+    assert (set(statuses(tmp_path)), ckpttool.latest(tmp_path).path.name) == ({"complete"}, "epoch_6.pt")
+    assert (other.format(3) in going(tmp_path)) == ("optimizer" in other)
+
+
+def test_a_lone_file_without_training_state_is_no_companion(tmp_path):
+    series(tmp_path, "policy_epoch{}.pt", (1, 2, 3))
+    write(tmp_path / "states_epoch2.pt", {"note": "collected by hand"})
+    assert going(tmp_path) == ["policy_epoch1.pt", "policy_epoch2.pt"]
+
+
+def test_a_model_that_has_lost_a_head_for_good_is_sound_again(tmp_path):
+    walk = series(tmp_path, "epoch_{}.pt", (1, 2))
+    del walk.weights["b.weight"]
+    series(tmp_path, "epoch_{}.pt", (3, 4, 5), walk)
+    assert ckpttool.latest(tmp_path, valid=True).path.name == "epoch_5.pt"
+
+
+def test_a_base_model_in_the_run_is_never_its_newest_sound_save(tmp_path):
+    series(tmp_path, "epoch_{}.pt", (1, 2), spoil=RUINS["NaN in b.weight"])
+    Walk().save(tmp_path / "pretrained_backbone.pt", bare=True)
+    assert not ckpttool.latest(tmp_path, valid=True).found
 
 
 def test_pointer_files(tmp_path):

@@ -33,6 +33,7 @@ _FIRST_NETWORK = {"g", "gen", "generator", "netg", "actor", "policy", "encoder",
 _SECOND_NETWORK = {"d", "do", "dis", "disc", "discriminator", "netd", "critic", "decoder", "dec"}
 _STATE = {"state", "states", "trainer", "scaler", "sampler", "dataloader"}
 _PIECE = {"rank", "shard", "of"}
+_UNITS = {"": 1, "k": 1000, "m": 1_000_000}
 _NAMED_PARTS: tuple[Part, ...] = ("state", "ema", "network")
 _TRAINING_ROLES: tuple[Role, ...] = ("optimizer", "scheduler", "rng")
 
@@ -117,6 +118,8 @@ def leader_among(leaders: Sequence[Label], companion: Label) -> Label | None:
         not matches and companion.part == "state" and companion.names_a_moment
     ):  # `optimizer_9.pt` need not repeat the model's name.
         matches = [each for each in leaders if companion.subject < each.subject]
+    if companion.part == "network" and "d" in words(companion.name):  # `resnet50d` is a model's name.
+        matches = [each for each in matches if "g" in words(each.name)]
     if len(matches) > 1:
         matches = [each for each in matches if _suffix(each) == _suffix(companion)]
     return matches[0] if len(matches) == 1 else None
@@ -205,7 +208,7 @@ def _named_companions(leader: Probe) -> Iterator[tuple[Label, Probe]]:
 
 def _may_have(name: str, count: float | None) -> bool:
     """A quick test, which spares parsing every name in a large folder."""
-    return count is None or (str(int(count)).rstrip("0") or "0") in name
+    return count is None or any(str(int(count) // unit) + mark in name.lower() for mark, unit in _UNITS.items())
 
 
 def _is_weights_name(label: Label, file: Probe, leader: Probe) -> bool:

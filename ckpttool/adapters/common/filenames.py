@@ -39,9 +39,9 @@ _SCORE = re.compile(
     r"(?P<name>[A-Za-z][\w/@]*?)(?P<join>[-_=]?)"
     r"(?P<value>(?<![\d.])(?:(?<=[-=_])-)?\d+\.\d+(?:e-?\d+)?|(?<==)(?:nan|-?inf(?![A-Za-z])|-?\d+(?:e-?\d+|(?![\dA-Za-z]))))"
 )
-_DATE = r"(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?:[-_T+ ]?[0-2]\d[-_:.]?[0-5]\d(?:[-_:.]?[0-5]\d)?(?:\+\d\d)?)?"
+DATE = r"(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?:[-_T+ ]?[0-2]\d[-_:.]?[0-5]\d(?:[-_:.]?[0-5]\d)?(?:\+\d\d)?)?"
 _UNNAMED = re.compile(
-    rf"(?<!\d)(?:(?P<date>{_DATE})(?!\d)|(?<!\d\.)(?P<decimal>\d+\.\d+(?!\.?\d)(?:e-\d+)?|\d+e-\d+)|(?P<integer>\d{{1,18}}))"
+    rf"(?<!\d)(?:(?P<date>{DATE})(?!\d)|(?<!\d\.)(?P<decimal>\d+\.\d+(?!\.?\d)(?:e-\d+)?|\d+e-\d+)|(?P<integer>\d{{1,18}}))"
 )
 _BEFORE_A_LABEL = re.compile(
     r"(?i)(fold|rank|shard|part|seed|split|stage|phase|client|consolidated|version|trial|run|(^|[^a-z])v|-of)[-_.=]?$"
@@ -96,6 +96,11 @@ def number_of(text: str) -> int | float:
     return int(text) if text.isdigit() else float(text)
 
 
+def date_number(text: str) -> int:
+    """A number that sorts as the date does."""
+    return int(re.sub(r"\D", "", text).ljust(16, "0"))
+
+
 def parse_name(name: str) -> NameFacts:
     stem = stem_of(name)
     numbers: list[Number] = []
@@ -135,7 +140,7 @@ def numbers_in(name: str) -> tuple[Number, ...]:
 
 def _unnamed(match: re.Match[str], stem: str) -> Number:
     if match["date"]:
-        return Number(match.span(), int(re.sub(r"\D", "", match[0]).ljust(16, "0")), "date")
+        return Number(match.span(), date_number(match[0]), "date")
     is_label = _BEFORE_A_LABEL.search(stem[: match.start()]) or stem.startswith("-of-", match.end())
     return Number(
         match.span(), number_of(match[0]), "label" if is_label else "decimal" if match["decimal"] else "integer"

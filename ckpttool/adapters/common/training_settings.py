@@ -17,7 +17,8 @@ _LENGTH = {
     "maxiters", "totalsteps", "trainsteps", "trainiters", "maxtrainsteps", "numtrainingsteps",
 }  # fmt: skip
 _DEFINING = _IDENTITY | _LEARNING_RATE | _LENGTH
-_SECTIONS = {"args", "arguments", "trainer"}
+# A trainer's own state has the planned length, beside a rate and a count of epochs that are where it has got to.
+_SECTIONS = {"args": _DEFINING, "arguments": _DEFINING, "trainer": _IDENTITY | _LENGTH - {"epochs"}}
 _MAX_DEPTH = 2  # Deeper down, as in a serialized optimizer, a learning rate is the current one and not a setting.
 _MAX_KEYS = 1000
 
@@ -26,10 +27,14 @@ def defining_settings(checkpoint: Checkpoint) -> dict[str, object]:
     found = dict(_find(checkpoint.config, _DEFINING, _MAX_DEPTH))
     top = mapping_of(checkpoint.state) or {}
     for key, section in top.items() if len(top) <= _MAX_KEYS else ():
-        if isinstance(key, str) and "." not in key and not _SECTIONS.isdisjoint(words(key)):
-            found |= _find(section, _DEFINING, 1, f"{key}.")
+        for word in words(key) if isinstance(key, str) and "." not in key else ():
+            found |= _find(section, _SECTIONS[word], 1, f"{key}.") if word in _SECTIONS else ()
     # Beside the weights, `lr` and `epochs` are as likely to be where the training has got to.
     return found | dict(_find(top, _IDENTITY, 1))
+
+
+def is_learning_rate(key: str) -> bool:
+    return "".join(words(key.rpartition(".")[2])) in _LEARNING_RATE
 
 
 def _find(node: Any, wanted: set[str], depth: int, prefix: str = "") -> Iterator[tuple[str, object]]:
