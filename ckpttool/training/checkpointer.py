@@ -158,15 +158,14 @@ class Checkpointer:
         choice = self._ranks.on_first(partial(choose, self._folder, source, self._rules, _RESOURCES))
         assert choice is not None
         warn(choice.notes)
-        if choice.path is None or choice.is_own:  # Before loading: a checkpoint of the run may be rotated away.
-            self._note_frozen_weights(every_part)
+        self._note_frozen_weights(every_part)  # Before loading: what a checkpoint changes may be rotated away with it.
         if choice.path is None:
             return 0
         restored = self._restore(choice.path, wanted, with_rng=_RNG in names, strict=strict)
-        if not choice.is_own:
-            self._note_frozen_weights(every_part, afresh=True)
         # Weights alone, picked from another run, begin a new training.
         is_new = only is not None and not choice.is_own and all(parts.is_network(*each) for each in wanted.items())
+        if is_new and self._trainable_only:
+            self._frozen.begin(wanted)
         self._history = MetricHistory(None if is_new else restored.history)
         self._watch = BestWatch(self._rules, self.history if self._rules.best else {})
         self._writer.abandon(choice.later)
@@ -211,8 +210,8 @@ class Checkpointer:
         if self._ranks.size > 1:
             self._agreed_to_stop = self._agreed_to_stop or next(filter(None, reasons), None)
 
-    def _note_frozen_weights(self, state: Parts, *, afresh: bool = False) -> None:
-        if self._trainable_only and (afresh or not self._frozen.has_begun):
+    def _note_frozen_weights(self, state: Parts) -> None:
+        if self._trainable_only and not self._frozen.has_begun:
             self._frozen.begin(state)
 
     def _restore(self, path: Path, wanted: Parts, *, with_rng: bool, strict: bool) -> Restoration:

@@ -155,6 +155,11 @@ def _is_optimizer_state(saved: Any) -> bool:
     return isinstance(saved, Mapping) and "state" in saved and isinstance(saved.get("param_groups"), (list, tuple))
 
 
+def has_slots(part: Any, saved: Any) -> bool:
+    """Whether it is an optimizer that keeps its state by parameter. A wrapper of one may have any form."""
+    return loads_as_torch_does(part) or (hasattr(part, "param_groups") and _is_optimizer_state(saved))
+
+
 def _group_sizes(groups: Sequence[Mapping[str, Any]]) -> list[int]:
     return [len(group.get("params", ())) for group in groups]
 

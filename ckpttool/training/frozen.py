@@ -31,11 +31,11 @@ class FrozenWeights:
         self._fingerprints: dict[Key, str] = {}
 
     def begin(self, state: Parts) -> None:
-        """Take the weights as they are now for those that the script can load again. Every rank calls it."""
+        """Take these parts' weights as they are now for those that the script can load again. Every rank calls it."""
         tiles: dict[Key, LocalTile] = {}
         self._ranks.together(lambda: tiles.update(_tiles(state, _frozen_keys(state))))
-        self._fingerprints = _fingerprints(tiles, self._ranks)
-        self._sums = {key: bit_sum(tile.values) for key, tile in tiles.items()}
+        self._fingerprints |= _fingerprints(tiles, self._ranks)
+        self._sums |= {key: bit_sum(tile.values) for key, tile in tiles.items()}
         self.has_begun = True
 
     def thawed(self, state: Parts, dicts: Mapping[str, Any]) -> dict[Key, bool]:

@@ -17,7 +17,7 @@ from ckpttool.training import fitting, parts, stored
 from ckpttool.training.parts import Key, Parts
 from ckpttool.training.plain_parts import PlainValue
 from ckpttool.training.randomness import set_random_state
-from ckpttool.training.tiles import Spread, read_sharded
+from ckpttool.training.tiles import Spread, may_be_sharded, read_sharded
 from ckpttool.training.values import from_tree
 
 _REBUILD = "Build it as before, leave it out with only=, or load what fits with strict=False"
@@ -81,7 +81,7 @@ class Restoration:
             part = self._wanted[name]
             if parts.is_network(name, part) and isinstance(trees[name], Mapping):
                 self._read_network(name, part, trees[name])
-            elif hasattr(part, "param_groups"):
+            elif fitting.has_slots(part, trees[name]):
                 self._read_optimizer(name, part, trees[name])
             else:
                 self._read_other(name, part, trees[name])
@@ -150,7 +150,8 @@ class Restoration:
 
     def _read_other(self, name: str, part: Any, tree: Any) -> None:
         has_fixed_shapes = part.is_learned if isinstance(part, PlainValue) else parts.is_average(name, part)
-        live = part.state_dict() if has_fixed_shapes or stored.has_tensors(tree) else None
+        # Not asked without need: a data loader's state_dict() may start its workers.
+        live = part.state_dict() if has_fixed_shapes or (may_be_sharded() and stored.has_floats(tree)) else None
         saved = self._read(tree, dict(fitting.spreads_in(tree, live)))
         if has_fixed_shapes and (misfits := fitting.shape_misfits(saved, live, name)):
             self._misfit("key_mismatch", name, misfits, "none of it is loaded")

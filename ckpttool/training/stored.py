@@ -26,8 +26,8 @@ def own_state(checkpoint: Checkpoint) -> Mapping[str, Any] | None:
     return lookup(checkpoint.state, "training_state") if checkpoint.format == layout.FORMAT else None
 
 
-def has_tensors(tree: Any) -> bool:
-    return any(True for _ in tensor_leaves(tree))
+def has_floats(tree: Any) -> bool:
+    return any(tensor.dtype.category == "float" for _, tensor in tensor_leaves(tree))
 
 
 def stored_parts(checkpoint: Checkpoint, wanted: parts.Parts, rank: int) -> tuple[dict[str, Any], RefusedError | None]:

@@ -32,6 +32,13 @@ class Spread(NamedTuple):
     placements: tuple[Any, ...]
 
 
+def may_be_sharded() -> bool:
+    """There is no DTensor without a process group."""
+    import torch.distributed as dist
+
+    return bool(dist.is_available() and dist.is_initialized())
+
+
 def is_sharded(value: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # It is slow to import, and there is no DTensor without it.
     return module is not None and isinstance(value, module.DTensor)

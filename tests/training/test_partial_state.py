@@ -153,6 +153,22 @@ def test_a_base_that_resume_loads_is_left_out(tmp_path):
         assert "0.weight" not in load_file(tmp_path / f"run/step_{step + 1}/model.safetensors")
 
 
+@pytest.mark.filterwarnings("ignore:frozen weights have changed")
+def test_loading_one_base_does_not_make_a_base_of_another_part(tmp_path, frozen):
+    def build(seed):
+        return {**finetune(), "teacher": finetune(seed)["model"].requires_grad_(False)}
+
+    save_file(finetune()["model"].state_dict(), tmp_path / "base.safetensors")
+    save(tmp_path / "run", first := build(1))
+    state, other = build(2), build(2)
+    with Checkpointer(tmp_path / "run", trainable_only=True, keep=1) as checkpoints:
+        checkpoints.resume(state)
+        checkpoints.resume(state, source=tmp_path / "base.safetensors", only=["model"])
+        checkpoints.save(2, state)
+    assert Checkpointer(tmp_path / "run").resume(other) == 2
+    assert frozen(other["teacher"]) == frozen(first["teacher"])
+
+
 def test_a_run_can_change_to_trainable_only(tmp_path):
     save(tmp_path, finetune())
     for step in (1, 2):
