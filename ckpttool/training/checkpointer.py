@@ -155,7 +155,10 @@ class Checkpointer:
         names = [*every_part, _RNG] if only is None else _names(only)
         wanted = _chosen(every_part, names)
         self.wait()
-        choice = self._ranks.on_first(partial(choose, self._folder, source, self._rules, _RESOURCES))
+        needs_optimizer = strict and any(hasattr(part, "param_groups") for part in wanted.values())
+        choice = self._ranks.on_first(
+            partial(choose, self._folder, source, self._rules, _RESOURCES, needs_optimizer=needs_optimizer)
+        )
         assert choice is not None
         warn(choice.notes)
         self._note_frozen_weights(every_part)  # Before loading: what a checkpoint changes may be rotated away with it.

@@ -26,14 +26,16 @@ class Choice:
     notes: Sequence[Note] = ()
 
 
-def choose(folder: RunFolder, source: PathLike | int | None, rules: Rules, resources: Resources) -> Choice:
+def choose(
+    folder: RunFolder, source: PathLike | int | None, rules: Rules, resources: Resources, *, needs_optimizer: bool
+) -> Choice:
     undone = folder.undo_killed_saves()
     steps = folder.steps()
     notes: Sequence[Note] = ()
     if source is None or source == "latest":
         if not steps:
             return Choice(None, notes=[*undone, *_others_in(folder)])
-        path, notes = folder.first_sound([path for _, path in reversed(steps)])
+        path, notes = folder.first_sound([path for _, path in reversed(steps)], needs_optimizer=needs_optimizer)
     elif isinstance(source, str) and source.partition(":")[0] == "best":
         path, notes = folder.first_sound(_best_first(folder, source.partition(":")[2], rules, resources))
     else:

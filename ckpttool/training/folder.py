@@ -30,6 +30,7 @@ from ckpttool.storage.locking import locked
 from ckpttool.storage.store import store_of
 
 _NOTHING_THERE = ("not_a_checkpoint", "not_found")
+_STRIPPED = Flaw("stripped", "has had its optimizer state taken out")
 
 
 class RunFolder:
@@ -37,6 +38,7 @@ class RunFolder:
         self.path, self._resources = path, resources
         self._soundness, self._sampler = Soundness(resources), Sampler(resources.max_memory)
         self._witnessed: set[Path] = set()
+        self._said: set[str] = set()
         with os_errors(path):
             path.mkdir(parents=True, exist_ok=True)
             self._real = path.resolve()
@@ -62,12 +64,13 @@ class RunFolder:
         ours = (each for each in run.entries if each.format == layout.FORMAT and layout.FOLDER.fullmatch(each.name))
         return replace(run, entries=tuple(ours), recorded_best={})  # Today's `best=` decides.
 
-    def first_sound(self, candidates: Sequence[Path]) -> tuple[Path, list[Note]]:
+    def first_sound(self, candidates: Sequence[Path], *, needs_optimizer: bool = False) -> tuple[Path, list[Note]]:
         """The first that is sound, and a note on each one before it."""
         saves = {entry.path: entry for entry in self.listed(read_logs=False).entries}
         passed_over: dict[Path, Flaw] = {}
         for path in candidates:
-            if (flaw := self._flaw_of(path, saves.get(path))) is None:
+            is_stripped = needs_optimizer and path in saves and saves[path].stripped is not None
+            if (flaw := _STRIPPED if is_stripped else self._flaw_of(path, saves.get(path))) is None:
                 texts = (f"passed over {each}, which {_brief(why, each)}" for each, why in passed_over.items())
                 return path, [Note("passed_over", text) for text in texts]
             # One that merely cannot be read here may be the best there is, and must not be left behind.
@@ -77,6 +80,9 @@ class RunFolder:
         first = passed_over[candidates[0]]
         detail = f"none of its checkpoints is whole and sound ({candidates[0].name} {_brief(first, candidates[0])})"
         remedy = "Restore one, or move them away to start afresh; `ckpttool validate` says what is wrong with each"
+        if stripped := [path.name for path, flaw in passed_over.items() if flaw is _STRIPPED]:
+            detail = f"none of its checkpoints is sound and has optimizer state ({stripped[0]} has only weights)"
+            remedy = "Restore one, or go on without the optimizer's state by resume(strict=False)"
         raise DamagedError(self.path, "no_checkpoint", detail, remedy) from first.error
 
     def _flaw_of(self, path: Path, save: Entry | None) -> Flaw | None:
@@ -125,12 +131,24 @@ class RunFolder:
             run=run, trainings=trainings.of_save, policy=policy, objectives=objectives, now=time.time(), links=links
         )
         case, decision = verified(case, self._soundness)
-        PrunePlan(self.path, tuple(steps_of(case, decision)), relied_on=tuple(decision.relied_on)).apply()
+        plan = PrunePlan(
+            self.path, tuple(steps_of(case, decision)), relied_on=tuple(decision.relied_on), resources=self._resources
+        )
+        plan.apply()
         left = [f"{doubt.path / doubt.entries[0].name} is not rotated: {doubt.reason}" for doubt in trainings.doubts]
-        return [*decision.warnings, *(Note("not_rotated", text) for text in left)]
+        return [*decision.warnings, *(Note("not_rotated", text) for text in left), *self._not_stripped(plan)]
+
+    def _not_stripped(self, plan: PrunePlan) -> list[Note]:
+        """Said once for each cause, as every later save would repeat it."""
+        refusals = (each.not_stripped for each in plan.keep if each.not_stripped is not None)
+        new = {each.cause: each for each in refusals if each.cause not in self._said}
+        self._said |= new.keys()
+        return [Note("not_stripped", f"{each.path} keeps its optimizer state: {each.why}") for each in new.values()]
 
 
 def _brief(flaw: Flaw, checkpoint: Path) -> str:
+    if flaw is _STRIPPED:
+        return flaw.detail
     if flaw.error is None:
         return f"is not sound: {flaw.detail}"
     file = "" if flaw.error.path in (None, checkpoint) else f"{Path(flaw.error.path or '').name}: "

@@ -43,6 +43,7 @@ def stored_parts(checkpoint: Checkpoint, wanted: parts.Parts, rank: int) -> tupl
     checkpoint.require_whole()
     missing, held = [name for name in trees if name not in found], list(own["parts"] if own else checkpoint.parts)
     detail = f"it has no state for {', '.join(missing)}" + (f"; it holds {', '.join(held)}" if held else "")
+    detail += ". Its optimizer state was taken out to save room" if checkpoint.stripped else ""
     remedy = f"Restore the rest with only={list(found)}" if found else "Give the parts the names they were saved under"
     return found, RefusedError(checkpoint.path, "missing_part", detail, remedy)
 

@@ -97,7 +97,7 @@ def test_only_what_trains_is_stored(tmp_path, frozen, cli):
     assert frozen(other) == frozen(state)
     assert version_of(tmp_path / "step_1") == 2
     assert cli("validate", tmp_path, "--resumable").code == 0
-    for command in (["inspect"], ["convert", "-o", tmp_path / "out.safetensors"]):
+    for command in (["inspect"], ["convert", tmp_path / "out.safetensors"]):
         said = cli(command[0], tmp_path / "step_1", *command[1:])
         assert "without 2 frozen weights" in " ".join((said.out + said.err).split())
 
