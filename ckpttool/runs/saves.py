@@ -88,14 +88,15 @@ def _bears_out(file: _File, leader: _File) -> bool:
         return False
     if theirs.summary is None:
         return label.names_a_moment
-    if label.part != "state" and _is_another_training(ours.entry, theirs.entry, label):
-        return False
     return companions.are_of_one_moment(theirs.summary, ours.summary, label.names_a_moment)
 
 
-def _is_another_training(other: Entry, leader: Entry, label: Label) -> bool:
+def _is_another_training(pairing: _Pairing) -> bool:
     """Weights that were trained or scored by themselves are a model of their own, whatever their name."""
+    other, leader, label = pairing.companion.candidate.entry, pairing.leader.candidate.entry, pairing.companion.label
     ours, theirs = other.contents, leader.contents
+    if pairing.part == "state" or other.status != "complete" or leader.status != "complete":
+        return False
     if any(theirs.settings.get(key, value) != value for key, value in ours.settings.items()):
         return True
     if label.part == "piece":
@@ -112,13 +113,14 @@ def _is_broken_here(candidate: Candidate) -> bool:
 
 
 def _regular(pairings: Sequence[_Pairing], files: Sequence[_File]) -> list[_Pairing]:
-    """Without the files that only some saves have beside them: deleting those saves would take the last of them."""
+    """Without other trainings' files, and those that only some saves have: with those saves, the last would go."""
     counts: dict[str, list[float]] = {}
     for file in files:
         counts.setdefault(file.stream, []).append(file.label.count or 0)
     # One pair that was written together speaks for its streams: a file may have been copied again since.
     streams = {(each.companion.stream, each.leader.stream): each for each in pairings if _is_of_one_time(each)}
     regular = {key for key, each in streams.items() if _keeps_up(each, counts[key[0]], counts[key[1]])}
+    regular -= {(each.companion.stream, each.leader.stream) for each in pairings if _is_another_training(each)}
     return [each for each in pairings if (each.companion.stream, each.leader.stream) in regular]
 
 

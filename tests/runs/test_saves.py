@@ -182,6 +182,14 @@ def test_a_part_that_is_no_longer_written_is_no_longer_missed(tmp_path, other):
     assert (other.format(3) in going(tmp_path)) == ("optimizer" in other)
 
 
+def test_an_average_that_once_scores_better_is_never_a_companion(tmp_path):
+    for name, best in (("model", 0.52), ("model_ema", 0.99)):
+        walk = Walk()
+        for epoch, score in enumerate((0.51, best, 0.53)):
+            walk.save(tmp_path / f"{name}_epoch{epoch}_acc{score}.pt", epoch=epoch)
+    assert ckpttool.best(tmp_path).path.name == "model_ema_epoch1_acc0.99.pt"
+
+
 def test_a_lone_file_without_training_state_is_no_companion(tmp_path):
     series(tmp_path, "policy_epoch{}.pt", (1, 2, 3))
     write(tmp_path / "states_epoch2.pt", {"note": "collected by hand"})
