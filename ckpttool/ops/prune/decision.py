@@ -141,10 +141,11 @@ def _beside_ruined(case: Case, line: Sequence[Entry], sound: Sequence[Entry]) ->
 
 def _stand_in(case: Case, members: Sequence[Entry], kept: Sequence[Keep], is_only_one: bool) -> Keep | None:
     """With --keep 0, a best file or a final model will do in place of a training's newest save."""
-    own = {entry.path for entry in members}
+    own, models = {entry.path for entry in members}, {entry.contents.structure for entry in members}
     for each in kept:
         entry = each.entry
-        is_of_it = entry.path in own or (is_only_one and entry.kind != "unnumbered")
+        is_alike = entry.kind != "unnumbered" and entry.contents.structure in models
+        is_of_it = entry.path in own or (is_only_one and is_alike)
         if is_of_it and entry.status == "complete" and entry.has_weights and entry.path not in case.ruined:
             return each
     return None

@@ -13,6 +13,7 @@ from ckpttool.storage.removal import TRASH_MARK
 from ckpttool.storage.store import store_of
 
 _MAX_HOPS = 40
+_NEVER_LINKS = {".git", ".cache", ".conda", ".local", ".npm", ".pyenv", ".tox", ".vscode-server"}
 
 
 class Link(NamedTuple):
@@ -24,8 +25,16 @@ def links_around(root: Path) -> list[Link]:
     """As real paths. Hidden folders and experiment trackers' are searched too, though they hold no runs."""
     if not store_of(root).has_links:
         return []
-    found = [*_links_under(root), *(Path(each) for each in _entries(root / "..") if each.is_symlink())]
+    beside = _entries(root / "..")
+    found = [*_links_under(root), *(Path(each) for each in beside if each.is_symlink())]
+    found += [link for each in beside if _may_link_to_saves(each) for link in _links_under(Path(each))]
     return [hop for link in dict.fromkeys(map(_real_place, found)) for hop in _hops(link)]
+
+
+def _may_link_to_saves(entry: os.DirEntry[str]) -> bool:
+    """A tracker's folder or a hidden one, but not those that are large and only hold code or downloads."""
+    is_named = entry.name == "wandb" or (entry.name.startswith(".") and entry.name not in _NEVER_LINKS)
+    return is_named and entry.is_dir(follow_symlinks=False) and not os.path.exists(Path(entry, "pyvenv.cfg"))
 
 
 def links_into(run: Path, links: Sequence[Link]) -> list[Link]:

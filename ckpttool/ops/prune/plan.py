@@ -171,7 +171,7 @@ class PrunePlan:
 
         One that cannot be removed or stripped is left whole. The rest go on, and the error comes at the end.
         """
-        folders = {*self.unfinished_prunes, *(each.entry.run for each in (*self.delete, *self.strip))}
+        folders = {*self.unfinished_prunes, *(e.entry.run for e in self.delete), *(e.entry.run for e in self.strip)}
         with ExitStack() as locks:
             for folder in sorted({folder.resolve() for folder in folders}):  # One order, so that two cannot deadlock.
                 locks.enter_context(store_of(folder).lock(folder))

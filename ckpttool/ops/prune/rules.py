@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckpttool.model.run import Entry
 from ckpttool.ops.prune.policy import Policy
@@ -58,6 +58,10 @@ def _best(line: Sequence[Entry], objective: Objective, policy: Policy) -> Iterat
     metric = objective.metric
     for rank, entry in enumerate(ranked(line, objective)[: policy.keep_best], start=1):
         yield Keep(entry, f"best {rank} of {policy.keep_best}: {metric}={entry.metrics[metric]:g}", line)
+    by_path = {entry.path: entry for entry in line}
+    shifted = [replace(entry, metrics=entry.shifted_metrics) for entry in line if entry.shifted_metrics]
+    for entry in ranked(shifted, objective)[: policy.keep_best]:
+        yield Keep(by_path[entry.path], "best if the log's epochs are one off", line)
     if not policy.drop_unscored:  # Unknown is not worst.
         yield from (Keep(entry, f"no {metric} recorded") for entry in line if metric not in entry.metrics)
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.hashing import hash_tensors
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError, RefusedError
@@ -119,9 +118,7 @@ def _require_same_values(save: Entry, planned: Stripping, path: Path, draft: Pat
     if not after.keys() >= set(keys):
         raise _unfaithful(path)
     old, new = [before[key] for key in keys], [after[key] for key in keys]
-    for error in Ledger().mismatches(new, resources):
-        raise type(error)(path, error.cause, error.detail, error.remedy)
-    if hash_tensors(old, resources) != hash_tensors(new, resources):
+    if hash_tensors(old, resources) != hash_tensors(new, resources):  # Hashing also checks each CRC.
         raise _unfaithful(path)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpttool.model.notes import Note
@@ -20,9 +21,20 @@ def verified(case: Case, soundness: Soundness) -> tuple[Case, Decision]:
         flaws = [(save, flaw) for save in decision.relied_on if (flaw := soundness.flaw_of(save))]
         if not flaws:
             return case, replace(decision, warnings=(*decision.warnings, *notes[:_FLAWS_NOTED]))
-        for save, flaw in flaws:
+        for save, flaw in {s.path: (s, f) for first in flaws for s, f in _tail(case, *first, soundness)}.values():
             notes.append(Note(flaw.cause, f"{save.path} does not pass a full read: {flaw.detail}"))
             case = _knowing(case, save, flaw)
+
+
+def _tail(case: Case, save: Entry, flaw: Flaw, soundness: Soundness) -> Iterator[tuple[Entry, Flaw]]:
+    """A training that has diverged stays so. Reading back to its last sound save spares deciding once for each."""
+    yield save, flaw
+    line = training.saves if (training := case.trainings.get(save.path)) and flaw.error is None else ()
+    place = next((index for index, each in enumerate(line) if each.path == save.path), 0)
+    for earlier in reversed(line[:place]):
+        if earlier.path in case.ruined or (found := soundness.flaw_of(earlier)) is None or found.error is not None:
+            return
+        yield earlier, found
 
 
 def _knowing(case: Case, save: Entry, flaw: Flaw) -> Case:

@@ -1,16 +1,20 @@
 """What is not a save's own, what links need, what may be mended, and what happens when a removal fails."""
 
 import errno
+import itertools
 import os
 import shutil
 
 import pytest
 from support import FIXTURES, copy_of, cut_in_half
 from support.run_folders import aged, names
-from support.trainings import going, series
+from support.trainings import RUINS, Walk, going, series
 
 import ckpttool
 from ckpttool import Policy
+from ckpttool.model.run import Entry
+from ckpttool.ops.prune import rules, verify
+from ckpttool.runs.ranking import Objective
 
 
 def add(file, text="by hand"):
@@ -104,3 +108,36 @@ def test_what_cannot_be_read_is_neither_damaged_nor_absent(tmp_path, cli, monkey
     ):
         error = cli(*command, "--json").json["error"]
         assert (error["cause"], error["path"]) == ("permission_denied", str(tmp_path / "epoch_2.pt"))
+
+
+@pytest.mark.parametrize("link", ["wandb/run-a/files/model.pt", ".release/model.pt"])
+def test_a_link_in_a_tracker_s_or_hidden_folder_beside_the_run_protects(tmp_path, link):
+    series(tmp_path / "run", "epoch_{}.pt", range(3))
+    (tmp_path / link).parent.mkdir(parents=True)
+    (tmp_path / link).symlink_to(tmp_path / "run" / "epoch_0.pt")
+    assert going(tmp_path / "run") == ["epoch_1.pt"]
+
+
+def test_a_best_file_of_another_model_does_not_stand_in(tmp_path):
+    series(tmp_path, "epoch_{}.pt", range(3))
+    Walk(width=8).save(tmp_path / "best.pt")
+    assert going(tmp_path, Policy(keep=0)) == ["epoch_0.pt", "epoch_1.pt"]
+
+
+def test_a_long_tail_of_nan_is_decided_in_a_few_rounds(tmp_path, monkeypatch):
+    walk = series(tmp_path, "epoch_{}.pt", range(3))
+    series(tmp_path, "epoch_{}.pt", range(3, 15), walk, spoil=RUINS["NaN in b.weight"])
+    rounds, decide = [], verify.decide
+    monkeypatch.setattr(verify, "decide", lambda case: rounds.append(case) or decide(case))
+    assert going(tmp_path) == sorted(f"epoch_{number}.pt" for number in range(14) if number != 2)
+    assert len(rounds) == 2
+
+
+def test_the_best_by_a_log_that_may_be_one_epoch_off_stays_too(tmp_path):
+    losses = [3.0, 1.0, 2.0, 4.0, 5.0]
+    line = [
+        Entry(path=tmp_path / f"{n}.pt", run=tmp_path, metrics={"loss": loss}, shifted_metrics={"loss": after})
+        for n, (loss, after) in enumerate(itertools.pairwise(losses))
+    ]
+    kept = rules.by_rules(line, Policy(keep=0, keep_best=1), [Objective("loss", "min")])
+    assert [each.entry for each in kept] == [line[1], line[0]]
