@@ -89,6 +89,10 @@ def stripping_of(save: Entry, max_memory: int, *, checksums: bool = False) -> St
     return stripping
 
 
+def parts_of(save: Entry, max_memory: int) -> list[Checkpoint]:
+    return _parts(save, Preview(save.path, max_memory, {}))
+
+
 def _parts(save: Entry, probe: Preview) -> list[Checkpoint]:
     """The leader with the state that lies beside it, and then each companion that is not read with it."""
     leader = read_checkpoint(probe)

@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+from functools import partial
+
+import click
+
+from ckpttool.cli.options import common_options
+from ckpttool.cli.output import Output
+from ckpttool.cli.run_options import pattern_option
+from ckpttool.model.resources import Resources
+from ckpttool.ops.du.operation import du
+from ckpttool.render.du import show_usage
+
+
+@click.command("du", short_help="Show what takes the space, and what could be freed.")
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option("--duplicates", is_flag=True, help="Also find checkpoints with the same weights, in any format.")
+@click.option("--all", "everything", is_flag=True, help="Show every run and every group of duplicates.")
+@pattern_option
+@common_options
+def command(
+    paths: tuple[str, ...],
+    duplicates: bool,
+    everything: bool,
+    patterns: tuple[str, ...],
+    output: Output,
+    resources: Resources,
+) -> None:
+    """Show the runs under each PATH, largest first, and what prune could free. Nothing is changed.
+
+    \b
+    Examples:
+      ckpttool du runs
+      ckpttool du runs exports --duplicates
+    """
+    usage = du(paths, duplicates=duplicates, patterns=patterns, resources=resources)
+    output.result(usage, partial(show_usage, everything=everything))
+    output.notes(usage.notes)

@@ -1,0 +1,1 @@
+"""`du`: where the space is, and what could be freed."""
