@@ -8,7 +8,13 @@ from functools import cached_property
 from pathlib import Path
 
 from ckpttool.adapters.common.companions import label_of, plays_its_part, with_companions
-from ckpttool.adapters.common.strip_files import Request, holds_only_an_optimizer, unknown_optimizer, without_optimizer
+from ckpttool.adapters.common.strip_files import (
+    Request,
+    holds_only_an_optimizer,
+    require_no_weights_in_state,
+    unknown_optimizer,
+    without_optimizer,
+)
 from ckpttool.adapters.common.strip_marks import mark_of, mark_text
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import read_checkpoint
@@ -82,6 +88,8 @@ def stripping_of(save: Entry, max_memory: int, *, checksums: bool = False) -> St
         if len(save.files) > 2 and _is_a_shard(file, held):
             raise cannot_strip(file, "shared_files", "its weights and its optimizer state share the shard files")
         changes[file] = without_optimizer(probe if is_one_file else Probe(file, max_memory), held[file], request)
+    for part in parts:
+        require_no_weights_in_state(part)
     mark = None if is_one_file else (mark_of(probe).path, _mark_for(save, leader, changes).encode())
     # Removals come first, as they make the room for the rest.
     stripping = Stripping(dict(sorted(changes.items(), key=lambda change: change[1] is not None)), mark)

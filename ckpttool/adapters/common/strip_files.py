@@ -17,7 +17,9 @@ from ckpttool.containers.stripping import safetensors, torch
 from ckpttool.containers.stripping.trees import Where
 from ckpttool.containers.tree_json import tensor_leaves
 from ckpttool.model.blob import Blob
+from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
+from ckpttool.model.numbers import read_numbers
 from ckpttool.model.stripped import cannot_strip
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import key_text
@@ -27,6 +29,8 @@ _PICKLES = ("torch", "torch-legacy", "pickle")
 _ONLY_AN_OPTIMIZER = {"optimizer", "optimizers", "optimiser", "optimisers", "optim", "solver", "states"}
 # Some optimizers keep a model of their own: an average of the weights, as ASGD's `ax` is.
 _AVERAGED_WEIGHTS = {"ema", "swa", "shadow", "averaged", "polyak", "ax"}
+_PLAIN_MOMENTS = ("/exp_avg", ".exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
+_SAMPLE, _SHAPES_SAMPLED, _CLOSE = 64, 3, 0.5
 _MAX_DEPTH = 6
 
 
@@ -73,8 +77,35 @@ def holds_only_an_optimizer(path: Path, held: Sequence[Tensor]) -> bool:
 def require_no_average(path: Path, names: Iterable[str]) -> None:
     for name in names:
         if not _AVERAGED_WEIGHTS.isdisjoint(words(name)) or "param_exp_avg" in name:
-            detail = f"the optimizer in {path.name} also holds averaged weights ({name})"
-            raise cannot_strip(path, "optimizer_holds_weights", detail)
+            raise _holds_weights(path, name)
+
+
+def require_no_weights_in_state(checkpoint: Checkpoint) -> None:
+    """Whatever it is called, state that is close to a weight is an average, or the weight at a higher precision."""
+    state: dict[tuple[int, ...], list[Tensor]] = {}
+    for tensor in checkpoint.tensors:
+        if tensor.role == "optimizer" and _is_a_matrix(tensor) and not tensor.name.endswith(_PLAIN_MOMENTS):
+            state.setdefault(tensor.shape, []).append(tensor)
+    weights = {t.shape: t for t in checkpoint.tensors if t.role == "model" and t.shape in state and _is_a_matrix(t)}
+    for shape in sorted(weights, key=lambda shape: len(state[shape]))[:_SHAPES_SAMPLED]:  # The fewest reads.
+        weight = _sample(weights[shape])
+        for tensor in state[shape]:
+            if (_sample(tensor) - weight).std() < _CLOSE * weight.std():
+                raise _holds_weights(checkpoint.path, tensor.name)
+
+
+def _is_a_matrix(tensor: Tensor) -> bool:
+    return tensor.has_data and tensor.dtype.category == "float" and len(tensor.shape) > 1 and tensor.numel >= _SAMPLE
+
+
+def _sample(tensor: Tensor) -> Any:
+    start = (tensor.numel - _SAMPLE) // 2
+    return read_numbers(tensor, start, start + _SAMPLE).astype(float).clip(-1e30, 1e30)
+
+
+def _holds_weights(path: Path, name: str) -> CheckpointError:
+    detail = f"the optimizer in {path.name} also holds weights of its own ({name})"
+    return cannot_strip(path, "optimizer_holds_weights", detail)
 
 
 def _pickle_without(file: Probe, request: Request) -> Blob | None:

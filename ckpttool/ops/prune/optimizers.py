@@ -26,12 +26,7 @@ def choose(
 ) -> OptimizerChoice:
     """`trainings` has the whole saves that stay, oldest first, for each training that has evidence."""
     newest = [_newest(members, policy, ruined) for members in trainings]
-    keeping = {
-        entry.path: f"resumable: optimizer {rank} of {policy.keep_optimizer}"
-        for chosen in newest
-        for rank, entry in enumerate(chosen[: policy.keep_optimizer], start=1)
-    }
-    keeping |= {e.path: "resumable: last written" for chosen in newest for e in chosen[policy.keep_optimizer :]}
+    keeping = {entry.path: reason for chosen in newest for entry, reason in _with_reasons(chosen, policy)}
     # Series that could not be shown to be parts of one save may be so all the same.
     numbered = [entry for chosen in newest for entry in chosen if entry.number is not None]
     losing: dict[Path, Sequence[Entry]] = {}
@@ -39,13 +34,24 @@ def choose(
         for entry in members:
             if entry.path in keeping or entry.path in ruined or not _has_state(entry):
                 continue
-            partners = (each for each in numbered if each.number == entry.number and each.series != entry.series)
-            reasons = [*_protections(entry, run, policy, links), *(f"saved with {each.name}" for each in partners)]
+            reasons = [*_protections(entry, run, policy, links), *_saved_with(entry, numbered)]
             if reasons:
                 keeping[entry.path] = f"resumable: {reasons[0]}"
             elif chosen or policy.keep_optimizer == 0:
                 losing[entry.path] = chosen
     return OptimizerChoice(keeping, losing)
+
+
+def _with_reasons(chosen: Sequence[Entry], policy: Policy) -> Iterator[tuple[Entry, str]]:
+    count = policy.keep_optimizer or 0
+    for rank, entry in enumerate(chosen, start=1):
+        yield entry, f"resumable: optimizer {rank} of {count}" if rank <= count else "resumable: last written"
+
+
+def _saved_with(entry: Entry, keepers: Sequence[Entry]) -> Iterator[str]:
+    return (
+        f"saved with {each.name}" for each in keepers if each.number == entry.number and each.series != entry.series
+    )
 
 
 def _has_state(entry: Entry) -> bool:

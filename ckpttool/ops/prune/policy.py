@@ -38,6 +38,9 @@ class Policy:
                 raise usage(f"--{name.replace('_', '-')} cannot be {value:g}", "Give a positive number")
         if self.order not in (None, "step", "time") or self.mode not in (None, "min", "max"):
             raise usage("the order is step or time, and the mode min or max", "Correct the argument")
+        self._require_sensible_together()
+
+    def _require_sensible_together(self) -> None:
         if self.delete_all and (self.has_counting_rule or self.keep_optimizer is not None):
             raise usage("--delete-all contradicts the --keep rules", "Give one or the other")
         if (self.metrics or self.drop_unscored or self.mode) and not self.keep_best:

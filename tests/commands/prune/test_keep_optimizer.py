@@ -138,6 +138,7 @@ def test_a_stripped_folder_holds_no_foreign_file_and_keeps_its_time(tmp_path):
     ("cause", "spoil"),
     [
         ("optimizer_holds_weights", lambda tree: tree["optimizer"]["state"][0].update(ax=torch.ones(16, 16))),
+        ("optimizer_holds_weights", lambda t: t["optimizer"]["state"][2].update(z=t["model"]["b.weight"] * 0.9)),
         ("unknown_optimizer", lambda tree: tree["optimizer"].update(master=[torch.ones(3)])),
         ("unknown_optimizer", lambda tree: tree["optimizer"].update(best_so_far=0.25)),
         ("unknown_optimizer", lambda tree: tree.update(optimizer={"latents": torch.ones(4, 4)})),
