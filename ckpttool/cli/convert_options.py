@@ -54,11 +54,9 @@ def transform_options(command: Command) -> Command:
 def output_options(command: Command) -> Command:
     """Passes `to`, `packaging`, `force`, `verify` and `dry_run`, the names that `convert` takes."""
 
-    def wrapper(config: Any, max_shard_size: Any, tied: Any, metadata: Any, keep_objects: bool, **rest: Any) -> Any:
-        packaging = Packaging(
-            config=config, max_shard_size=max_shard_size, tied=tied, metadata=dict(metadata), keep_objects=keep_objects
-        )
-        return command(packaging=packaging, **rest)
+    def wrapper(metadata: Any, **rest: Any) -> Any:
+        flags = {name: rest.pop(name) for name in ("config", "tokenizer", "max_shard_size", "tied", "keep_objects")}
+        return command(packaging=Packaging(metadata=dict(metadata), **flags), **rest)
 
     to_help = "The format to write (default: what the output's extension says)."
     tied_help = "Store tied weights under every name, or once (default: all; for hf, once)."
@@ -70,6 +68,7 @@ def output_options(command: Command) -> Command:
         click.option(
             "--config", metavar="FILE", help="hf: the config.json, or a model folder with it and a tokenizer."
         ),
+        click.option("--tokenizer", metavar="DIR", help="hf: take only the tokenizer from this folder."),
         click.option("--max-shard-size", type=Size(), help="hf: the most in one file (default: 5GB)."),
         click.option("--tied", type=click.Choice(["all", "once"]), help=tied_help),
         click.option("--metadata", multiple=True, type=Pair(), metavar="KEY=VALUE", help=metadata_help),

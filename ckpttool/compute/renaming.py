@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.notes import Note
 from ckpttool.model.tensor import Tensor
 
 # What DataParallel, torch.compile, FSDP, activation checkpointing and Lightning put into names.
@@ -57,6 +58,21 @@ class Renaming:
 
 
 NO_RENAMING = Renaming()
+
+
+def unused_rules(renaming: Renaming, names: Sequence[str]) -> list[Note]:
+    """A warning for each prefix and pattern that matches none of the names, as they are when its turn comes."""
+    steps = [Renaming(strip_prefix=(prefix,)) for prefix in renaming.strip_prefix]
+    steps += [Renaming(unwrap=True)] * renaming.unwrap + [Renaming(rename=(rule,)) for rule in renaming.rename]
+    notes = []
+    for step in steps:
+        renamed = [step.apply(name) for name in names]
+        is_used = renamed != list(names) or any(re.search(rule[0], name) for rule in step.rename for name in names)
+        if not is_used and not step.unwrap:
+            example = f"; the first is {names[0]}" if names else ""
+            notes.append(Note("unused_rename", f"warning: `{step.flags()}` matches no name{example}"))
+        names = renamed
+    return notes
 
 
 def unwrapped(name: str) -> str:

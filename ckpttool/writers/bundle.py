@@ -44,6 +44,7 @@ class Packaging:
     tied: Literal["all", "once"] | None = None  # safetensors (default: all) and hf (default: once).
     metadata: Mapping[str, str] = field(default_factory=dict)  # safetensors and hf: added to the source's.
     keep_objects: bool = False  # Pickle objects of other classes as they were, in place of their plain data.
+    tokenizer: PathLike | None = None  # hf: a folder to take only the tokenizer from.
 
     def __post_init__(self) -> None:
         if self.tied not in (None, "all", "once"):

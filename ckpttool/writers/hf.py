@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,26 +14,19 @@ from ckpttool.containers.text.files import read_json_object
 from ckpttool.containers.tree_json import tensor_leaves
 from ckpttool.model.errors import CheckpointError, RefusedError, usage
 from ckpttool.model.notes import Note
-from ckpttool.model.tensor import Tensor, tied_groups, untied
+from ckpttool.model.tensor import Tensor, untied
 from ckpttool.model.tree import PickledObject, children, key_text
 from ckpttool.storage.files import as_path, exists, files_under, is_dir, is_same_file, lexists, list_folder
 from ckpttool.writers import hf_side_files
 from ckpttool.writers.bundle import Bundle, ForeignObject, Omission, Packaging, cannot_hold
+from ckpttool.writers.hf_config_changes import replaced_fields
 from ckpttool.writers.hf_side_files import PIPELINE_INDEX, Sides
+from ckpttool.writers.hf_ties import without_tied_heads
 from ckpttool.writers.plan import FilePlan, Plan, copied_file
 from ckpttool.writers.safetensors import merged_metadata, safetensors_file
 from ckpttool.writers.torch import torch_file
 
 DEFAULT_SHARD_SIZE = 5_000_000_000
-# The names that transformers fills in from the embedding, and those that it fills them from. Any other tie is one
-# that the model's class may not know of, so each of its names is stored.
-_FILLED_ON_LOAD = re.compile(
-    r"(.*\.)?(\w*lm_head|proj_out|embed_out|vocab_projector|output_projection|(en|de)coder\.embed_tokens)\.weight"
-    r"|((.*\.)?(lm_head|predictions)\.)?decoder\.(weight|bias)"
-)
-_FILLED_FROM = re.compile(
-    r"(.*\.)?(shared|wte|embed_tokens|embed_in|\w*embeddings)\.weight|(.*\.)?(lm_head|predictions)\.bias"
-)
 _TRAINER_FILES = (
     "optimizer.pt",
     "scheduler.pt",
@@ -54,13 +47,16 @@ class _Folder:
     skipped: list[Path] = field(default_factory=list)
     objects: list[ForeignObject] = field(default_factory=list)
     omitted: list[Omission] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def add_model(self, weights: Sequence[Tensor], sides: Sides, prefix: str = "") -> None:
         if self.bundle.dequantized:
             hf_side_files.drop_quantization(sides)
+        if self.packaging.config is not None:
+            self.notes += replaced_fields(self.bundle, sides, prefix)
         self.files += hf_side_files.side_plans(sides, prefix, self.destination, self.bundle.cast_to)
         self.skipped += sides.skipped
-        stored = list(weights) if self.packaging.tied == "all" else _without_tied_heads(weights, sides.config)
+        stored = list(weights) if self.packaging.tied == "all" else without_tied_heads(weights, sides.config)
         shards = _shards(stored, self.packaging.max_shard_size or DEFAULT_SHARD_SIZE)
         base = sides.weights_base
         if base == "adapter_model" and len(shards) > 1:
@@ -84,6 +80,8 @@ class _Folder:
         self.remove += [prefix + name for name in _old_weights(self.destination / prefix, base) if name not in names]
 
     def add_pipeline(self, folder: Path) -> None:
+        if self.packaging.tokenizer is not None:
+            raise usage("a pipeline keeps its tokenizers in components", "Leave out --tokenizer", folder)
         weights, components = self.bundle.weights, read_json_object(folder / PIPELINE_INDEX)
         for name in filter(components.__contains__, list_folder(folder).folders):
             own = [replace(t, name=t.name[len(name) + 1 :]) for t in weights if t.name.startswith(f"{name}.")]
@@ -152,24 +150,38 @@ def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
     else:
         if bundle.whole:
             output.add_training_state()
-        output.add_model(bundle.weights, hf_side_files.find_sides(bundle, packaging))
+        sides = hf_side_files.find_sides(bundle, packaging)
+        output.add_model(bundle.weights, sides)
+        if packaging.tokenizer is not None and is_dir(destination):  # Or the old tokenizer's files would mix with it.
+            stale = filter(hf_side_files.is_tokenizer_file, list_folder(destination).files)
+            output.remove += [name for name in stale if name not in sides.files]
         if parts := bundle.facts.get("parts"):
             text = f"the source has several models ({', '.join(parts)}); pick one with --part"
             notes.append(Note("several_models", text))
     if wrappers := wrappers_in(tensor.name for tensor in bundle.weights):
         text = f"from_pretrained will not find the names that have {' and '.join(wrappers)} in them; add --unwrap"
         notes.append(Note("wrapped_names", text))
-    unread = [path for path in output.skipped if path not in bundle.source_files and path != destination]
-    omitted = [Omission("other", path.name, "target", kind="file") for path in unread]
     return Plan(
         path=destination,
         folder=destination,
         files=output.files,
         remove=output.remove,
-        omitted=output.omitted + ([] if folder is not None and is_same_file(folder, destination) else omitted),
+        omitted=output.omitted + _files_left_out(output.skipped, bundle, destination),
         objects=output.objects,
-        notes=notes,
+        notes=[*output.notes, *notes],
     )
+
+
+def _files_left_out(skipped: Sequence[Path], bundle: Bundle, destination: Path) -> list[Omission]:
+    """A file that was read is not left out, nor is a folder of such files, nor what stays where it is."""
+    own = hf_side_files.source_folder(bundle)
+    if not skipped or (own is not None and is_same_file(own, destination)):
+        return []
+    used = {destination, *bundle.source_files, *(folder for file in bundle.source_files for folder in file.parents)}
+    names = {path.name for path in skipped}
+    used = {path for path in used if path.name in names}
+    unread = (path for path in skipped if not any(p.name == path.name and is_same_file(path, p) for p in used))
+    return [Omission("other", path.name, "target", kind="file") for path in unread]
 
 
 def _values_among_weights(node: Any, name: str) -> Iterator[Omission]:
@@ -181,23 +193,6 @@ def _values_among_weights(node: Any, name: str) -> Iterator[Omission]:
     else:
         for key, child in children(node):
             yield from _values_among_weights(child, f"{name}/{key_text(key)}")
-
-
-def _without_tied_heads(weights: Sequence[Tensor], config: Mapping[str, Any]) -> list[Tensor]:
-    """Only the config tells transformers to tie them again. Version 4 left the key out of it when it was true."""
-    inner = config.get("text_config")
-    stated = [each.get("tie_word_embeddings") for each in (config, inner) if isinstance(each, dict)]
-    stated = [each for each in stated if each is not None]
-    if not (all(stated) if stated else "transformers_version" in config):
-        return list(weights)
-    dropped = set()
-    for group in tied_groups(weights):
-        origins = [tensor for tensor in group if _FILLED_FROM.fullmatch(tensor.name)]
-        if origins:
-            kept = min(origins, key=lambda tensor: bool(_FILLED_ON_LOAD.fullmatch(tensor.name)))
-            heads = {tensor for tensor in group if tensor is not kept and _FILLED_ON_LOAD.fullmatch(tensor.name)}
-            dropped |= heads if kept.name.endswith("shared.weight") else heads.difference(origins)
-    return [tensor for tensor in weights if tensor not in dropped]
 
 
 def _shards(tensors: Sequence[Tensor], limit: int) -> list[list[Tensor]]:

@@ -87,24 +87,31 @@ def _folder_of(path: Path, part_name: str | None = None) -> Path | None:
     return path.parent if has_config and _OWN_WEIGHTS.fullmatch(path.name) else None
 
 
-def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
+def chosen_config(bundle: Bundle, packaging: Packaging) -> tuple[Sides, Path | None]:
+    """The config to write, as yet without side files, and the folder that has those."""
     given = None if packaging.config is None else as_path(packaging.config)
     folder = source_folder(bundle)
     if given is not None and is_folder(given):
         folder, given = given, None
     file = given or (config_in(folder, any("lora_" in each.name for each in bundle.weights)) if folder else None)
-    carried = bundle.facts.get("config") or {}
-    if file is None and not {"model_type", "peft_type"} & carried.keys():
+    return Sides(read_json_object(file) if file else dict(bundle.facts.get("config") or {}), file), folder
+
+
+def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
+    sides, folder = chosen_config(bundle, packaging)
+    if sides.config_file is None and not {"model_type", "peft_type"} & sides.config.keys():
         detail = "there is no config.json for it, and from_pretrained needs one"
         raise RefusedError(folder or bundle.path, "no_config", detail, "Give the model's with --config FILE")
-    sides = Sides(read_json_object(file) if file else dict(carried), file)
     _require_same_kind(bundle, sides)
-    # What lies in a folder of another kind is its framework's bookkeeping.
-    if folder is not None and (config_in(folder) or any(map(_OWN_WEIGHTS.fullmatch, list_folder(folder).files))):
-        add_side_files(sides, folder)
-        _drop_foreign_markers(sides, folder)
+    _add_model_files(sides, folder)
+    if folder != (own_folder := source_folder(bundle)):  # Only what the source has can be left out.
+        own = Sides(sides.config, None)
+        _add_model_files(own, own_folder)
+        sides.skipped = [*own.skipped, *(path for name, path in own.files.items() if name not in sides.files)]
     if bundle.base is not None and (adapter := _folder_of(bundle.path)):
         _add_adapter_tokenizer(sides, adapter)
+    if packaging.tokenizer is not None:
+        _replace_tokenizer(sides, as_path(packaging.tokenizer))
     sides.change({**sides.config, **_lost_settings(bundle, sides), **bundle.config_changes})
     return sides
 
@@ -114,6 +121,37 @@ def _drop_foreign_markers(sides: Sides, folder: Path) -> None:
     markers = [] if config_in(folder) else [marker for adapter in all_adapters() for marker in adapter.markers]
     for name in [name for name in sides.files if any(fnmatchcase(name, marker) for marker in markers)]:
         sides.skipped.append(sides.files.pop(name))
+
+
+def _add_model_files(sides: Sides, folder: Path | None) -> None:
+    """What lies in a folder of another kind is its framework's bookkeeping."""
+    if folder is not None and (config_in(folder) or any(map(_OWN_WEIGHTS.fullmatch, list_folder(folder).files))):
+        add_side_files(sides, folder)
+        _drop_foreign_markers(sides, folder)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    names = list_folder(folder).files
+    return "tokenizer_config.json" in names or any(map(_VOCABULARY_FILE.fullmatch, names))
+
+
+def _replace_tokenizer(sides: Sides, folder: Path) -> None:
+    """Files of two tokenizers are never mixed."""
+    if not is_folder(folder) or not has_tokenizer(folder):
+        detail = "it is not a folder with a tokenizer in it"
+        raise RefusedError(folder, "no_tokenizer", detail, "Give --tokenizer the folder that holds tokenizer.json")
+    given = Sides({}, None)
+    add_side_files(given, folder)
+    wanted = {name: path for name, path in given.files.items() if is_tokenizer_file(name)}
+    replaced = {name: sides.files.pop(name) for name in list(sides.files) if is_tokenizer_file(name)}
+    sides.skipped = [path for path in sides.skipped if path.name not in wanted]
+    sides.skipped += [path for name, path in replaced.items() if name not in wanted]
+    sides.files |= wanted
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """Custom tokenizer code goes with the tokenizer that names it."""
+    return bool(_TOKENIZER_FILE.fullmatch(name) or re.fullmatch(r"tokenization_\w+\.py", name))
 
 
 def _lost_settings(bundle: Bundle, sides: Sides) -> dict[str, Any]:

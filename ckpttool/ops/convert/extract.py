@@ -31,6 +31,10 @@ class Extraction:
     picks: Picks
     conversions: tuple[Conversion, ...]  # One for each metric.
 
+    def __bool__(self) -> bool:
+        """As `best --out` exits: false unless every metric has a winner."""
+        return self.picks.found
+
     def to_json(self) -> dict[str, Any]:
         written = [conversion.to_json() for conversion in self.conversions]
         lists = {key: [x for each in written for x in each[key]] for key in ("outputs", "omitted")}

@@ -54,6 +54,10 @@ class Conversion:
     dequantized: tuple[str, ...] = ()  # The schemes that were decoded.
     config: Mapping[str, Any] | None = field(default=None, repr=False)  # Of the weights as they are written.
 
+    def __bool__(self) -> bool:
+        """Always true: a conversion that fails raises."""
+        return True
+
     @property
     def could_hold_state(self) -> bool:
         """Whether `--include all` would have carried what was left out."""

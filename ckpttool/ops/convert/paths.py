@@ -37,6 +37,7 @@ def require_file_name(destination: PathLike, target: Target) -> None:
 def require_applicable(packaging: Packaging, target: Target) -> None:
     flags = {
         "--config": (packaging.config is not None, ("hf",)),
+        "--tokenizer": (packaging.tokenizer is not None, ("hf",)),
         "--max-shard-size": (packaging.max_shard_size, ("hf",)),
         "--tied": (packaging.tied, ("safetensors", "hf")),
         "--metadata": (packaging.metadata, ("safetensors", "hf")),

@@ -129,4 +129,6 @@ def _equal(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_equal, a, b))
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return all(_equal(a.get(key, _ABSENT), b.get(key, _ABSENT)) for key in _keys(a, b))
+    if isinstance(a, bool) != isinstance(b, bool):  # Python takes 1 for True.
+        return False
     return bool(a == b or (a != a and b != b))  # NaN equals NaN.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import get_args
 
 from ckpttool.compute.compare.pairs import comparable, compare, takes_tolerance
 from ckpttool.compute.compare.records import Comparison, Distance, Tolerance
-from ckpttool.compute.renaming import NO_RENAMING, Renaming
+from ckpttool.compute.renaming import NO_RENAMING, Renaming, unused_rules
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
@@ -17,9 +18,11 @@ from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Tensor, untied
 from ckpttool.ops.diff import wording
+from ckpttool.ops.diff.brevity import fitted
 from ckpttool.ops.diff.fields import changed_fields, is_saved, same_layout
 from ckpttool.ops.diff.pairing import Pair, pair_tensors
 from ckpttool.ops.diff.records import Allowance, Diff, FieldDiff, Status, TensorDiff, Verdict
+from ckpttool.ops.diff.remarks import notes_on
 from ckpttool.ops.diff.sides import Side, choose_sides
 from ckpttool.ops.logical import Base, is_adapter, is_lone_tensor, merged_or_itself
 from ckpttool.ops.opening import load_checkpoint
@@ -71,7 +74,7 @@ def diff(
     renaming: Renaming = NO_RENAMING,
     resources: Resources = DEFAULT_RESOURCES,
 ) -> Diff:
-    """Compare two checkpoints by value, whatever their formats. `Diff.ok` says whether they pass as the same.
+    """Compare two checkpoints by value, whatever their formats. The result is true if they pass as the same.
 
     Floats are close if |a - b| <= atol + rtol * |b|, and a tensor also if |A - B| / |A| <= `max_rel_l2`. `allow` takes
     "rename" and "cast". `quick` stops at the first difference. `selection` and `renaming` apply to both sides.
@@ -93,19 +96,21 @@ def diff(
     if verdict != "different":
         _require_checked(tensors, fields, first, second)
     whole = not (selection.select or selection.exclude)
+    clauses = partial(wording.clauses, judged.entries, fields.deciding, judged.casts_to_a)
+    idle = unused_rules(renaming, [name for side in sides for name in side.former_names.values()])
     return Diff(
         first,
         second,
         verdict,
         verdict != "different" and allowed.issuperset(needs),
-        wording.summary(judged.entries, fields.deciding, judged.casts_to_a, complete=judged.complete, whole=whole),
+        fitted(verdict, partial(clauses, complete=judged.complete, whole=whole)),
         tuple(tensors),
         tuple(fields.changed),
         needs,
         (_covered([(e.a, e.compared) for e in tensors]), _covered([(e.b, e.compared) for e in tensors])),
         (_elements(sides[0]), _elements(sides[1])),
         judged.complete,
-        (*sides[0].notes, *sides[1].notes, *fields.notes, *wording.notes(judged.entries, *sides)),
+        (*sides[0].notes, *sides[1].notes, *fields.notes, *idle, *notes_on(judged.entries, *sides)),
     )
 
 

@@ -74,6 +74,9 @@ class Diff:
     complete: bool = True  # False if it stopped at the first difference; `tensors` then lists what it had seen.
     notes: tuple[str, ...] = ()
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     def __repr__(self) -> str:
         return f"<Diff {self.verdict}: {self.summary}>"
 

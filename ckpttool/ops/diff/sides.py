@@ -15,6 +15,7 @@ from ckpttool.model.tensor import MODEL, Role, Tensor
 from ckpttool.ops.diff.conventions import View, comparable_views
 
 _EMA: tuple[Role] = ("ema",)
+_WEIGHTS = ("model", "ema")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Side:
     unmatched: frozenset[str] = frozenset()  # The --select globs that match nothing here.
     notes: tuple[Note, ...] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)  # What the other side's convention calls its tensors.
+    other_roles: tuple[Tensor, ...] = ()  # What --include or --ema leaves out.
+    former_names: Mapping[str, str] = field(default_factory=dict)  # Of its weights, before the renaming.
 
 
 def choose_sides(a: Checkpoint, b: Checkpoint, selection: Selection, renaming: Renaming) -> tuple[Side, Side]:
@@ -56,7 +59,13 @@ def _side(label: str, view: View, other: Checkpoint, selection: Selection, renam
     else:
         side = Side(checkpoint, rename_tensors(selected.tensors, renaming, checkpoint.path))
     aliases = {renaming.apply(name): renaming.apply(alias) for name, alias in view.aliases.items()}
-    return replace(side, notes=(*view.notes, *notes), aliases=aliases)
+    return replace(
+        side,
+        notes=(*view.notes, *notes),
+        aliases=aliases,
+        other_roles=tuple(tensor for tensor, reason in selected.omitted if reason in ("include", "ema")),
+        former_names={renaming.apply(t.name): t.name for t in selected.tensors if renaming and t.role in _WEIGHTS},
+    )
 
 
 def _applicable(
@@ -104,5 +113,5 @@ def _renamed(tensors: Sequence[Tensor], unwanted: set[Tensor], renaming: Renamin
 
 
 def _has(checkpoint: Checkpoint, *, ema: bool = False, prefix: str = "") -> bool:
-    roles = ("ema",) if ema else ("model", "ema")
+    roles = _EMA if ema else _WEIGHTS
     return any(tensor.role in roles and tensor.name.startswith(prefix) for tensor in checkpoint.tensors)

@@ -8,18 +8,15 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ckpttool.compute.compare.records import Distance
 from ckpttool.compute.renaming import unwrapped
-from ckpttool.model.notes import Note
-from ckpttool.model.phrases import plural, some
-from ckpttool.model.tensor import Role, Tensor
+from ckpttool.model.phrases import plural
+from ckpttool.model.tensor import Role
+from ckpttool.ops.diff.brevity import Brevity
 from ckpttool.ops.diff.outline import outline
 from ckpttool.ops.diff.records import FieldDiff, TensorDiff
-from ckpttool.ops.diff.sides import Side
 from ckpttool.ops.logical import schemes_in
 
 Entry = tuple[TensorDiff, Distance | None]
 
-_MOST_NAMED = 4
-_LONGEST_NAME = 60
 _KINDS = ("unchanged", "close", "cast", "renamed", "changed", "reshaped", "removed", "added", "not compared")
 _SAME_VALUES = ("unchanged", "close", "cast", "renamed")
 
@@ -34,55 +31,67 @@ def percent(share: float) -> str:
     return f"{value:.0f}%" if 10 <= value < 1e6 else f"{value:.2g}%"
 
 
-def summary(
-    entries: Sequence[Entry], fields: Sequence[FieldDiff], to_a: Collection[TensorDiff], *, complete: bool, whole: bool
-) -> str:
-    """`fields` are those that count against the verdict. `to_a` are the casts that go from B's dtype to A's.
+def clauses(
+    entries: Sequence[Entry],
+    fields: Sequence[FieldDiff],
+    to_a: Collection[TensorDiff],
+    brevity: Brevity,
+    *,
+    complete: bool,
+    whole: bool,
+) -> list[str]:
+    """The parts of the answer, the most important first.
 
-    `complete` is false after a quick stop, and `whole` where globs leave tensors out.
+    `fields` are those that count against the verdict. `to_a` are the casts that go from B's dtype to A's. `complete` is
+    false after a quick stop, and `whole` where globs leave tensors out.
     """
     tensors = [entry for entry, _ in entries]
     kinds = [_kind(entry) for entry in tensors]
-    sections = ", ".join(dict.fromkeys(f.key if f.section == "progress" else f.section for f in fields))
+    in_fields = changed_sections(fields)
     if not complete:
-        first = next((f"{t.name} is {k}" for t, k in zip(tensors, kinds, strict=True) if k not in _SAME_VALUES), None)
-        return f"stopped at the first difference: {first or f'changes in {sections}'}"
-    if clauses := list(_quantization(entries, kinds)):
-        clauses += [f"changes in {sections}"] * bool(fields)
-        return "; ".join((*_alarms(tensors), *clauses))
+        differing = ((t.name, kind) for t, kind in zip(tensors, kinds, strict=True) if kind not in _SAME_VALUES)
+        first = next((f"{brevity.some([name])} is {kind}" for name, kind in differing), "".join(in_fields))
+        return [f"stopped at the first difference: {first}"]
+    if of_quantization := list(_quantization(entries, kinds, brevity)):
+        return [*alarms(tensors, brevity), *of_quantization, *in_fields]
     if all(kind in _SAME_VALUES for kind in kinds):
-        text = "; ".join((_sameness(tensors, to_a, whole), *_alarms(tensors)))  # A cast can overflow.
-        return f"{text}, but changes in {sections}" if fields else text
-    clauses = list(_changes(entries, kinds))
-    if prefixes := _prefixes(tensors):
-        clauses.append(f"matched after removing {prefixes}")
-    clauses += [f"changes in {sections}"] * bool(fields)
-    return "; ".join((*_alarms(tensors), *clauses))
+        text = "; ".join((_sameness(tensors, to_a, whole, brevity), *alarms(tensors, brevity)))  # A cast can overflow.
+        return [", but ".join((text, *in_fields))]
+    found = [*alarms(tensors, brevity), *_changes(entries, kinds, brevity)]
+    if prefixes := _prefixes(tensors, brevity):
+        found.append(f"matched after removing {prefixes}")
+    return [*found, *in_fields]
 
 
-def _quantization(entries: Sequence[Entry], kinds: Sequence[str]) -> Iterator[str]:
+def changed_sections(fields: Sequence[FieldDiff]) -> list[str]:
+    """One clause, or none."""
+    sections = ", ".join(dict.fromkeys(f.key if f.section == "progress" else f.section for f in fields))
+    return [f"changes in {sections}"] if fields else []
+
+
+def _quantization(entries: Sequence[Entry], kinds: Sequence[str], brevity: Brevity) -> Iterator[str]:
     """The scheme, its error and its worst weight. Nothing unless the sides differ in weights of two schemes."""
     recoded = [each for each in entries if _is_recoded(each[0])]
     moved = [entry for entry, _ in recoded if entry.status in ("changed", "close") and entry.rel_l2 is not None]
     if not moved:
         return
     sides = {"A": schemes_in(e.a for e, _ in recoded if e.a), "B": schemes_in(e.b for e, _ in recoded if e.b)}
-    schemes = " and ".join(f"{label} is {some(names)}" for label, names in sides.items() if names)
+    schemes = " and ".join(f"{label} is {brevity.some(names, 3)}" for label, names in sides.items() if names)
     worst = max(moved, key=lambda entry: math.inf if math.isnan(entry.rel_l2 or 0) else entry.rel_l2 or 0)
     yield (
         f"{schemes}: {percent(_overall(recoded))} error over {plural(len(recoded), 'quantized weight')},"
-        f" at worst {percent(worst.rel_l2 or 0)} in {_some([worst.name])}"
+        f" at worst {percent(worst.rel_l2 or 0)} in {brevity.some([worst.name])}"
     )
-    yield from _besides_quantization(entries, kinds)
+    yield from _besides_quantization(entries, kinds, brevity)
 
 
-def _besides_quantization(entries: Sequence[Entry], kinds: Sequence[str]) -> Iterator[str]:
+def _besides_quantization(entries: Sequence[Entry], kinds: Sequence[str], brevity: Brevity) -> Iterator[str]:
     if "close" in kinds and all(kind in _SAME_VALUES for kind in kinds):
         yield "within the tolerances"
     others = [(entry, kind) for (entry, _), kind in zip(entries, kinds, strict=True) if not _is_recoded(entry)]
     for kind in _KINDS:
         if kind not in _SAME_VALUES and (names := [entry.name for entry, each in others if each == kind]):
-            yield f"{'also ' * (kind == 'changed')}{kind}: {_some(names, 2)}"
+            yield f"{'also ' * (kind == 'changed')}{kind}: {brevity.some(names, 2)}"
 
 
 def _is_recoded(entry: TensorDiff) -> bool:
@@ -97,16 +106,12 @@ def _kind(entry: TensorDiff) -> str:
     return "not compared" if entry.status == "unchecked" else entry.status
 
 
-def _some(names: Sequence[str], most: int = _MOST_NAMED) -> str:
-    return some([name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}" for name in names], most)
-
-
 def _tensors(count: int) -> str:
     return plural(count, "tensor")
 
 
-def _sameness(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff], whole: bool) -> str:
-    steps = list(_steps(tensors, to_a))
+def _sameness(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff], whole: bool, brevity: Brevity) -> str:
+    steps = list(_steps(tensors, to_a, brevity))
     text = "same weights" if all(entry.role == "model" for entry in tensors) else "same tensors"
     if not whole:
         text = f"same values in the {_tensors(len(tensors))} selected"
@@ -118,8 +123,8 @@ def _sameness(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff], whole
     return text
 
 
-def _steps(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff]) -> Iterator[str]:
-    if prefixes := _prefixes(tensors):
+def _steps(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff], brevity: Brevity) -> Iterator[str]:
+    if prefixes := _prefixes(tensors, brevity):
         yield f"removing {prefixes}"
     if renamed := sum(entry.matched_by == "value" for entry in tensors):
         yield f"renaming {_tensors(renamed)}"
@@ -129,12 +134,12 @@ def _steps(tensors: Sequence[TensorDiff], to_a: Collection[TensorDiff]) -> Itera
         yield f"casting to {' and '.join(sorted({str(tensor.dtype) for tensor in casts if tensor}))}"
 
 
-def _prefixes(tensors: Sequence[TensorDiff]) -> str:
+def _prefixes(tensors: Sequence[TensorDiff], brevity: Brevity) -> str:
     found: Counter[str] = Counter()
     for entry in tensors:
         if entry.matched_by == "prefix" and entry.name_b is not None:
             found.update(_extra_parts(entry.name, entry.name_b))
-    return " and ".join(f"`{prefix}`" for prefix, _ in found.most_common(_MOST_NAMED))
+    return " and ".join(f"`{brevity.some([prefix])}`" for prefix, _ in found.most_common(brevity.most_names))
 
 
 def _extra_parts(name: str, other: str) -> list[str]:
@@ -147,44 +152,44 @@ def _extra_parts(name: str, other: str) -> list[str]:
     return [f"{part}." for part in (ours - theirs) + (theirs - ours)]
 
 
-def _alarms(tensors: Sequence[TensorDiff]) -> Iterator[str]:
+def alarms(tensors: Sequence[TensorDiff], brevity: Brevity) -> Iterator[str]:
     for label, hit in (("NaN", [t for t in tensors if t.new_nan]), ("Inf", [t for t in tensors if t.new_inf])):
         if hit:
-            yield f"new {label} in {_some([entry.name for entry in hit], 2)}"
+            yield f"new {label} in {brevity.some([entry.name for entry in hit], 2)}"
 
 
-def _changes(entries: Sequence[Entry], kinds: Sequence[str]) -> Iterator[str]:
+def _changes(entries: Sequence[Entry], kinds: Sequence[str], brevity: Brevity) -> Iterator[str]:
     """The main role by its modules, the others by a count."""
     roles: dict[Role, list[tuple[Entry, str]]] = {}
     for entry, kind in zip(entries, kinds, strict=True):
         roles.setdefault(entry[0].role, []).append((entry, kind))
     main = "model" if "model" in roles else next(iter(roles))
     members = roles.pop(main)
-    yield from _by_modules(members, f"{main} " if roles or main != "model" else "")
+    yield from _by_modules(members, f"{main} " if roles or main != "model" else "", brevity)
     for role, members in roles.items():
         counts = Counter(kind for _, kind in members)
         yield f"{role}: {', '.join(f'{counts[kind]:,} {kind}' for kind in _KINDS if counts[kind])}"
 
 
-def _by_modules(members: Sequence[tuple[Entry, str]], role: str) -> Iterator[str]:
+def _by_modules(members: Sequence[tuple[Entry, str]], role: str, brevity: Brevity) -> Iterator[str]:
     present = {kind for _, kind in members}
     labels = {} if len(present) == 1 else outline((_bare(entry), kind) for (entry, _), kind in members)
     for kind in filter(present.__contains__, _KINDS):
         found = [entry for entry, each in members if each == kind]
         if len(members) == 1:
-            names = _some([found[0][0].name])
+            names = brevity.some([found[0][0].name])
         elif len(present) == 1:
             names = f"all {len(found):,} {role}tensors"
         else:
-            names = _some(labels.get(kind) or [entry.name for entry, _ in found])
-        yield f"{kind}: {names}{_extent(found) if kind == 'changed' else ''}"
+            names = brevity.some(labels.get(kind) or [entry.name for entry, _ in found])
+        yield f"{kind}: {names}{extent(found) if kind == 'changed' else ''}"
 
 
 def _bare(entry: TensorDiff) -> str:
     return unwrapped(entry.name)
 
 
-def _extent(entries: Sequence[Entry]) -> str:
+def extent(entries: Sequence[Entry]) -> str:
     share = _overall(entries)
     return f" ({percent(share)})" if 0 < share < math.inf else ""
 
@@ -196,34 +201,3 @@ def _overall(entries: Sequence[Entry]) -> float:
         if distance and entry.a and entry.a.dtype.category not in ("int", "bool") and entry.matched_by != "tie":
             total.add(distance)
     return total.statistics()[1]
-
-
-def notes(entries: Sequence[Entry], a: Side, b: Side) -> Iterator[Note]:
-    tensors = [entry for entry, _ in entries]
-    yield from _left_out("A", [(entry, entry.a) for entry in tensors if entry.a])
-    yield from _left_out("B", [(entry, entry.b) for entry in tensors if entry.b])
-    yield from _stored_otherwise(entries)
-    for label, side, other in (("A", a, b), ("B", b, a)):
-        parts = side.checkpoint.parts
-        if len(parts) > len(other.checkpoint.parts) and _holds_several(side):
-            yield Note("several_models", f"{label} holds several models ({_some(parts)}); --part KEY compares one")
-
-
-def _left_out(label: str, own: Sequence[tuple[TensorDiff, Tensor]]) -> Iterator[Note]:
-    if ties := [f"{e.name} (tied to {t.name})" for e, t in own if e.matched_by == "tie" and t.name != e.name]:
-        yield Note("tie_left_out", f"{label} leaves out {_some(ties, 2)}, which is no difference")
-    if empty := [entry.name for entry, tensor in own if not tensor.has_data]:
-        yield Note("no_data", f"{label} has no values for {_some(empty, 2)}")
-
-
-def _stored_otherwise(entries: Sequence[Entry]) -> Iterator[Note]:
-    equal = [(entry, distance) for entry, distance in entries if entry.status in ("same", "renamed")]
-    if bits := [e.name for e, distance in equal if distance and not distance.changed]:
-        text = f"{_some(bits, 2)}: equal values in other bits (the sign of a zero, or a NaN's payload)"
-        yield Note("other_bits", text)
-    if layouts := [e.name for e, _ in entries if e.a and e.b and e.compared and e.a.layout != e.b.layout]:
-        yield Note("other_layout", f"{_some(layouts, 2)}: stored in another layout, and compared by value")
-
-
-def _holds_several(side: Side) -> bool:
-    return all(any(t.name.startswith(f"{part}.") for t in side.tensors) for part in side.checkpoint.parts[:2])

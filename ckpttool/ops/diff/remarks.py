@@ -1,0 +1,58 @@
+"""What a diff says besides its answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ckpttool.model.notes import Note
+from ckpttool.model.phrases import plural
+from ckpttool.model.tensor import ROLES, Tensor
+from ckpttool.ops.diff.brevity import FULL
+from ckpttool.ops.diff.records import TensorDiff
+from ckpttool.ops.diff.sides import Side
+from ckpttool.ops.diff.wording import Entry
+
+
+def notes_on(entries: Sequence[Entry], a: Side, b: Side) -> Iterator[Note]:
+    tensors = [entry for entry, _ in entries]
+    yield from _other_roles(a, b)
+    yield from _lacking("A", [(entry, entry.a) for entry in tensors if entry.a])
+    yield from _lacking("B", [(entry, entry.b) for entry in tensors if entry.b])
+    yield from _stored_otherwise(entries)
+    for label, side, other in (("A", a, b), ("B", b, a)):
+        parts = side.checkpoint.parts
+        if len(parts) > len(other.checkpoint.parts) and _holds_several(side):
+            yield Note("several_models", f"{label} holds several models ({FULL.some(parts)}); --part KEY compares one")
+
+
+def _other_roles(a: Side, b: Side) -> Iterator[Note]:
+    """Without this, "identical" would seem to cover the whole of both files."""
+    parts = []
+    for role in ROLES:
+        in_a, in_b = ([tensor.name for tensor in side.other_roles if tensor.role == role] for side in (a, b))
+        if names := max(in_a, in_b, key=len):
+            where = "" if in_a and in_b else " in A" if in_a else " in B"
+            which = f" ({FULL.some(names, 2)})" if role == "other" else ""
+            parts.append(f"{plural(len(names), f'{role} tensor')}{where}{which}")
+    if parts:
+        yield Note("roles_left_out", f"not compared: {', '.join(parts)}; --include all compares every role")
+
+
+def _lacking(label: str, own: Sequence[tuple[TensorDiff, Tensor]]) -> Iterator[Note]:
+    if ties := [f"{e.name} (tied to {t.name})" for e, t in own if e.matched_by == "tie" and t.name != e.name]:
+        yield Note("tie_left_out", f"{label} leaves out {FULL.some(ties, 2)}, which is no difference")
+    if empty := [entry.name for entry, tensor in own if not tensor.has_data]:
+        yield Note("no_data", f"{label} has no values for {FULL.some(empty, 2)}")
+
+
+def _stored_otherwise(entries: Sequence[Entry]) -> Iterator[Note]:
+    equal = [(entry, distance) for entry, distance in entries if entry.status in ("same", "renamed")]
+    if bits := [e.name for e, distance in equal if distance and not distance.changed]:
+        text = f"{FULL.some(bits, 2)}: equal values in other bits (the sign of a zero, or a NaN's payload)"
+        yield Note("other_bits", text)
+    if layouts := [e.name for e, _ in entries if e.a and e.b and e.compared and e.a.layout != e.b.layout]:
+        yield Note("other_layout", f"{FULL.some(layouts, 2)}: stored in another layout, and compared by value")
+
+
+def _holds_several(side: Side) -> bool:
+    return all(any(t.name.startswith(f"{part}.") for t in side.tensors) for part in side.checkpoint.parts[:2])
