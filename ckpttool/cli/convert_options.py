@@ -52,7 +52,7 @@ def transform_options(command: Command) -> Command:
 
 
 def output_options(command: Command) -> Command:
-    """Passes `to`, `packaging`, `force`, `verify` and `dry_run`, the names that `convert` takes."""
+    """Passes `to`, `packaging`, `mapping`, `fit_to`, `force`, `verify` and `dry_run`, as `convert` names them."""
 
     def wrapper(metadata: Any, **rest: Any) -> Any:
         flags = {name: rest.pop(name) for name in ("config", "tokenizer", "max_shard_size", "tied", "keep_objects")}
@@ -72,6 +72,8 @@ def output_options(command: Command) -> Command:
         click.option("--max-shard-size", type=Size(), help="hf: the most in one file (default: 5GB)."),
         click.option("--tied", type=click.Choice(["all", "once"]), help=tied_help),
         click.option("--metadata", multiple=True, type=Pair(), metavar="KEY=VALUE", help=metadata_help),
+        click.option("--mapping", metavar="FILE", help="Apply the pairs that `diff --save-mapping` wrote."),
+        click.option("--fit-to", metavar="REF", help="Rename, drop and fill in tensors, to load into REF's model."),
         click.option("--keep-objects", is_flag=True, help="Pickle objects as they were, not as plain data."),
         click.option("--force", is_flag=True, help="Replace an output that exists."),
         click.option("--verify", is_flag=True, help="Read the output back and compare every value."),

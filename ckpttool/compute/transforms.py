@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 from ckpttool.compute.cast import Cast, Overflow, Overflowed, cast_tensor, unrounded
+from ckpttool.compute.rearranging import Arrangement, rearranged
 from ckpttool.compute.selection import matches
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import BY_NAME, DType
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.phrases import some
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Source, Tensor
-from ckpttool.sources.dense import view
-from ckpttool.sources.strided import Strided
+from ckpttool.model.tensor import Tensor
 
 _SHORT_NAMES = {
     "fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "f32": "float32",
@@ -68,7 +66,7 @@ def _float_type(text: str) -> DType:
     return dtype
 
 
-def transform_tensors(
+def shape_tensors(
     tensors: Sequence[Tensor],
     former_names: Sequence[str],
     transform: Transform,
@@ -76,9 +74,10 @@ def transform_tensors(
     max_memory: int,
     parts: Collection[Hashable] = (),
 ) -> list[Tensor]:
-    """The tensors in the same order, followed by the new names of ties. `former_names` are those before renaming.
+    """All of a transform but its cast: the tensors in the same order, followed by the new names of ties.
 
-    `parts` is the memory of the codes and scales of quantized weights, which are neither cast nor transposed.
+    `former_names` are those before renaming. `parts` is the memory of the codes and scales of quantized weights, which
+    are neither cast nor transposed.
     """
     result = [densified(tensor) if transform.densify else tensor for tensor in tensors]
     named = _matching(result, former_names, transform.transpose, "--transpose", path)
@@ -91,12 +90,23 @@ def transform_tensors(
         result[index] = _transposed(result[index], path, max_memory)
     for new, existing in transform.tie:
         result.append(_tied(result, former_names, new, existing, path))
+    return result
+
+
+def cast_tensors(
+    tensors: Sequence[Tensor],
+    former_names: Sequence[str],
+    transform: Transform,
+    path: Path,
+    parts: Collection[Hashable],
+) -> list[Tensor]:
+    """The last step of a transform. The arguments are those of `shape_tensors`."""
     if transform.dtype is None:
-        return result
-    kept = [result[index] for index in _matching(result, former_names, transform.keep_dtype, "--keep-dtype", path)]
+        return list(tensors)
+    kept = [tensors[index] for index in _matching(tensors, former_names, transform.keep_dtype, "--keep-dtype", path)]
     exempt = {*parts, *(tensor.memory or tensor for tensor in kept)}  # One name exempts all that are tied to it.
     dtype = BY_NAME[transform.dtype]
-    return [t if (t.memory or t) in exempt else _cast(t, dtype, transform.on_overflow, path) for t in result]
+    return [t if (t.memory or t) in exempt else _cast(t, dtype, transform.on_overflow, path) for t in tensors]
 
 
 def densified(tensor: Tensor) -> Tensor:
@@ -152,60 +162,7 @@ def _transposed(tensor: Tensor, path: Path, max_memory: int) -> Tensor:
         detail = f"--transpose matches {tensor.name}, which is {tensor.dtype} {list(tensor.shape)} and no plain matrix"
         raise RefusedError(path, "cannot_transpose", detail, "Narrow the glob")
     _require_dense(tensor, "transposed", path)
-    rows, columns = tensor.shape
-    source = tensor.source
-    if isinstance(source, Strided) and source.shape == tensor.shape:
-        source = replace(source, shape=source.shape[::-1], strides=source.strides[::-1])
-    elif source is not None and min(rows, columns) > 1:
-        size = tensor.dtype.itemsize
-        blob, offset = source.verbatim() or (_Elements(path, tensor.nbytes, source, size), 0)
-        turned = view(blob, tensor.dtype, (columns, rows), (1, columns), 0, max_memory)
-        assert isinstance(turned, Strided)
-        source = _Transposed(replace(turned, offset=offset), source)
-    return replace(tensor, shape=(columns, rows), source=source)
-
-
-@dataclass(frozen=True, slots=True)
-class _Transposed(Source):
-    turned: Strided
-    stored: Source
-
-    def blobs(self) -> tuple[Blob, ...]:
-        return self.stored.blobs()
-
-    def band(self, shape: tuple[int, int], columns: range) -> Source | None:
-        turned = self.turned.band(shape, columns)
-        return turned and replace(self, turned=turned)
-
-    @property
-    def chunk_bytes(self) -> int:
-        return self.turned.chunk_bytes
-
-    def read_into(self, start: int, out: memoryview) -> None:
-        self.turned.read_into(start, out)
-
-
-@dataclass(frozen=True, slots=True)
-class _Elements(Blob):
-    """Elements that exist only as they are read, such as dequantized ones, as if they were stored."""
-
-    path: Path
-    size: int
-    source: Source
-    itemsize: int
-
-    @property
-    def sequential(self) -> bool:
-        return any(blob.sequential for blob in self.source.blobs())
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.gather((offset,), len(out), out)
-
-    def gather(self, offsets: Iterable[int], size: int, out: memoryview) -> None:
-        own = memoryview(bytearray(len(out)))  # `out` may be the very window that a strided source reads through.
-        for index, offset in enumerate(offsets):
-            self.source.read_into(offset // self.itemsize, own[index * size : (index + 1) * size])
-        out[:] = own
+    return rearranged(tensor, Arrangement.permutation(tensor.shape, (1, 0)), path, max_memory)
 
 
 def _overflows(span: Span) -> bool:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from ckpttool.model.folding import fold
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
-from ckpttool.ops.convert.operation import Conversion
+from ckpttool.ops.convert.records import Conversion, FitAction, FitChange
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
 
 _INDENT = 10
 _MOST_OBJECTS = 12
+_MOST_FITTED = 16
+_MOST_RENAMES = 3
 _LONGEST_NAME = 70
 _BY_FLAG = {"include": "", "target": ""}
 _OUTCOMES = {
@@ -57,6 +60,10 @@ def _details(result: Conversion) -> Iterator[tuple[str, str]]:
         yield "base", str(result.base)
     if result.dequantized:
         yield "decoded", some(result.dequantized, 6)
+    if result.mapping:
+        yield "mapping", str(result.mapping)
+    if result.reference:
+        yield from _fitting(result)
     if result.cast:
         dtypes = Counter(str(tensor.dtype) for tensor in result.tensors).most_common()
         now = ", ".join(f"{count:,} {dtype}" for dtype, count in dtypes)
@@ -75,6 +82,36 @@ def _details(result: Conversion) -> Iterator[tuple[str, str]]:
         yield from _labelled("objects", lines)
 
 
+def _fitting(result: Conversion) -> Iterator[tuple[str, str]]:
+    yield "fits", f"{result.reference}{'' if result.fitted else ', with no change'}"
+    for action in get_args(FitAction):
+        changes = [change for change in result.fitted if change.action == action]
+        groups = fold(changes, lambda change: change.name, lambda change: (change.shape, change.former_shape))
+        most = _MOST_RENAMES if action == "renamed" else _MOST_FITTED
+        lines = [_fit_line(name, members) for name, members in groups[:most]]
+        if rest := sum(len(members) for _, members in groups[most:]):
+            lines.append(f"and {rest:,} more; --json lists them all")
+        yield from _labelled(action, lines)
+
+
+def _fit_line(name: str, members: Sequence[FitChange]) -> str:
+    change = members[0]
+    shape, former = change.shape, change.former_shape
+    if change.action == "renamed":
+        return f"{some([old for old, _ in fold(members, lambda each: each.origin or '')], 1)} -> {name}"
+    if change.action == "tied":
+        return f"{name}, to {change.origin}"
+    if change.action == "dropped":
+        return f"{name}, which the reference lacks"
+    if shape is None or former is None:
+        return f"{name} from the reference: it was missing"
+    shapes = f"{units.shape(former)} -> {units.shape(shape)}"
+    if change.action == "taken":
+        return f"{name} from the reference: {shapes}"
+    added = f", {shape[0] - former[0]:,} taken from the reference" * (shape[0] > former[0])
+    return f"{name} {shapes}: {plural(min(shape[0], former[0]), 'row')} kept{added}"
+
+
 def _labelled(label: str, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
     return (("" if index else label, line) for index, line in enumerate(lines))
 
@@ -86,7 +123,7 @@ def _brief(name: str) -> str:
 
 
 def _omissions(result: Conversion) -> Iterator[str]:
-    tensors = [each for each in result.omitted if each.kind == "tensor"]
+    tensors = [each for each in result.omitted if each.kind == "tensor" and each.reason != "fit-to"]
     for role, reason in dict.fromkeys((each.role, each.reason) for each in tensors):
         own = [each for each in tensors if (each.role, each.reason) == (role, reason)]
         text = f"{plural(len(own), f'{role} tensor')} ({units.size(sum(each.bytes for each in own))})"

@@ -90,7 +90,7 @@ class Omission:
 
     role: Role
     name: str
-    reason: str  # The flag that left it out (include, ema, part, select, exclude), or "target".
+    reason: str  # The flag that left it out (include, ema, part, select, exclude, mapping, fit-to), or "target".
     bytes: int = 0
     kind: Literal["tensor", "value", "file"] = "tensor"
 

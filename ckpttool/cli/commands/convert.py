@@ -33,6 +33,8 @@ def command(source: str, destination: str | None, output: Output, **arguments: A
       ckpttool convert my-model/ resharded/ --to hf --max-shard-size 2GB
       ckpttool convert run@best ship/ --to hf --merge-lora --dtype bfloat16
       ckpttool convert model-Q4_K_M.gguf plain/ --to hf --dequantize
+      ckpttool convert old.pt new.pt --fit-to fresh.pt
+      ckpttool convert model.keras ported.pt --mapping keras-to-torch.json
       ckpttool convert last.pt last.safetensors --include all --verify
     """
     result = convert(source, destination, **arguments)

@@ -44,6 +44,8 @@ def average(
     metrics_file: PathLike | None = None,
     weights: Sequence[float] | None = None,
     to: Target | None = None,
+    mapping: PathLike | None = None,
+    fit_to: PathLike | Checkpoint | None = None,
     selection: Selection = DEFAULT_SELECTION,
     renaming: Renaming = NO_RENAMING,
     transform: Transform = NO_TRANSFORM,
@@ -84,7 +86,9 @@ def average(
     dense = [densified(t) if transform.densify and t.role in ("model", "ema") else t for t in newest.tensors]
     tensors = tuple(means.get((t.where, t.source), t).placed(t.role, t.name, t.where) for t in dense)
     job = Job(path, target, selection, renaming, transform, packaging, force, verify, dry_run, resources)
-    return job.run(replace(newest, tensors=tensors, metrics={}), made_from=stored, notes=notes)
+    return job.aimed_at(mapping, fit_to).run(
+        replace(newest, tensors=tensors, metrics={}), made_from=stored, notes=notes
+    )
 
 
 def _choose(

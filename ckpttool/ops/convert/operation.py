@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import importlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ckpttool.compute.cast import Overflowed
-from ckpttool.compute.renaming import NO_RENAMING, Renaming, rename_tensors
+from ckpttool.compute.renaming import NO_RENAMING, Renaming, rename_tensors, unused_rules
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selected, Selection, select_tensors, with_packed_weights
-from ckpttool.compute.transforms import NO_TRANSFORM, Transform, overflow_error, transform_tensors
+from ckpttool.compute.transforms import NO_TRANSFORM, Transform, cast_tensors, overflow_error, shape_tensors
 from ckpttool.containers.tree_json import unwritable
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import BY_NAME
@@ -20,67 +20,22 @@ from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Role, Tensor
+from ckpttool.ops.convert import fitting, quantized
 from ckpttool.ops.convert import paths as convert_paths
-from ckpttool.ops.convert import quantized
+from ckpttool.ops.convert.mapped import apply_mapping
 from ckpttool.ops.convert.original import as_original
+from ckpttool.ops.convert.records import Conversion as Conversion
+from ckpttool.ops.convert.records import FitChange
 from ckpttool.ops.convert.state import Shaper
+from ckpttool.ops.convert.tied_copies import with_copies_tied
 from ckpttool.ops.logical import Base, Merge, merge_adapter, schemes_of, translation_of
+from ckpttool.ops.mapping import NameMapping, read_mapping
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path, require_writable
 from ckpttool.storage.outages import stops_at_outage
-from ckpttool.writers.bundle import DEFAULT_PACKAGING, TARGETS, Bundle, ForeignObject, Omission, Packaging, Target
+from ckpttool.writers.bundle import DEFAULT_PACKAGING, Bundle, Omission, Packaging, Target
 from ckpttool.writers.emit import emit, require_room
 from ckpttool.writers.plan import Plan
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """What was written, or with `dry_run` what would be."""
-
-    sources: tuple[Path, ...]  # Several for an average.
-    path: Path  # The file or folder to open.
-    target: Target
-    outputs: tuple[Path, ...]
-    bytes: int
-    tensors: tuple[Tensor, ...]  # Under their new names, with their new dtypes and shapes.
-    omitted: tuple[Omission, ...] = ()
-    objects: tuple[ForeignObject, ...] = ()
-    removed: tuple[Path, ...] = ()  # The old shards of the model that was replaced.
-    cast: int = 0  # How many tensors have another dtype.
-    notes: tuple[str, ...] = ()
-    verified: bool = False
-    dry_run: bool = False
-    base: Path | None = None  # The model that the source, an adapter, was merged into.
-    dequantized: tuple[str, ...] = ()  # The schemes that were decoded.
-    config: Mapping[str, Any] | None = field(default=None, repr=False)  # Of the weights as they are written.
-
-    def __bool__(self) -> bool:
-        """Always true: a conversion that fails raises."""
-        return True
-
-    @property
-    def could_hold_state(self) -> bool:
-        """Whether `--include all` would have carried what was left out."""
-        return TARGETS[self.target].holds_any_state and self.base is None
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "sources": self.sources,
-            "path": self.path,
-            "to": self.target,
-            "outputs": self.outputs,
-            "bytes": self.bytes,
-            "tensors": [{"role": t.role, "name": t.name, "dtype": t.dtype, "shape": t.shape} for t in self.tensors],
-            "omitted": [asdict(omission) for omission in self.omitted],
-            "objects": [{"where": o.where, "class": o.class_name, "outcome": o.outcome} for o in self.objects],
-            "removed": self.removed,
-            "cast": self.cast,
-            "notes": self.notes,
-            "verified": self.verified,
-            "dry_run": self.dry_run,
-            "base": self.base,
-            "dequantized": self.dequantized,
-        }
 
 
 @stops_at_outage
@@ -91,6 +46,8 @@ def convert(
     to: Target | None = None,
     base: Base = None,
     merge_lora: bool = False,
+    mapping: PathLike | None = None,
+    fit_to: PathLike | Checkpoint | None = None,
     selection: Selection = DEFAULT_SELECTION,
     renaming: Renaming = NO_RENAMING,
     transform: Transform = NO_TRANSFORM,
@@ -106,7 +63,9 @@ def convert(
     replaced without `force`. `verify` reads the output back and compares every value before it is put in place.
     However the call ends, the destination is as it was or complete.
 
-    A LoRA adapter is merged into `base`, or with `merge_lora` into the base that it names.
+    A LoRA adapter is merged into `base`, or with `merge_lora` into the base that it names. `mapping` is a file that
+    `diff` saved, whose names and arrangements are applied. `fit_to` is a checkpoint of the model that the output must
+    load into: what is missing or misshapen is taken from it, and what it lacks is dropped.
     """
     path = None if destination is None else as_path(destination)
     target = convert_paths.choose_target(to, path)
@@ -121,12 +80,24 @@ def convert(
     merge = merge_adapter(checkpoint, base, merge_lora, resources, may_dequantize=transform.decodes)
     if merge is not None and (_is_whole(selection) or selection.ema):
         raise usage("a merged model has only weights", "Leave out --include and --ema", checkpoint.path)
-    return job.run(merge.checkpoint if merge else checkpoint, merge=merge, notes=notes)
+    return job.aimed_at(mapping, fit_to).run(merge.checkpoint if merge else checkpoint, merge=merge, notes=notes)
 
 
 def _is_whole(selection: Selection) -> bool:
     """Whether more than the model is asked for, so that the source's own tree is written."""
     return set(selection.roles(("model",))) != {"model"}
+
+
+@dataclass
+class _Weights:
+    """The tensors as they will be written, and what became of them on the way."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+    cast: int = 0
+    omitted: list[Omission] = field(default_factory=list)
+    fitted: tuple[FitChange, ...] = ()
+    found_renaming: Renaming = NO_RENAMING
+    notes: list[Note] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -143,6 +114,22 @@ class Job:
     verify: bool
     dry_run: bool
     resources: Resources
+    mapping: NameMapping | None = None
+    reference: Checkpoint | None = None
+
+    def aimed_at(self, mapping: PathLike | None, fit_to: PathLike | Checkpoint | None) -> Job:
+        """With the mapping read, and the checkpoint to fit opened."""
+        job = self
+        if (mapping is not None or fit_to is not None) and _is_whole(self.selection):
+            raise usage("--mapping and --fit-to write only a model's weights", "Leave out --include")
+        if mapping is not None:
+            job = replace(job, mapping=read_mapping(as_path(mapping)))
+        if fit_to is not None:
+            reference = fit_to if isinstance(fit_to, Checkpoint) else load_checkpoint(fit_to, self.resources)
+            job = replace(job, reference=reference)
+        if job.reference is not None and self.target == "hf" and self.packaging.config is None:
+            job = replace(job, packaging=replace(self.packaging, config=fitting.config_of(job.reference)))
+        return job
 
     def run(
         self,
@@ -160,19 +147,22 @@ class Job:
         checkpoint, selected, remarks = self._select(stored)
         decoded = self._decoded_schemes([merge.base] if merge else sources)
         try:
-            bundle, omitted = self._bundle(checkpoint, selected)
+            weights = self._weights(checkpoint, selected)
+            bundle, omitted = self._bundle(checkpoint, selected, weights)
             bundle = replace(bundle, dequantized=bool(decoded))
             if merge is not None:
                 bundle = replace(bundle, base=merge.base.path, config_changes=merge.config_changes)
+            if self.packaging.tied == "once":
+                bundle, of_ties = with_copies_tied(bundle, self.packaging, self.resources)
+                remarks += of_ties
             writer = importlib.import_module(f"ckpttool.writers.{self.target}")
             plan: Plan = writer.plan(bundle, self.destination, self.packaging)
         except RecursionError as error:
             raise unwritable("values that are nested too deeply to write") from error
         omitted += plan.omitted
-        cast = sum(old.dtype is not new.dtype for old, new in zip(selected.tensors, bundle.tensors, strict=False))
         computed = "is an average" if made_from else "is merged" if merge else "is dequantized" if decoded else None
-        if loss := computed or _loss(checkpoint, plan, omitted, cast):
-            convert_paths.protect_sources(plan, (file for each in sources for file in each.files), loss)
+        self._protect(sources, plan, computed or _loss(checkpoint, plan, omitted, weights))
+        remarks += [*self._unused_rules(selected, made_from), *weights.notes]
         self._write(plan, bundle)
         return Conversion(
             sources=tuple(each.path for each in sources),
@@ -184,14 +174,28 @@ class Job:
             omitted=tuple(omitted),
             objects=tuple(plan.objects),
             removed=tuple(plan.folder / name for name in plan.remove),
-            cast=cast,
+            cast=weights.cast,
             notes=(*notes, *_unfinished(sources), *checkpoint.notes, *remarks, *plan.notes),
             verified=self.verify and not self.dry_run,
             dry_run=self.dry_run,
             base=bundle.base,
             dequantized=decoded,
-            config=checkpoint.config,
+            config=checkpoint.config if self.reference is None else self.reference.config,
+            reference=self.reference and self.reference.path,
+            fitted=weights.fitted,
+            mapping=self.mapping and self.mapping.path,
         )
+
+    def _protect(self, sources: Sequence[Checkpoint], plan: Plan, loss: str | None) -> None:
+        if loss:
+            convert_paths.protect_sources(plan, (file for each in sources for file in each.files), loss)
+        if self.reference is not None:
+            convert_paths.protect_sources(plan, self.reference.files, "has other weights than the reference")
+
+    def _unused_rules(self, selected: Selected, made_from: Sequence[Checkpoint]) -> list[Note]:
+        """A rule may be there for only one of the checkpoints of an average."""
+        tensors = [*selected.tensors, *(tensor for each in made_from for tensor in each.tensors)]
+        return unused_rules(self.renaming, [t.name for t in tensors if self.renaming and t.role in ("model", "ema")])
 
     def _decoded_schemes(self, sources: Sequence[Checkpoint]) -> tuple[str, ...]:
         schemes = (scheme for each in sources if self.transform.decodes for scheme in schemes_of(each))
@@ -225,19 +229,47 @@ class Job:
                 raise every_tensor from error
             raise
 
-    def _bundle(self, checkpoint: Checkpoint, selected: Selected) -> tuple[Bundle, list[Omission]]:
-        path, whole = checkpoint.path, _is_whole(self.selection)
-        renamed = rename_tensors(selected.tensors, self.renaming, path)
+    def _weights(self, checkpoint: Checkpoint, selected: Selected) -> _Weights:
+        """Renamed, mapped, shaped, fitted and cast, in that order."""
+        path, result = checkpoint.path, _Weights()
+        named: Sequence[Tensor] = rename_tensors(selected.tensors, self.renaming, path)
         former = [tensor.name for tensor in selected.tensors]
+        if self.mapping is not None:
+            mapped = apply_mapping(
+                checkpoint, named, former, self.mapping, self.selection, self.transform, self.resources
+            )
+            named, former = mapped.tensors, mapped.former_names
+            result.omitted += mapped.omitted
+            result.notes += mapped.notes(is_fitted=self.reference is not None)
         parts = quantized.protected_parts(checkpoint, self.transform)
-        tensors = transform_tensors(renamed, former, self.transform, path, self.resources.max_memory, parts)
-        shaper = Shaper(checkpoint, tensors, self.selection, self.renaming)
-        state = shaper.whole() if whole else shaper.flat(with_companions=self.target == "torch")
+        shaped = shape_tensors(named, former, self.transform, path, self.resources.max_memory, parts)
+        if self.reference is not None and shaped:
+            fit = fitting.fit(checkpoint, shaped, self.reference, self.resources)
+            named, shaped, former, result.fitted = fit.tensors, fit.tensors, [], tuple(fit.changes)
+            result.omitted += fit.omitted
+            result.found_renaming = fit.renaming
+        result.tensors = cast_tensors(shaped, former, self.transform, path, parts)
+        result.cast = sum(old.dtype is not new.dtype for old, new in zip(named, result.tensors, strict=False))
+        if self.reference is not None:
+            needs_config = self.target == "hf" and self.packaging.config is None
+            result.notes += fitting.notes(result.tensors, self.reference, self.target, needs_config=needs_config)
+        return result
+
+    def _bundle(self, checkpoint: Checkpoint, selected: Selected, weights: _Weights) -> tuple[Bundle, list[Omission]]:
+        path, whole, tensors = checkpoint.path, _is_whole(self.selection), weights.tensors
+        shaper = Shaper(checkpoint, tensors if self.reference is None else list(tensors), self.selection, self.renaming)
+        # Extra state and module versions are of the source's own model, which a mapping leaves behind.
+        with_companions = self.target == "torch" and self.mapping is None
+        state = shaper.whole() if whole else shaper.flat(with_companions=with_companions)
+        if self.reference is not None and with_companions:
+            state, of_extras = fitting.with_extra_state(tensors, state, weights.found_renaming, self.reference)
+            weights.fitted += tuple(of_extras)
         if not tensors and not (whole and state):
             raise _no_tensors(checkpoint, selected)
         kept = set(tensors)
         omitted = [Omission(t.role, t.name, reason, t.nbytes) for t, reason in selected.omitted if t not in kept]
         omitted += [each for each in shaper.dropped if (each.name, self.target) != ("config", "hf")]
+        omitted += weights.omitted
         bundle = Bundle(
             path=path,
             tensors=tuple(tensors),
@@ -269,12 +301,14 @@ def _facts(checkpoint: Checkpoint, roles: Sequence[Role], tensors: Sequence[Tens
     }
 
 
-def _loss(checkpoint: Checkpoint, plan: Plan, omitted: Sequence[Omission], cast: int) -> str | None:
+def _loss(checkpoint: Checkpoint, plan: Plan, omitted: Sequence[Omission], weights: _Weights) -> str | None:
     if checkpoint.notes and len(checkpoint.files) == 1:  # A reader notes what it has passed over.
         return f"may not hold all of it ({checkpoint.notes[0]})"
     if omitted:
         return f"leaves out {omitted[0].name}{' and more' if len(omitted) > 1 else ''}"
-    if cast:
+    if any(change.action != "renamed" for change in weights.fitted):
+        return "is fitted to another model"
+    if weights.cast:
         return "is cast"
     return "has objects turned into plain data" if any(each.outcome == "plain" for each in plan.objects) else None
 
