@@ -71,8 +71,8 @@ class Arrangement:
         return ", ".join([*steps, *["reshaped"] * (self.turned != self.shape)])
 
 
-def rearranged(tensor: Tensor, arrangement: Arrangement, path: Path, max_memory: int) -> Tensor:
-    """A lazy view of a tensor whose elements are whole bytes. `path` is for errors."""
+def rearranged(tensor: Tensor, arrangement: Arrangement, max_memory: int) -> Tensor:
+    """A lazy view of a tensor whose elements are whole bytes."""
     source = tensor.source
     if source is None or arrangement.keeps_order or not math.prod(arrangement.shape):
         return replace(tensor, shape=arrangement.shape)
@@ -80,6 +80,7 @@ def rearranged(tensor: Tensor, arrangement: Arrangement, path: Path, max_memory:
         strides = tuple(source.strides[axis] for axis in arrangement.axes)
         source = replace(source, shape=arrangement.turned, strides=strides)
     else:
+        path = next((blob.path for blob in source.blobs()), Path(tensor.name))
         blob, offset = source.verbatim() or (_Elements(path, tensor.nbytes, source, tensor.dtype.itemsize), 0)
         sizes, strides = zip(*arrangement.walk, strict=True)
         turned = view(blob, tensor.dtype, sizes, strides, 0, max_memory)

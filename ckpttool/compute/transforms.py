@@ -162,7 +162,7 @@ def _transposed(tensor: Tensor, path: Path, max_memory: int) -> Tensor:
         detail = f"--transpose matches {tensor.name}, which is {tensor.dtype} {list(tensor.shape)} and no plain matrix"
         raise RefusedError(path, "cannot_transpose", detail, "Narrow the glob")
     _require_dense(tensor, "transposed", path)
-    return rearranged(tensor, Arrangement.permutation(tensor.shape, (1, 0)), path, max_memory)
+    return rearranged(tensor, Arrangement.permutation(tensor.shape, (1, 0)), max_memory)
 
 
 def _overflows(span: Span) -> bool:

@@ -86,6 +86,8 @@ def _footer(diff: Diff, tables: Sequence[_Part], everything: bool) -> Iterator[t
             shown = [_field(field, _LONGEST_VALUE) for field in fields[:_MOST_FIELDS]]
             rest = len(fields) - len(shown)
             yield section, "; ".join(shown) + (f"; and {rest:,} more" if rest else "")
+    if diff.mapping:
+        yield "mapping", f"saved to {diff.mapping}, for `convert --mapping`"
     yield from (("note", note) for note in diff.notes)
     if diff.needs and not diff.ok:
         yield "hint", f"--allow {','.join(diff.needs)} accepts this"
@@ -114,7 +116,9 @@ def _tables(diff: Diff, top: int | None, everything: bool, block: str) -> list[_
 
     def is_explained(entry: TensorDiff) -> bool:
         """The summary says all that there is to say of it."""
-        plain = entry.status == "same" or (entry.status == "renamed" and entry.matched_by != "value")
+        plain = entry.status in ("same", "renamed")
+        if entry.matched_by == "value":
+            return False
         return plain or (entry.status == "cast" and (diff.verdict == "equivalent" or entry.matched_by == "convention"))
 
     roles = any(entry.role != "model" for entry in diff.tensors)
@@ -172,6 +176,8 @@ def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> tuple[str, Styl
     if alarms := [f"{count:,} new {kind}" for count, kind in counts if count]:
         return ", ".join(alarms), "bad"
     remarks = ["close"] if worst.status == "close" else []
+    if worst.matched_by == "value":
+        remarks += [f"-> {worst.name_b}", *filter(None, [worst.rearranged])]
     if worst.a and worst.b and worst.a.stored_as != worst.b.stored_as:
         remarks.append(f"{worst.a.stored_as} -> {worst.b.stored_as}")
     return ", ".join(remarks), "dim"
@@ -181,7 +187,7 @@ def _others(entries: Sequence[TensorDiff], everything: bool, roles: bool) -> _Pa
     if everything:
         groups = [(_label(entry, roles), [entry]) for entry in entries]
     else:
-        groups = fold(entries, lambda e: _label(e, roles), lambda e: (e.status, _detail(e, names=False)))
+        groups = fold(entries, lambda e: _label(e, roles), lambda e: (e.status, _detail(e, None)))
     by_status: dict[str, list[tuple[str, list[TensorDiff]]]] = {}
     for group in groups:
         by_status.setdefault(group[1][0].status, []).append(group)
@@ -193,25 +199,28 @@ def _others(entries: Sequence[TensorDiff], everything: bool, roles: bool) -> _Pa
     for order, (status, kind) in enumerate(by_status.items()):
         for turn, (name, members) in enumerate(kind):
             if (turn, order) in chosen:
-                detail = _detail(members[0]) + (" and so on" if status == "renamed" and len(members) > 1 else "")
+                detail = _detail(members[0], " and so on" * (len(members) > 1))
                 rows.append([Styled(status, _STYLES.get(status, "plain")), name, Styled(detail, "dim")])
             else:
                 hidden += len(members)
     return _Part(Table(["status", "tensor", ""], rows, name=1, split="./", remark=True), hidden)
 
 
-def _detail(entry: TensorDiff, names: bool = True) -> str:
+def _detail(entry: TensorDiff, after_name: str | None) -> str:
+    """With None, the partner's name is left out, so that rows can be folded."""
     a, b = entry.a, entry.b
     if a is None or b is None:
         return " ".join(f"{tensor.stored_as} {units.shape(tensor.shape)}" for tensor in (a, b) if tensor)
     details = []
-    if names and entry.matched_by != "name":
+    if after_name is not None and entry.matched_by != "name":
         details.append(
-            f"tied to {b.name if a.name == entry.name else a.name}" if entry.matched_by == "tie" else f"-> {b.name}"
+            f"tied to {b.name if a.name == entry.name else a.name}" if entry.matched_by == "tie" else f"-> {b.name}{after_name}"
         )
     if a.stored_as != b.stored_as:
         details.append(f"{a.stored_as} -> {b.stored_as}")
-    if a.shape != b.shape:
+    if entry.arrangement:
+        details.append(entry.arrangement.describe(a.shape))
+    elif a.shape != b.shape:
         details.append(f"{units.shape(a.shape)} -> {units.shape(b.shape)}")
         if entry.compared:
             moved = "differ" if not entry.rel_l2 else f"changed by {percent(entry.rel_l2)}"

@@ -109,7 +109,7 @@ def _arranged(
     if tensor.has_data and tensor.layout != "dense" and pair.arrangement.kind(pair.shape):
         detail = f"{pair.source} is {tensor.layout}, and cannot be rearranged as it is"
         raise RefusedError(checkpoint.path, "cannot_hold", detail, "Add --densify")
-    turned = rearranged(tensor, pair.arrangement, checkpoint.path, resources.max_memory)
+    turned = rearranged(tensor, pair.arrangement, resources.max_memory)
     return turned.placed(tensor.role, pair.target, tensor.where)
 
 

@@ -17,17 +17,17 @@ from ckpttool.model.errors import RefusedError, UnreadableError, usage
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Tensor, untied
-from ckpttool.ops.diff import wording
+from ckpttool.ops.diff import found, wording
 from ckpttool.ops.diff.brevity import fitted
 from ckpttool.ops.diff.fields import changed_fields, is_saved, same_layout
 from ckpttool.ops.diff.pairing import Pair, pair_tensors
-from ckpttool.ops.diff.records import Allowance, Diff, FieldDiff, Status, TensorDiff, Verdict
+from ckpttool.ops.diff.records import Allowance, Diff, FieldDiff, Matching, Status, TensorDiff, Verdict
 from ckpttool.ops.diff.remarks import notes_on
 from ckpttool.ops.diff.sides import Side, choose_sides
 from ckpttool.ops.logical import Base, is_adapter, is_lone_tensor, merged_or_itself
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.sources.quantized import Quantized
-from ckpttool.storage.files import PathLike
+from ckpttool.storage.files import PathLike, as_path
 from ckpttool.storage.outages import stops_at_outage
 
 _DIFFERENT: tuple[Status, ...] = ("changed", "added", "removed", "reshaped")
@@ -68,6 +68,9 @@ def diff(
     allow: Collection[str] = (),
     max_rel_l2: float | None = None,
     quick: bool = False,
+    match: Matching = "names",
+    save_mapping: PathLike | None = None,
+    force: bool = False,
     base: Base = None,
     merge_lora: bool = False,
     selection: Selection = DEFAULT_SELECTION,
@@ -80,38 +83,62 @@ def diff(
     "rename" and "cast". `quick` stops at the first difference. `selection` and `renaming` apply to both sides.
     Quantized weights count as the values that they stand for. A side that is a LoRA adapter is merged into `base`, or
     with `merge_lora` into the base that it names. Raises `CheckpointError` where it cannot tell.
+
+    `match="values"` also pairs tensors by their values, through a transpose, a permutation, a reshape or a cast, and
+    asks whether all of A's are in B. `save_mapping` writes the pairs for `convert`, and `force` replaces that file.
     """
     limits, allowed = _limits(atol, rtol, max_rel_l2), _allowed(allow)
+    _require_matching(match, save_mapping, force)
     first, second = map(selection.view_of, _opened(a, b, base, merge_lora, resources))
     if selection.include is None and all(is_lone_tensor(each) for each in (first, second)):
         selection = replace(selection, include=("model", "other"))
     sides = choose_sides(first, second, selection, renaming)
     fields = _changed_fields(first, second, sides, selection)
-    judged = _judge_all(sides, limits, quick, bool(fields.deciding), resources)
+    mapping = None if save_mapping is None else as_path(save_mapping)
+    if mapping is not None:
+        from ckpttool.ops.diff import saving
+
+        saving.require_can_save(mapping, sides, force)
+    pairs = _paired(sides, match, limits, resources)
+    # An export may add tensors of its own, such as masks, and has kept the weights all the same.
+    different = [status for status in _DIFFERENT if (match, status) != ("values", "added")]
+    judged = _judge_all(pairs, different, limits, quick, bool(fields.deciding), resources)
     tensors = [entry for entry, _ in judged.entries]
 
-    differs = not judged.complete or bool(fields.deciding) or any(entry.status in _DIFFERENT for entry in tensors)
+    differs = not judged.complete or bool(fields.deciding) or any(entry.status in different for entry in tensors)
+    differs = differs or not any(entry.a for entry in tensors)
     needs = () if differs else _needs(tensors)
-    verdict: Verdict = "different" if differs else _verdict(tensors, needs, allowed)
+    verdict: Verdict = "different" if differs else _verdict(tensors, needs, allowed, match)
     if verdict != "different":
         _require_checked(tensors, fields, first, second)
-    whole = not (selection.select or selection.exclude)
-    clauses = partial(wording.clauses, judged.entries, fields.deciding, judged.casts_to_a)
+    if mapping is not None:
+        saving.save_pairs(mapping, pairs, sides, force, resources)
     idle = unused_rules(renaming, [name for side in sides for name in side.former_names.values()])
     return Diff(
         first,
         second,
         verdict,
         verdict != "different" and allowed.issuperset(needs),
-        fitted(verdict, partial(clauses, complete=judged.complete, whole=whole)),
+        _summary(verdict, judged, fields.deciding, selection, match),
         tuple(tensors),
         tuple(fields.changed),
         needs,
         (_covered([(e.a, e.compared) for e in tensors]), _covered([(e.b, e.compared) for e in tensors])),
         (_elements(sides[0]), _elements(sides[1])),
         judged.complete,
-        (*sides[0].notes, *sides[1].notes, *fields.notes, *idle, *notes_on(judged.entries, *sides)),
+        (*sides[0].notes, *sides[1].notes, *fields.notes, *idle, *notes_on(judged.entries, *sides, match)),
+        mapping,
     )
+
+
+def _summary(
+    verdict: Verdict, judged: _Judged, fields: Sequence[FieldDiff], selection: Selection, match: Matching
+) -> str:
+    if match == "values" and judged.complete:
+        return fitted(verdict, partial(found.clauses, judged.entries, fields))
+    whole = not (selection.select or selection.exclude)
+    clauses = partial(wording.clauses, judged.entries, fields, judged.casts_to_a, complete=judged.complete, whole=whole)
+    return fitted(verdict, clauses)
 
 
 def _opened(
@@ -145,14 +172,23 @@ def _changed_fields(a: Checkpoint, b: Checkpoint, sides: Sequence[Side], selecti
     return _Fields(list(fields), [field for field in fields if everything and is_saved(field, a, b)], saw_all, notes)
 
 
-def _judge_all(sides: tuple[Side, Side], limits: _Limits, quick: bool, settled: bool, resources: Resources) -> _Judged:
-    """`settled` says that something other than the tensors already differs."""
-    pairs = pair_tensors(*sides, resources)
+def _paired(
+    sides: tuple[Side, Side], match: Matching, limits: _Limits, resources: Resources
+) -> list[Pair]:
+    pairs = pair_tensors(*sides, resources, match, limits.elements)
     if not pairs:
         detail = f"no tensor is selected here or in {sides[1].checkpoint.path}, so there is nothing to compare"
         raise RefusedError(sides[0].checkpoint.path, "no_tensors", detail, "See what they hold with `ckpttool inspect`")
-    results: Sequence[Comparison | None] = [None] * len(pairs)
-    if not (quick and (settled or any(_judge(pair, None, limits).status in _DIFFERENT for pair in pairs))):
+    return pairs
+
+
+def _judge_all(
+    pairs: Sequence[Pair], different: Collection[Status], limits: _Limits, quick: bool, settled: bool, resources: Resources
+) -> _Judged:
+    """`different` are the statuses that count. `settled` says that something other than the tensors already differs."""
+    results = [pair.match.result if pair.match else None for pair in pairs]
+    known = (_judge(pair, result, limits).status for pair, result in zip(pairs, results, strict=True))
+    if not (quick and (settled or any(status in different for status in known))):
         # A distance is known only at the end of its tensor.
         results = _compare(pairs, limits.elements, quick and limits.rel_l2 is None, resources)
     complete = not any(map(_skipped, pairs, results))
@@ -166,8 +202,9 @@ def _judge_all(sides: tuple[Side, Side], limits: _Limits, quick: bool, settled: 
     return _Judged(entries, casts_to_a, complete)
 
 
-def _verdict(tensors: Sequence[TensorDiff], needs: Collection[str], allowed: Collection[str]) -> Verdict:
-    if "rename" not in allowed and any(entry.matched_by == "value" for entry in tensors):
+def _verdict(tensors: Sequence[TensorDiff], needs: Collection[str], allowed: Collection[str], match: Matching) -> Verdict:
+    by_chance = match == "names" and any(entry.matched_by == "value" for entry in tensors)
+    if "rename" not in allowed and (by_chance or any(entry.status == "added" for entry in tensors)):
         return "different"
     return "equivalent" if needs else "close" if any(entry.status == "close" for entry in tensors) else "identical"
 
@@ -191,10 +228,19 @@ def _allowed(allow: Collection[str]) -> frozenset[str]:
     return frozenset(words)
 
 
+def _require_matching(match: str, save_mapping: PathLike | None, force: bool) -> None:
+    if match not in get_args(Matching):
+        raise usage(f"--match does not take {match!r}", "Choose names or values")
+    if save_mapping is not None and match != "values":
+        raise usage("--save-mapping writes the pairs that --match values finds", "Add --match values")
+    if force and save_mapping is None:
+        raise usage("--force replaces the file of --save-mapping", "Leave it out")
+
+
 def _readable(pair: Pair) -> tuple[Tensor, Tensor] | None:
     """The tensors, if their values line up: in the same shape, or in the rows that a grown one began with."""
     a, b = pair.a, pair.b
-    if a is None or b is None or not comparable(a, b):
+    if a is None or b is None or pair.match or not comparable(a, b):
         return None
     return (a, b) if len(a.shape) == len(b.shape) and a.shape[1:] == b.shape[1:] else None
 
@@ -222,7 +268,7 @@ def _compare(
     for index, integers in zip(doubtful, compare(list(doubtful.values()), resources), strict=True):
         if integers and integers.distance:
             results[index] = Comparison(Distance(integers.distance.changed, beyond=tolerance is None))
-    return [results.get(index) for index in range(len(pairs))]
+    return [pair.match.result if pair.match else results.get(index) for index, pair in enumerate(pairs)]
 
 
 def _judge(pair: Pair, result: Comparison | None, limits: _Limits) -> TensorDiff:
@@ -235,26 +281,30 @@ def _judge(pair: Pair, result: Comparison | None, limits: _Limits) -> TensorDiff
     status = _status(a, b, pair, result, limits)
     if result is None or not result.complete:
         return TensorDiff(*known, status, a, b, pair.matched_by)
-    found = result.distance or _EQUAL
-    counts = min(a.numel, b.numel), found.changed
-    if found.changed and a.dtype.category == "bits":
+    gap = result.distance or _EQUAL
+    counts = min(a.numel, b.numel), gap.changed
+    if gap.changed and a.dtype.category == "bits":
         return TensorDiff(*known, status, a, b, pair.matched_by, *counts)
-    return TensorDiff(*known, status, a, b, pair.matched_by, *counts, *found.statistics(), found.new_nan, found.new_inf)
+    entry = TensorDiff(*known, status, a, b, pair.matched_by, *counts, *gap.statistics(), gap.new_nan, gap.new_inf)
+    if pair.match is None:
+        return entry
+    arrangement, _, ambiguous = pair.match
+    return replace(entry, arrangement=arrangement if arrangement.kind(a.shape) else None, ambiguous=ambiguous)
 
 
 def _status(a: Tensor, b: Tensor, pair: Pair, result: Comparison | None, limits: _Limits) -> Status:
-    if a.shape != b.shape:
+    if a.shape != b.shape and pair.match is None:
         return "reshaped"
     if result is None and (a.numel or comparable(a, b)):
         return "changed" if _cannot_be_equal(a, b) else "unchecked"
-    found = (result and result.distance) or _EQUAL
-    if found.changed and _is_near(a, b, result, limits.rel_l2):
+    gap = (result and result.distance) or _EQUAL
+    if gap.changed and _is_near(a, b, result, limits.rel_l2):
         return "close"
     if result is not None and result.differs:
         return "changed"
     if a.dtype is not b.dtype:
-        return "close" if limits.elements and takes_tolerance(a.dtype, b.dtype) and not found.beyond else "cast"
-    if found.changed:
+        return "close" if limits.elements and takes_tolerance(a.dtype, b.dtype) and not gap.beyond else "cast"
+    if gap.changed:
         return "close"
     return "renamed" if pair.matched_by in _RENAMED else "same"
 
@@ -274,7 +324,7 @@ def _cannot_be_equal(a: Tensor, b: Tensor) -> bool:
 
 def _needs(tensors: Sequence[TensorDiff]) -> tuple[Allowance, ...]:
     needs: list[Allowance] = []
-    if any(entry.matched_by in _RENAMED for entry in tensors):
+    if any(entry.matched_by in _RENAMED or entry.status == "added" for entry in tensors):
         needs.append("rename")
     if any(entry.status == "cast" for entry in tensors):
         needs.append("cast")

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from ckpttool.compute.compare.records import Tolerance
 from ckpttool.compute.hashing import hash_tensors
 from ckpttool.compute.renaming import unwrapped
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import ROLES, Tensor
-from ckpttool.ops.diff.records import MatchedBy
+from ckpttool.ops.diff.lookalikes import pair_by_names
+from ckpttool.ops.diff.records import Match, MatchedBy, Matching
 from ckpttool.ops.diff.sides import Side
 from ckpttool.ops.diff.ties import left_out_ties
 
@@ -26,13 +28,19 @@ class Pair(NamedTuple):
     matched_by: MatchedBy | None
     name: str
     name_b: str | None
+    match: Match | None = None  # Where `--match values` found them, and so has compared them.
 
 
-def pair_tensors(a: Side, b: Side, resources: Resources) -> list[Pair]:
+def pair_tensors(a: Side, b: Side, resources: Resources, match: Matching, tolerance: Tolerance | None) -> list[Pair]:
     """The selected pairs, and the tensors without a counterpart: A's in their order, then those only in B."""
-    partners = _named_partners(a, b)
-    by_value = _by_value(_left(a, partners), _left(b, _reversed(partners)), resources)
-    partners |= by_value
+    partners, matches = _named_partners(a, b), dict[Tensor, Match]()
+    if match == "values":
+        from ckpttool.ops.diff.by_value import match_values
+
+        partners, matches = match_values(a.tensors, b.tensors, partners, tolerance, resources)
+    leftovers = _left(a, partners), _left(b, _reversed(partners))
+    same_bytes = _by_bytes(*leftovers, partners, resources, only_bits=match == "values")
+    partners |= same_bytes
     backwards = _reversed(partners)
     ties_a = left_out_ties(a, _left(a, partners), partners, b, resources)
     ties_b = left_out_ties(b, _left(b, backwards), backwards, a, resources)
@@ -41,15 +49,15 @@ def pair_tensors(a: Side, b: Side, resources: Resources) -> list[Pair]:
     for tensor in a.tensors:
         if (other := partners.get(tensor)) is not None:
             if _wanted(a, tensor, b, other):
-                how = "value" if tensor in by_value else _how_named(a, tensor, b, other)
-                pairs.append(Pair(tensor, other, how, tensor.name, other.name))
+                how = "value" if tensor in same_bytes or tensor in matches else _how_named(a, tensor, b, other)
+                pairs.append(Pair(tensor, other, how, tensor.name, other.name, matches.get(tensor)))
         elif (other := ties_a.get(tensor)) is not None:
-            pairs.append(Pair(tensor, other, "tie", tensor.name, other.name))
+            pairs.append(Pair(tensor, other, "tie", tensor.name, other.name, matches.get(backwards[other])))
         elif tensor not in a.unselected and tensor not in a.excluded:
             pairs.append(Pair(tensor, None, None, tensor.name, None))
     for tensor in _left(b, backwards):
         other = ties_b.get(tensor)
-        pairs.append(Pair(other, tensor, None if other is None else "tie", tensor.name, tensor.name))
+        pairs.append(Pair(other, tensor, other and "tie", tensor.name, tensor.name, other and matches.get(other)))
     return pairs
 
 
@@ -141,32 +149,26 @@ def _prefixes(name: str) -> Iterator[str]:
         yield name[: match.end()]
 
 
-def _by_value(a: list[Tensor], b: list[Tensor], resources: Resources) -> dict[Tensor, Tensor]:
-    """Pair leftovers that hold the same bytes. Only those with a like dtype and shape on the other side are read."""
+def _by_bytes(
+    a: list[Tensor], b: list[Tensor], known: dict[Tensor, Tensor], resources: Resources, *, only_bits: bool
+) -> dict[Tensor, Tensor]:
+    """Pair leftovers that hold the same bytes. Only those with a like dtype and shape on the other side are read.
+
+    `only_bits` leaves out the tensors of numbers, whose values have been searched already.
+    """
+    if only_bits:
+        a = [t for t in a if t.dequantized().dtype.category == "bits" or not t.numel]
     shared = {_kind(t) for t in a if t.has_data} & {_kind(t) for t in b if t.has_data}
     a, b = ([t for t in side if t.has_data and _kind(t) in shared] for side in (a, b))
     if not a:
         return {}
     digests = dict(zip((*a, *b), hash_tensors([t.dequantized() for t in (*a, *b)], resources), strict=True))
-    partners: dict[Tensor, Tensor] = {}
-    # Untrained biases and norms are all alike, so the longest common ending of their names decides first.
-    for depth in (3, 2, 1, 0):
-        waiting: dict[Hashable, list[Tensor]] = {}
-        taken = set(partners.values())
-        for tensor in reversed(b):
-            if tensor not in taken:
-                waiting.setdefault((_kind(tensor), digests[tensor], _ending(tensor, depth)), []).append(tensor)
-        for tensor in a:
-            if tensor not in partners and (
-                queue := waiting.get((_kind(tensor), digests[tensor], _ending(tensor, depth)))
-            ):
-                partners[tensor] = queue.pop()
-    return partners
+    groups: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = {}
+    for index, side in enumerate((a, b)):
+        for tensor in side:
+            groups.setdefault((_kind(tensor), digests[tensor]), ([], []))[index].append(tensor)
+    return {ours: theirs for ours, theirs, _ in pair_by_names(list(groups.values()), known)}
 
 
 def _kind(tensor: Tensor) -> Hashable:
     return tensor.role, tensor.dtype, tensor.shape
-
-
-def _ending(tensor: Tensor, depth: int) -> tuple[str, ...]:
-    return tuple(_SEPARATOR.split(tensor.name)[-depth:]) if depth else ()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
+from ckpttool.compute.compare.records import Comparison
+from ckpttool.compute.rearranging import Arrangement, Kind
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.tensor import Role, Tensor
 
@@ -12,7 +15,16 @@ Verdict = Literal["identical", "close", "equivalent", "different"]
 Status = Literal["same", "close", "changed", "added", "removed", "reshaped", "renamed", "cast", "unchecked"]
 Allowance = Literal["rename", "cast"]
 MatchedBy = Literal["name", "prefix", "value", "tie", "convention"]
+Matching = Literal["names", "values"]
 Section = Literal["progress", "metrics", "config", "state"]
+
+
+class Match(NamedTuple):
+    """How a tensor of A was found in B by its values."""
+
+    arrangement: Arrangement
+    result: Comparison
+    ambiguous: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +45,12 @@ class TensorDiff:
     cosine: float | None = None
     new_nan: int = 0  # Elements that are NaN in B and not in A.
     new_inf: int = 0
+    arrangement: Arrangement | None = None  # What makes B's tensor of A's, if it was transposed, permuted or reshaped.
+    ambiguous: bool = False  # Another partner, or another arrangement, would fit its values as well.
+
+    @property
+    def rearranged(self) -> Kind | None:
+        return self.arrangement.kind(self.a.shape) if self.arrangement and self.a else None
 
     def to_json(self) -> dict[str, Any]:
         a, b = self.a, self.b
@@ -41,7 +59,8 @@ class TensorDiff:
             "max_abs": self.max_abs, "rel_l2": self.rel_l2, "cosine": self.cosine, "changed": self.changed,
             "compared": self.compared, "new_nan": self.new_nan, "new_inf": self.new_inf, "matched_by": self.matched_by,
             "dtype": a and a.dtype, "dtype_b": b and b.dtype, "shape": a and a.shape, "shape_b": b and b.shape,
-            "scheme": a and a.scheme, "scheme_b": b and b.scheme,
+            "scheme": a and a.scheme, "scheme_b": b and b.scheme, "rearranged": self.rearranged,
+            "arrangement": self.arrangement and asdict(self.arrangement), "ambiguous": self.ambiguous,
         }  # fmt: skip
 
 
@@ -73,6 +92,7 @@ class Diff:
     elements: tuple[int, int]  # Out of these: all in the roles used, whatever the globs leave out.
     complete: bool = True  # False if it stopped at the first difference; `tensors` then lists what it had seen.
     notes: tuple[str, ...] = ()
+    mapping: Path | None = None  # Where the pairs were saved.
 
     def __bool__(self) -> bool:
         return self.ok
@@ -95,5 +115,6 @@ class Diff:
             },
             "fields": [each.to_json() for each in self.fields],
             "notes": self.notes,
+            "mapping": self.mapping,
             "tensors": [each.to_json() for each in self.tensors],
         }

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural
 from ckpttool.model.tensor import ROLES, Tensor
 from ckpttool.ops.diff.brevity import FULL
-from ckpttool.ops.diff.records import TensorDiff
+from ckpttool.ops.diff.records import Matching, TensorDiff
 from ckpttool.ops.diff.sides import Side
 from ckpttool.ops.diff.wording import Entry
 
 
-def notes_on(entries: Sequence[Entry], a: Side, b: Side) -> Iterator[Note]:
+def notes_on(entries: Sequence[Entry], a: Side, b: Side, match: Matching) -> Iterator[Note]:
     tensors = [entry for entry, _ in entries]
     yield from _other_roles(a, b)
     yield from _lacking("A", [(entry, entry.a) for entry in tensors if entry.a])
     yield from _lacking("B", [(entry, entry.b) for entry in tensors if entry.b])
     yield from _stored_otherwise(entries)
+    yield from _of_matching(tensors, match)
     for label, side, other in (("A", a, b), ("B", b, a)):
         parts = side.checkpoint.parts
         if len(parts) > len(other.checkpoint.parts) and _holds_several(side):
@@ -36,6 +38,23 @@ def _other_roles(a: Side, b: Side) -> Iterator[Note]:
             parts.append(f"{plural(len(names), f'{role} tensor')}{where}{which}")
     if parts:
         yield Note("roles_left_out", f"not compared: {', '.join(parts)}; --include all compares every role")
+
+
+def _of_matching(tensors: Sequence[TensorDiff], match: Matching) -> Iterator[Note]:
+    if names := [entry.name for entry in tensors if entry.ambiguous]:
+        text = (
+            f"the values of {plural(len(names), 'tensor')} fit several partners or arrangements, so each is paired"
+            f" once, by a guess: {FULL.some(names, 2)}"
+        )
+        yield Note("ambiguous_pairs", text)
+    removed, added = ([entry for entry in tensors if entry.status == status] for status in ("removed", "added"))
+    if match == "names" and _share_sizes(removed, added) > len(tensors) / 5:
+        yield Note("try_match_values", "many tensors have no namesake; --match values pairs tensors by their values")
+
+
+def _share_sizes(removed: Sequence[TensorDiff], added: Sequence[TensorDiff]) -> int:
+    """How many could be paired, going by their sizes alone."""
+    return (Counter(e.a.numel for e in removed if e.a) & Counter(e.b.numel for e in added if e.b)).total()
 
 
 def _lacking(label: str, own: Sequence[tuple[TensorDiff, Tensor]]) -> Iterator[Note]:

@@ -1,0 +1,1 @@
+"""Finding a tensor among others by its values alone. These modules import numpy."""

@@ -1,0 +1,172 @@
+"""What one read of a tensor tells of it, whatever the order of its axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpttool.compute.cast import cast_into
+from ckpttool.compute.spans import Row, Span, map_spans
+from ckpttool.model.dtypes import DType, word_size
+from ckpttool.model.numbers import decode
+from ckpttool.model.resources import Resources
+from ckpttool.model.tensor import Tensor, untied
+from ckpttool.sources import simd_casts
+from ckpttool.sources.strided import boxes
+from ckpttool.storage.scratch import scratch
+
+Array = NDArray[Any]
+
+SKETCH_SIZE = 64
+_LANDMARKS = 32
+_ELEMENTS_AT_ONCE = 1 << 16  # So that the temporaries stay in the processor's cache.
+_GOLDEN = 0x9E3779B97F4A7C15
+_LARGEST = 1e15  # Squares of larger values would overflow. A mask's -3e38 says no more than this does.
+
+
+@dataclass(slots=True)
+class Summary:
+    """It adds up over the parts of a tensor."""
+
+    # For each dtype that it was cast to: the sums of its bits and of their squares. No order changes them.
+    checksums: dict[DType, int] = field(default_factory=dict)
+    count: int = 0
+    mean: float = 0.0
+    spread: float = 0.0  # The sum of squared distances from the mean.
+    lowest: tuple[float, int] = (math.inf, 0)  # A value and its position.
+    highest: tuple[float, int] = (-math.inf, 0)
+    samples: Array = field(default_factory=lambda: np.empty(0))  # The values at `sample_positions`.
+    # For its first axis and its last: the sums of the slices along it, and their sizes, each folded into a few numbers.
+    folded: Array = field(default_factory=lambda: np.zeros((2, 2, SKETCH_SIZE), np.float64))
+
+    @property
+    def is_constant(self) -> bool:
+        return self.lowest[0] == self.highest[0]
+
+    def add(self, other: Summary) -> None:
+        """`other` is of the part that follows."""
+        for dtype, checksum in other.checksums.items():
+            self.checksums[dtype] = (self.checksums.get(dtype, 0) + checksum) % (1 << 64)
+        count, gap = self.count + other.count, other.mean - self.mean
+        self.spread += other.spread + gap * gap * self.count * other.count / count
+        self.mean += gap * other.count / count
+        self.count = count
+        self.lowest, self.highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
+        self.samples = np.concatenate((self.samples, other.samples))
+        self.folded += other.folded
+
+    def landmarks(self) -> tuple[Array, Array]:
+        """Some positions, and the values there. The extremes are what tells a nearly empty tensor from another."""
+        values, positions = zip(self.lowest, self.highest, strict=True)
+        return np.append(sample_positions(self.count), positions), np.append(self.samples, values)
+
+    def sketches(self, shape: tuple[int, ...]) -> list[tuple[int, Array]]:
+        """The length of each outer axis, with a direction that noise in the values hardly turns.
+
+        Frameworks disagree on the order of axes, and nearly always keep one of the two outer ones outermost.
+        """
+        sizes = long_axes(shape)
+        found = []
+        for size, (sums, counts) in zip((*sizes[:1], *sizes[1:][-1:]), self.folded, strict=False):
+            centred = sums - self.mean * counts
+            if norm := float(np.linalg.norm(centred)):
+                found.append((size, (centred / norm).astype(np.float32)))
+        return found
+
+
+def long_axes(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def sample_positions(count: int) -> Array:
+    """In order, and in step with no row length."""
+    if count <= 2 * _LANDMARKS:
+        return np.arange(count)
+    return np.sort((np.arange(1, _LANDMARKS + 1) * (_GOLDEN / 2**64) % 1 * count).astype(np.int64))
+
+
+def checksum_type(dtype: DType) -> DType:
+    """Integers of all widths have one checksum."""
+    return DType.INT64 if dtype.category in ("int", "bool") else dtype
+
+
+def real_values(raw: bytes | memoryview, dtype: DType) -> Array:
+    """As float32, with NaN as zero and Inf as a large number. Only for finding candidates."""
+    with np.errstate(all="ignore"):
+        values = np.empty(len(raw) // dtype.itemsize, np.float32)
+        if len(values) < _ELEMENTS_AT_ONCE or not simd_casts.cast(memoryview(raw), dtype, values):
+            values = decode(raw, dtype).real.astype(np.float32, copy=False)
+        if not -_LARGEST <= values.min() <= values.max() <= _LARGEST:
+            values = np.nan_to_num(values).clip(-_LARGEST, _LARGEST)
+    return values
+
+
+def summarize(
+    tensors: Sequence[Tensor], casts: Mapping[Tensor, Collection[DType]], resources: Resources
+) -> dict[Tensor, Summary]:
+    """`casts` has the other float types that each is to have a checksum in. Tied tensors are read once."""
+    wanted: dict[Hashable, set[DType]] = {}
+    for tensor in tensors:
+        wanted.setdefault(tensor.memory, set()).update(casts[tensor])
+    distinct = untied(tensors)
+    rows = [Row((tensor.dequantized(),), tuple(wanted[tensor.memory])) for tensor in distinct]
+    summaries = {tensor.memory: Summary() for tensor in distinct}
+    for index, part in map_spans(_summarize, rows, resources, "summing up"):
+        summaries[distinct[index].memory].add(part)
+    return {tensor: summaries[tensor.memory] for tensor in tensors}
+
+
+def _summarize(span: Span) -> Summary:
+    (tensor,), total = span.row.tensors, Summary()
+    positions, sizes = sample_positions(tensor.numel), long_axes(tensor.shape) or (1,)
+    for start, (raw,) in span.chunks(_ELEMENTS_AT_ONCE):
+        values = real_values(raw, tensor.dtype)
+        low, high, mean = int(values.argmin()), int(values.argmax()), float(values.mean())
+        centred = values - np.float32(mean)
+        first, last = np.searchsorted(positions, (start, start + len(values)))
+        part = Summary(
+            {checksum_type(each): _checksum(raw, tensor.dtype, each) for each in (tensor.dtype, *span.row.context)},
+            len(values),
+            mean,
+            float(centred @ centred),
+            (float(values[low]), start + low),
+            (float(values[high]), start + high),
+            values[positions[first:last] - start],
+        )
+        _fold_slices(part.folded[0], centred, mean, start, (sizes[0], tensor.numel // sizes[0]), 0)
+        if len(sizes) > 1:
+            _fold_slices(part.folded[1], centred, mean, start, (tensor.numel // sizes[-1], sizes[-1]), 1)
+        total.add(part)
+    return total
+
+
+def _checksum(raw: memoryview, dtype: DType, target: DType) -> int:
+    count = len(raw) // dtype.itemsize
+    if dtype.category in ("int", "bool"):
+        words = decode(raw, dtype).astype(np.int64).view(np.uint64)
+    else:
+        if target is not dtype:
+            cast_into(raw, dtype, target, cast := scratch("summary cast", count * target.itemsize))
+            raw = cast
+        words = np.frombuffer(raw, f"<u{word_size(target)}").astype(np.uint64)
+    return (int(words.sum()) * _GOLDEN + int(words @ words)) % (1 << 64)
+
+
+def _fold_slices(into: Array, centred: Array, mean: float, start: int, shape: tuple[int, int], axis: int) -> None:
+    """Taking the tensor as a matrix, add each row's sum (or column's) to a slot that its number picks, with a sign."""
+    done = 0
+    for corner, extent in boxes(shape, start, start + len(centred)):
+        block = centred[done : done + math.prod(extent)].reshape(extent)
+        done += block.size
+        length = extent[1 - axis]
+        numbers = np.arange(corner[axis], corner[axis] + extent[axis], dtype=np.uint64)
+        slots = (numbers % SKETCH_SIZE).astype(np.intp)
+        signs = 1.0 - 2.0 * ((numbers * numbers * np.uint64(_GOLDEN)) >> np.uint64(63))
+        counts = np.bincount(slots, signs, SKETCH_SIZE) * length
+        into[0] += np.bincount(slots, signs * block.sum(1 - axis), SKETCH_SIZE) + mean * counts
+        into[1] += counts

@@ -1,0 +1,48 @@
+"""The answer of `--match values` in words: how much of A is in B."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ckpttool.model.phrases import plural
+from ckpttool.ops.diff.brevity import Brevity
+from ckpttool.ops.diff.outline import outline
+from ckpttool.ops.diff.records import FieldDiff, TensorDiff
+from ckpttool.ops.diff.wording import Entry, alarms, changed_sections, extent
+
+_FOUND = ("same", "renamed", "cast", "close")
+
+
+def clauses(entries: Sequence[Entry], fields: Sequence[FieldDiff], brevity: Brevity) -> list[str]:
+    own = [each for each in entries if each[0].a and each[0].a.name == each[0].name]
+    tensors = [entry for entry, _ in own]
+    found = [entry for entry in tensors if entry.status in _FOUND]
+    verb = "is" if len(found) == 1 else "are"
+    parts = [f"{len(found):,} of {plural(len(tensors), 'tensor')} {verb} in B{_how(found)}", *alarms(tensors, brevity)]
+    if changed := [each for each in own if each[0].status == "changed"]:
+        count = f"{len(changed):,}{' more' if found else ''}"
+        parts.append(f"{count} with other values{extent(changed)}{_how([entry for entry, _ in changed])}")
+    parts += _lost(tensors, brevity)
+    if added := sum(entry.status == "added" for entry, _ in entries):
+        parts.append(f"{added:,} only in B")
+    return [*parts, *changed_sections(fields)]
+
+
+def _how(tensors: Sequence[TensorDiff]) -> str:
+    ways = Counter[str](entry.rearranged for entry in tensors if entry.rearranged).most_common()
+    for status, words in (("cast", "cast"), ("close", "within the tolerances")):
+        if count := sum(entry.status == status for entry in tensors):
+            ways.append((words, count))
+    return "".join(f", {count:,}{'' if index else ' of them'} {way}" for index, (way, count) in enumerate(ways))
+
+
+def _lost(tensors: Sequence[TensorDiff], brevity: Brevity) -> Iterator[str]:
+    words = {"removed": "not found", "reshaped": "of another size", "unchecked": "not compared"}
+    kinds = [words.get(entry.status, "found") for entry in tensors]
+    if set(kinds) in ({"found"}, {"not found"}):
+        return
+    modules = outline(zip((entry.name for entry in tensors), kinds, strict=True))
+    for kind in words.values():
+        if names := [entry.name for entry, each in zip(tensors, kinds, strict=True) if each == kind]:
+            yield f"{kind}: {brevity.some(modules.get(kind) or names)}"
