@@ -84,7 +84,7 @@ def _pair(path: Path, number: int, fields: Any) -> MappedPair:
         raise _malformed(path, f'{label} has the unknown key "{min(unknown)}"')
 
     def numbers(key: str, default: Shape | None = None) -> Shape:
-        value = fields.get(key, default)
+        value: Any = fields.get(key, default)
         is_list = isinstance(value, (list, tuple)) and len(value) <= MAX_DIMENSIONS
         if not is_list or not all(type(each) is int and each >= 0 for each in value):
             raise _malformed(path, f'"{key}" of {label} is not a list of whole numbers')

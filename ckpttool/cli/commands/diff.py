@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -10,6 +10,7 @@ from ckpttool.cli.lora_options import lora_options
 from ckpttool.cli.options import common_options, renaming_options, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.ops.diff import diff
+from ckpttool.ops.diff.records import Matching
 from ckpttool.render.diff import DEFAULT_TOP, diff_markdown, show_diff
 
 
@@ -20,6 +21,14 @@ from ckpttool.render.diff import DEFAULT_TOP, diff_markdown, show_diff
 @rtol_option
 @max_rel_l2_option
 @allow_option
+@click.option(
+    "--match",
+    type=click.Choice(get_args(Matching)),
+    default="names",
+    help="With values, also pair tensors whose names differ, even if transposed, reshaped or cast.",
+)
+@click.option("--save-mapping", metavar="FILE", help="Write the pairs of --match values, for `convert --mapping`.")
+@click.option("--force", is_flag=True, help="Replace the file of --save-mapping if it exists.")
 @click.option("--quick", is_flag=True, help="Stop at the first difference.")
 @click.option(
     "--top", type=click.IntRange(min=1), metavar="N", help=f"Largest changes to show (default: {DEFAULT_TOP})."
@@ -41,6 +50,7 @@ def command(top: int | None, everything: bool, markdown: bool, output: Output, *
       ckpttool diff base/ finetuned/
       ckpttool diff model.pt exported/ --allow rename,cast
       ckpttool diff original/ model-Q4_K_M.gguf --max-rel-l2 0.1 --allow rename,cast
+      ckpttool diff model/ model.onnx --match values --allow rename
       ckpttool diff run@1000 run@latest --select '*.mlp.*' --top 20
       ckpttool diff first.ckpt resumed.ckpt --include all --atol 1e-6 --quick
     """
@@ -50,4 +60,4 @@ def command(top: int | None, everything: bool, markdown: bool, output: Output, *
         output.markdown(diff_markdown(result, top, everything))
     else:
         output.result(result, partial(show_diff, top=top, everything=everything))
-    return 0 if result.ok else 1
+    return 0 if result else 1

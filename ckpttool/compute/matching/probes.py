@@ -74,7 +74,7 @@ def _read_at(tensor: Tensor, places: Array) -> Array:
 
 def _families(ours: Shape, theirs: Shape) -> Iterator[Sequence[Arrangement]]:
     """The commonest first. No order of elements comes twice."""
-    seen = set()
+    seen: set[object] = set()
     for make in (_plain, _merged, _interleaved):
         family = [each for walk, each in _distinct(make, ours, theirs) if walk not in seen]
         seen.update(each.walk for each in family)

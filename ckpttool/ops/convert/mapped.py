@@ -40,9 +40,7 @@ class Mapped:
             )
             yield Note("guessed_pairs", text)
         if self.mapping.only_in_target and not is_fitted:
-            text = (
-                f"the mapping has no source for {some(self.mapping.only_in_target)}; --fit-to fills them in"
-            )
+            text = f"the mapping has no source for {some(self.mapping.only_in_target)}; --fit-to fills them in"
             yield Note("unmapped_targets", text)
 
 

@@ -181,9 +181,9 @@ class Job:
             base=bundle.base,
             dequantized=decoded,
             config=checkpoint.config if self.reference is None else self.reference.config,
-            reference=self.reference and self.reference.path,
+            reference=self.reference.path if self.reference else None,
             fitted=weights.fitted,
-            mapping=self.mapping and self.mapping.path,
+            mapping=self.mapping.path if self.mapping else None,
         )
 
     def _protect(self, sources: Sequence[Checkpoint], plan: Plan, loss: str | None) -> None:

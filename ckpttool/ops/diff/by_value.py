@@ -6,8 +6,8 @@ Summaries propose a pair, a few values tell how it is arranged, and only a full 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckpttool.compute.compare.pairs import compare
@@ -40,7 +40,11 @@ def can_match(tensor: Tensor) -> bool:
 
 
 def match_values(
-    ours: Sequence[Tensor], theirs: Sequence[Tensor], named: _Partners, tolerance: Tolerance | None, resources: Resources
+    ours: Sequence[Tensor],
+    theirs: Sequence[Tensor],
+    named: _Partners,
+    tolerance: Tolerance | None,
+    resources: Resources,
 ) -> tuple[_Partners, dict[Tensor, Match]]:
     """All the partners, and how those were found that have no name in common.
 
@@ -59,10 +63,11 @@ def match_values(
     matcher.pair_changed(*varied)
     matcher.keep_names(doubtful)
     matcher.pair_equal(ours, theirs)  # Constants last: only the layers that they belong to tell them apart.
-    partners = matcher.partners
-    return partners, {
-        a: match for a, match in matcher.matches.items() if named.get(a) is not partners[a] or match.arrangement.kind(a.shape)
+    partners, matches = matcher.partners, matcher.matches
+    as_named = {
+        a for a, match in matches.items() if named.get(a) is partners[a] and not match.arrangement.kind(a.shape)
     }
+    return partners, {a: match for a, match in matches.items() if a not in as_named}
 
 
 def _with_counterparts(ours: list[Tensor], theirs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -134,9 +139,14 @@ class _Matcher:
 
     def pair_changed(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
         """The nearest pairs choose first."""
-        candidates = [(a, b, guesses(a, b, self.summaries[b])[0]) for a, b in neighbours(*self._unpaired(ours, theirs), self.summaries)]
+        candidates = [
+            (a, b, guesses(a, b, self.summaries[b])[0])
+            for a, b in neighbours(*self._unpaired(ours, theirs), self.summaries)
+        ]
         # A few dozen values give only a rough distance, so the bound is wide here and exact after the comparison.
-        near = sorted((each for each in candidates if each[2].residual <= 1.5 * NEAR), key=lambda each: each[2].residual)
+        near = sorted(
+            (each for each in candidates if each[2].residual <= 1.5 * NEAR), key=lambda each: each[2].residual
+        )
         rivals: dict[Tensor, list[tuple[Tensor, float]]] = {}
         for a, b, guess in near:
             rivals.setdefault(a, []).append((b, guess.residual))

@@ -172,9 +172,7 @@ def _changed_fields(a: Checkpoint, b: Checkpoint, sides: Sequence[Side], selecti
     return _Fields(list(fields), [field for field in fields if everything and is_saved(field, a, b)], saw_all, notes)
 
 
-def _paired(
-    sides: tuple[Side, Side], match: Matching, limits: _Limits, resources: Resources
-) -> list[Pair]:
+def _paired(sides: tuple[Side, Side], match: Matching, limits: _Limits, resources: Resources) -> list[Pair]:
     pairs = pair_tensors(*sides, resources, match, limits.elements)
     if not pairs:
         detail = f"no tensor is selected here or in {sides[1].checkpoint.path}, so there is nothing to compare"
@@ -183,7 +181,12 @@ def _paired(
 
 
 def _judge_all(
-    pairs: Sequence[Pair], different: Collection[Status], limits: _Limits, quick: bool, settled: bool, resources: Resources
+    pairs: Sequence[Pair],
+    different: Collection[Status],
+    limits: _Limits,
+    quick: bool,
+    settled: bool,
+    resources: Resources,
 ) -> _Judged:
     """`different` are the statuses that count. `settled` says that something other than the tensors already differs."""
     results = [pair.match.result if pair.match else None for pair in pairs]
@@ -202,7 +205,9 @@ def _judge_all(
     return _Judged(entries, casts_to_a, complete)
 
 
-def _verdict(tensors: Sequence[TensorDiff], needs: Collection[str], allowed: Collection[str], match: Matching) -> Verdict:
+def _verdict(
+    tensors: Sequence[TensorDiff], needs: Collection[str], allowed: Collection[str], match: Matching
+) -> Verdict:
     by_chance = match == "names" and any(entry.matched_by == "value" for entry in tensors)
     if "rename" not in allowed and (by_chance or any(entry.status == "added" for entry in tensors)):
         return "different"

@@ -56,8 +56,10 @@ def pair_tensors(a: Side, b: Side, resources: Resources, match: Matching, tolera
         elif tensor not in a.unselected and tensor not in a.excluded:
             pairs.append(Pair(tensor, None, None, tensor.name, None))
     for tensor in _left(b, backwards):
-        other = ties_b.get(tensor)
-        pairs.append(Pair(other, tensor, other and "tie", tensor.name, tensor.name, other and matches.get(other)))
+        if (other := ties_b.get(tensor)) is not None:
+            pairs.append(Pair(other, tensor, "tie", tensor.name, tensor.name, matches.get(other)))
+        else:
+            pairs.append(Pair(None, tensor, None, tensor.name, tensor.name))
     return pairs
 
 

@@ -33,7 +33,9 @@ def require_can_save(path: Path, sides: Sequence[Side], force: bool) -> None:
 
 def save_pairs(path: Path, pairs: Sequence[Pair], sides: Sequence[Side], force: bool, resources: Resources) -> None:
     """Of the model's tensors, under the names that they had before any renaming flag."""
-    ours, theirs = ({t: side.former_names.get(t.name, t.name) for t in side.tensors if t.role == "model"} for side in sides)
+    ours, theirs = (
+        {t: side.former_names.get(t.name, t.name) for t in side.tensors if t.role == "model"} for side in sides
+    )
     mapped = []
     for pair in pairs:
         a, b, match = pair.a, pair.b, pair.match
