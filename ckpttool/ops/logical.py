@@ -35,6 +35,13 @@ def schemes_of(checkpoint: Checkpoint) -> list[str]:
     return schemes_in(checkpoint.quantization.grouped(checkpoint.tensors))
 
 
+def stored_schemes(checkpoint: Checkpoint) -> list[str]:
+    """Those of the weights that are still codes. A dequantized weight remembers its scheme, and is not among them."""
+    checkpoint.quantization.require_decodable()
+    coded = [tensor for tensor in checkpoint.tensors if tensor.layout == "quantized" or tensor.dtype.block > 1]
+    return schemes_in([*coded, *(weight.values for weight in checkpoint.quantization.weights)])
+
+
 def schemes_in(tensors: Iterable[Tensor]) -> list[str]:
     sizes: dict[str, int] = {}
     for tensor in tensors:

@@ -213,11 +213,8 @@ def _detail(entry: TensorDiff, after_name: str | None) -> str:
         return " ".join(f"{tensor.stored_as} {units.shape(tensor.shape)}" for tensor in (a, b) if tensor)
     details = []
     if after_name is not None and entry.matched_by != "name":
-        details.append(
-            f"tied to {b.name if a.name == entry.name else a.name}"
-            if entry.matched_by == "tie"
-            else f"-> {b.name}{after_name}"
-        )
+        twin = b.name if a.name == entry.name else a.name
+        details.append(f"tied to {twin}" if entry.matched_by == "tie" else f"-> {b.name}{after_name}")
     if a.stored_as != b.stored_as:
         details.append(f"{a.stored_as} -> {b.stored_as}")
     if entry.arrangement:

@@ -44,7 +44,7 @@ class _Folder:
     packaging: Packaging
     files: list[FilePlan] = field(default_factory=list)
     remove: list[str] = field(default_factory=list)
-    skipped: list[Path] = field(default_factory=list)
+    left_out: list[Path] = field(default_factory=list)
     objects: list[ForeignObject] = field(default_factory=list)
     omitted: list[Omission] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
@@ -55,7 +55,7 @@ class _Folder:
         if self.packaging.config is not None:
             self.notes += replaced_fields(self.bundle, sides, prefix)
         self.files += hf_side_files.side_plans(sides, prefix, self.destination, self.bundle.cast_to)
-        self.skipped += sides.skipped
+        self.left_out += [*_unread(sides.skipped, self.bundle, self.destination), *sides.displaced]
         stored = list(weights) if self.packaging.tied == "all" else without_tied_heads(weights, sides.config)
         shards = _shards(stored, self.packaging.max_shard_size or DEFAULT_SHARD_SIZE)
         base = sides.weights_base
@@ -161,27 +161,27 @@ def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
     if wrappers := wrappers_in(tensor.name for tensor in bundle.weights):
         text = f"from_pretrained will not find the names that have {' and '.join(wrappers)} in them; add --unwrap"
         notes.append(Note("wrapped_names", text))
+    own = hf_side_files.source_folder(bundle)
+    left_out = [] if own is not None and is_same_file(own, destination) else output.left_out
     return Plan(
         path=destination,
         folder=destination,
         files=output.files,
         remove=output.remove,
-        omitted=output.omitted + _files_left_out(output.skipped, bundle, destination),
+        omitted=output.omitted + [Omission("other", path.name, "target", kind="file") for path in left_out],
         objects=output.objects,
         notes=[*output.notes, *notes],
     )
 
 
-def _files_left_out(skipped: Sequence[Path], bundle: Bundle, destination: Path) -> list[Omission]:
-    """A file that was read is not left out, nor is a folder of such files, nor what stays where it is."""
-    own = hf_side_files.source_folder(bundle)
-    if not skipped or (own is not None and is_same_file(own, destination)):
-        return []
-    used = {destination, *bundle.source_files, *(folder for file in bundle.source_files for folder in file.parents)}
+def _unread(skipped: Sequence[Path], bundle: Bundle, destination: Path) -> list[Path]:
+    """A file that was converted is not left out, nor is a folder of such files, however its path is spelled."""
     names = {path.name for path in skipped}
-    used = {path for path in used if path.name in names}
-    unread = (path for path in skipped if not any(p.name == path.name and is_same_file(path, p) for p in used))
-    return [Omission("other", path.name, "target", kind="file") for path in unread]
+    files = bundle.source_files
+    used = {
+        path for path in (destination, *files, *(up for file in files for up in file.parents)) if path.name in names
+    }
+    return [path for path in skipped if not any(each.name == path.name and is_same_file(path, each) for each in used)]
 
 
 def _values_among_weights(node: Any, name: str) -> Iterator[Omission]:

@@ -51,7 +51,8 @@ class Sides:
     config: dict[str, Any]
     config_file: Path | None  # Where the config was read from, unless it has been changed since.
     files: dict[str, Path] = field(default_factory=dict)  # By their names in the output.
-    skipped: list[Path] = field(default_factory=list)
+    skipped: list[Path] = field(default_factory=list)  # No side files: weights and training state.
+    displaced: list[Path] = field(default_factory=list)  # The source's side files that another folder's stand in for.
 
     def change(self, config: dict[str, Any]) -> None:
         if config != self.config:
@@ -107,7 +108,7 @@ def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
     if folder != (own_folder := source_folder(bundle)):  # Only what the source has can be left out.
         own = Sides(sides.config, None)
         _add_model_files(own, own_folder)
-        sides.skipped = [*own.skipped, *(path for name, path in own.files.items() if name not in sides.files)]
+        sides.skipped, sides.displaced = own.skipped, [p for name, p in own.files.items() if name not in sides.files]
     if bundle.base is not None and (adapter := _folder_of(bundle.path)):
         _add_adapter_tokenizer(sides, adapter)
     if packaging.tokenizer is not None:
@@ -144,8 +145,8 @@ def _replace_tokenizer(sides: Sides, folder: Path) -> None:
     add_side_files(given, folder)
     wanted = {name: path for name, path in given.files.items() if is_tokenizer_file(name)}
     replaced = {name: sides.files.pop(name) for name in list(sides.files) if is_tokenizer_file(name)}
-    sides.skipped = [path for path in sides.skipped if path.name not in wanted]
-    sides.skipped += [path for name, path in replaced.items() if name not in wanted]
+    sides.displaced = [path for path in sides.displaced if path.name not in wanted]
+    sides.displaced += [path for name, path in replaced.items() if name not in wanted]
     sides.files |= wanted
 
 

@@ -34,7 +34,7 @@ def _grouped(tensors: Sequence[Tensor], summaries: Mapping[Tensor, Summary]) -> 
     groups: dict[Hashable, _Sketches] = {}
     for tensor in tensors:
         sketches = summaries[tensor].sketches(tensor.shape)
-        longest = max((size for size, _ in sketches), default=0)
+        longest = max(tensor.shape)
         for size, sketch in sketches:
             if size >= min(_SHORTEST_AXIS, longest):
                 groups.setdefault((tensor.role, tensor.numel, size), []).append((tensor, sketch))

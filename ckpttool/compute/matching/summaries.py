@@ -24,6 +24,7 @@ Array = NDArray[Any]
 
 SKETCH_SIZE = 64
 _LANDMARKS = 32
+_FLAT_COLUMNS = 509  # A prime, so that it is in step with no row length.
 _ELEMENTS_AT_ONCE = 1 << 16  # So that the temporaries stay in the processor's cache.
 _GOLDEN = 0x9E3779B97F4A7C15
 _LARGEST = 1e15  # Squares of larger values would overflow. A mask's -3e38 says no more than this does.
@@ -41,8 +42,8 @@ class Summary:
     lowest: tuple[float, int] = (math.inf, 0)  # A value and its position.
     highest: tuple[float, int] = (-math.inf, 0)
     samples: Array = field(default_factory=lambda: np.empty(0))  # The values at `sample_positions`.
-    # For its first axis and its last: the sums of the slices along it, and their sizes, each folded into a few numbers.
-    folded: Array = field(default_factory=lambda: np.zeros((2, 2, SKETCH_SIZE), np.float64))
+    # For its elements as they lie, its first axis and its last: the sums of slices, and their sizes, in a few slots.
+    folded: Array = field(default_factory=lambda: np.zeros((3, 2, SKETCH_SIZE), np.float64))
 
     @property
     def is_constant(self) -> bool:
@@ -66,13 +67,14 @@ class Summary:
         return np.append(sample_positions(self.count), positions), np.append(self.samples, values)
 
     def sketches(self, shape: tuple[int, ...]) -> list[tuple[int, Array]]:
-        """The length of each outer axis, with a direction that noise in the values hardly turns.
+        """Directions that noise in the values hardly turns, each with the length of the axis that it is along.
 
-        Frameworks disagree on the order of axes, and nearly always keep one of the two outer ones outermost.
+        A reshape keeps the first. Frameworks that permute axes nearly always leave an outer one on the outside.
         """
         sizes = long_axes(shape)
+        lengths = (self.count, sizes[0], sizes[-1]) if len(sizes) > 1 else (self.count,)
         found = []
-        for size, (sums, counts) in zip((*sizes[:1], *sizes[1:][-1:]), self.folded, strict=False):
+        for size, (sums, counts) in zip(lengths, self.folded, strict=False):
             centred = sums - self.mean * counts
             if norm := float(np.linalg.norm(centred)):
                 found.append((size, (centred / norm).astype(np.float32)))
@@ -123,7 +125,7 @@ def summarize(
 
 def _summarize(span: Span) -> Summary:
     (tensor,), total = span.row.tensors, Summary()
-    positions, sizes = sample_positions(tensor.numel), long_axes(tensor.shape) or (1,)
+    positions, sizes = sample_positions(tensor.numel), long_axes(tensor.shape)
     for start, (raw,) in span.chunks(_ELEMENTS_AT_ONCE):
         values = real_values(raw, tensor.dtype)
         low, high, mean = int(values.argmin()), int(values.argmax()), float(values.mean())
@@ -138,9 +140,10 @@ def _summarize(span: Span) -> Summary:
             (float(values[high]), start + high),
             values[positions[first:last] - start],
         )
-        _fold_slices(part.folded[0], centred, mean, start, (sizes[0], tensor.numel // sizes[0]), 0)
+        _fold_slices(part.folded[0], centred, mean, start, (tensor.numel, _FLAT_COLUMNS), 1)
         if len(sizes) > 1:
-            _fold_slices(part.folded[1], centred, mean, start, (tensor.numel // sizes[-1], sizes[-1]), 1)
+            _fold_slices(part.folded[1], centred, mean, start, (sizes[0], tensor.numel // sizes[0]), 0)
+            _fold_slices(part.folded[2], centred, mean, start, (tensor.numel // sizes[-1], sizes[-1]), 1)
         total.add(part)
     return total
 

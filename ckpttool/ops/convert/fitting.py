@@ -22,7 +22,7 @@ from ckpttool.model.tensor import MODEL, Tensor, tied_groups, untied
 from ckpttool.model.tree import OrderedState
 from ckpttool.ops.convert.records import FitChange
 from ckpttool.ops.convert.state import Shaper
-from ckpttool.ops.logical import schemes_of
+from ckpttool.ops.logical import stored_schemes
 from ckpttool.sources.sharded import Joined, Stretch
 from ckpttool.writers.bundle import Bundle, Omission, Target
 from ckpttool.writers.hf_side_files import PIPELINE_INDEX, config_in, has_tokenizer, source_folder
@@ -75,7 +75,7 @@ def _wanted(source: Checkpoint, reference: Checkpoint) -> _Weights:
     if not (want := reference.by_role("model")):
         detail, remedy = "it has no model weights to fit to", "Give --fit-to a checkpoint of the new model"
         raise RefusedError(reference.path, "no_tensors", detail, remedy)
-    ours, theirs = schemes_of(source), schemes_of(reference)
+    ours, theirs = stored_schemes(source), stored_schemes(reference)
     if set(ours) != set(theirs):
         detail = f"it is {some(ours) or 'not quantized'}, and {reference.path} is {some(theirs) or 'not'}"
         remedy = "Fit it to the unquantized model" if theirs else "Add --dequantize"

@@ -16,7 +16,7 @@ from ckpttool.model.notes import Note
 from ckpttool.model.phrases import some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
-from ckpttool.ops.logical import schemes_of
+from ckpttool.ops.logical import stored_schemes
 from ckpttool.ops.mapping import MappedPair, NameMapping
 from ckpttool.writers.bundle import Omission
 
@@ -54,7 +54,7 @@ def apply_mapping(
     resources: Resources,
 ) -> Mapped:
     """The mapping may know the tensors by the names that they have after the renaming flags, or before."""
-    if schemes := schemes_of(checkpoint):
+    if schemes := stored_schemes(checkpoint):
         detail = f"it is quantized ({some(schemes)}), and a mapping is of the weights that the codes stand for"
         raise RefusedError(checkpoint.path, "cannot_hold", detail, "Add --dequantize")
     namings = {t.name: t for t in tensors}, dict(zip(former_names, tensors, strict=True))
@@ -81,9 +81,12 @@ def _agreement(mapping: NameMapping, have: dict[str, Tensor]) -> tuple[int, int]
     return len({pair.source for pair in found}), sum(have[pair.source].shape == pair.shape for pair in found)
 
 
+def _known(mapping: NameMapping) -> set[str]:
+    return {*(pair.source for pair in mapping.pairs), *mapping.only_in_source}
+
+
 def _require_same_model(checkpoint: Checkpoint, mapping: NameMapping, have: dict[str, Tensor], may_lack: bool) -> None:
-    sources = dict.fromkeys(pair.source for pair in mapping.pairs)
-    known = {*sources, *mapping.only_in_source}
+    known = _known(mapping)
     targets = {pair.target for pair in mapping.pairs if pair.source in have}
     faults = {
         # Of two tied names, a format may store only one.
@@ -91,7 +94,7 @@ def _require_same_model(checkpoint: Checkpoint, mapping: NameMapping, have: dict
         "the mapping does not know": [name for name in have if name not in known],
     }
     if found := [f"{fault} {some(names, 2)}" for fault, names in faults.items() if names]:
-        flags = flags_to_match(have, known)
+        flags = flags_to_match(have, known) or flags_to_match(have, _known(mapping.reversed()))
         remedy = f"Add {flags}" if flags else "Save a mapping for this model, or leave tensors out with --exclude"
         detail = f"it is not the model of {mapping.path}: {', and '.join(found)}"
         raise RefusedError(checkpoint.path, "key_mismatch", detail, remedy)

@@ -25,7 +25,8 @@ def with_copies_tied(bundle: Bundle, packaging: Packaging, resources: Resources)
     if not ties and not tied_groups(bundle.tensors):
         text = "--tied once changes nothing: no tensors share memory, and no config ties a head that is stored"
         return bundle, [Note("nothing_tied", text)]
-    return replace(bundle, tensors=tuple(ties.get(t, t) for t in bundle.tensors), state=_with(bundle.state, ties)), []
+    tensors = (*(t for t in bundle.tensors if t not in ties), *ties.values())  # Of tied names, the first is stored.
+    return replace(bundle, tensors=tensors, state=_with(bundle.state, ties)), []
 
 
 def _equal_origin(head: Tensor, origins: list[Tensor], bundle: Bundle, resources: Resources) -> Tensor:

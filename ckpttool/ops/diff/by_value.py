@@ -139,14 +139,11 @@ class _Matcher:
 
     def pair_changed(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
         """The nearest pairs choose first."""
-        candidates = [
-            (a, b, guesses(a, b, self.summaries[b])[0])
-            for a, b in neighbours(*self._unpaired(ours, theirs), self.summaries)
-        ]
+        pairs = neighbours(*self._unpaired(ours, theirs), self.summaries)
+        candidates = [(a, b, guesses(a, b, self.summaries[b])[0]) for a, b in pairs]
         # A few dozen values give only a rough distance, so the bound is wide here and exact after the comparison.
-        near = sorted(
-            (each for each in candidates if each[2].residual <= 1.5 * NEAR), key=lambda each: each[2].residual
-        )
+        near = [each for each in candidates if each[2].residual <= 1.5 * NEAR]
+        near.sort(key=lambda each: each[2].residual)
         rivals: dict[Tensor, list[tuple[Tensor, float]]] = {}
         for a, b, guess in near:
             rivals.setdefault(a, []).append((b, guess.residual))
