@@ -12,7 +12,7 @@ from ckpttool.model.notes import Note
 from ckpttool.writers.bundle import Bundle
 from ckpttool.writers.hf_side_files import Sides, config_in, source_folder
 
-_BOOKKEEPING = frozenset({"transformers_version", "_diffusers_version", "_name_or_path", "_commit_hash"})
+_BOOKKEEPING = frozenset({"transformers_version", "_diffusers_version", "_name_or_path", "transformers_weights"})
 _DTYPE_KEYS = frozenset({"dtype", "torch_dtype"})
 _MODEL_KEYS = frozenset({"model_type", "peft_type", "_diffusers_version"})
 _LONGEST_VALUE = 60

@@ -113,7 +113,9 @@ def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
         _add_adapter_tokenizer(sides, adapter)
     if packaging.tokenizer is not None:
         _replace_tokenizer(sides, as_path(packaging.tokenizer))
-    sides.change({**sides.config, **_lost_settings(bundle, sides), **bundle.config_changes})
+    config = {**sides.config, **_lost_settings(bundle, sides), **bundle.config_changes}
+    config.pop("transformers_weights", None)  # It names the old file, and the weights get the usual name.
+    sides.change(config)
     return sides
 
 

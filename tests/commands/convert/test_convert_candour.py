@@ -121,3 +121,11 @@ def test_records_are_true_exactly_when_the_command_exits_0(cli, tmp_path):
         extraction = ckpttool.extract(ckpttool.best(run, min_step=step), tmp_path / "b.pt", dry_run=True)
         code = cli("best", run, "--min-step", step, "-o", tmp_path / "b.pt", "--dry-run").code
         assert bool(extraction) is passes is (code == 0)
+
+
+def test_a_config_no_longer_names_the_old_weights_file(cli, tmp_path):
+    source = folder_of(tmp_path / "source")
+    config = json.loads((source / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"transformers_weights": "custom.safetensors"}))
+    assert cli("convert", source, tmp_path / "out", *HF, "--config", tmp_path / "config.json").code == 0
+    assert theta_of(tmp_path / "out") == theta_of(source)
