@@ -126,9 +126,11 @@ def _origins(have: _Weights, want: _Weights, source: Checkpoint) -> dict[str, st
 
 
 def _inner_widths(have: _Weights, want: _Weights) -> set[tuple[int, int]]:
-    """The sizes that change in an axis other than the first, from the source's to the reference's."""
-    shapes = ((have[name].shape, want[name].shape) for name in have.keys() & want.keys())
-    return {sizes for old, new in shapes for sizes in zip(old[1:], new[1:], strict=False) if sizes[0] != sizes[1]}
+    """The changes of size, old and new, that are of no count of rows: those of columns, and of a vector by itself."""
+    shapes = [(have[name].shape, want[name].shape) for name in have.keys() & want.keys()]
+    columns = {sizes for old, new in shapes for sizes in zip(old[1:], new[1:], strict=False)}
+    vectors = {(old[0], new[0]) for old, new in shapes if len(old) == len(new) == 1}
+    return columns | vectors - {(old[0], new[0]) for old, new in shapes if len(old) == len(new) > 1}
 
 
 def _fitted(
