@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 import click
 
+from ckpttool.cli.diff_files import files_option
 from ckpttool.cli.diff_options import allow_option, atol_option, max_rel_l2_option, rtol_option
 from ckpttool.cli.lora_options import lora_options
 from ckpttool.cli.options import common_options, renaming_options, selection_options
@@ -39,6 +40,7 @@ from ckpttool.render.diff import DEFAULT_TOP, diff_markdown, show_diff
 @selection_options
 @renaming_options
 @common_options
+@files_option
 def command(top: int | None, everything: bool, markdown: bool, output: Output, **arguments: Any) -> int:
     """Say whether checkpoints A and B hold the same weights, in any two formats, and what changed if not.
 
@@ -51,6 +53,7 @@ def command(top: int | None, everything: bool, markdown: bool, output: Output, *
       ckpttool diff model.pt exported/ --allow rename,cast
       ckpttool diff original/ model-Q4_K_M.gguf --max-rel-l2 0.1 --allow rename,cast
       ckpttool diff model/ model.onnx --match values --allow rename
+      ckpttool diff runs/ s3://bucket/runs --files
       ckpttool diff run@1000 run@latest --select '*.mlp.*' --top 20
       ckpttool diff first.ckpt resumed.ckpt --include all --atol 1e-6 --quick
     """

@@ -30,7 +30,11 @@ from ckpttool.sources.quantized import Quantized
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.storage.outages import stops_at_outage
 
-_DIFFERENT: tuple[Status, ...] = ("changed", "added", "removed", "reshaped")
+# An export may add tensors of its own, such as masks, and has kept the weights all the same.
+_DIFFERENT: dict[Matching, tuple[Status, ...]] = {
+    "names": ("changed", "added", "removed", "reshaped"),
+    "values": ("changed", "removed", "reshaped"),
+}
 _RENAMED = ("prefix", "value", "convention")
 _EQUAL = Distance()
 
@@ -100,13 +104,10 @@ def diff(
 
         saving.require_can_save(mapping, sides, force)
     pairs = _paired(sides, match, limits, resources)
-    # An export may add tensors of its own, such as masks, and has kept the weights all the same.
-    different = [status for status in _DIFFERENT if (match, status) != ("values", "added")]
-    judged = _judge_all(pairs, different, limits, quick, bool(fields.deciding), resources)
+    judged = _judge_all(pairs, _DIFFERENT[match], limits, quick, bool(fields.deciding), resources)
     tensors = [entry for entry, _ in judged.entries]
 
-    differs = not judged.complete or bool(fields.deciding) or any(entry.status in different for entry in tensors)
-    differs = differs or not any(entry.a for entry in tensors)
+    differs = bool(fields.deciding) or _tensors_differ(judged, match)
     needs = () if differs else _needs(tensors)
     verdict: Verdict = "different" if differs else _verdict(tensors, needs, allowed, match)
     if verdict != "different":
@@ -129,6 +130,11 @@ def diff(
         (*sides[0].notes, *sides[1].notes, *fields.notes, *idle, *notes_on(judged.entries, *sides, match)),
         mapping,
     )
+
+
+def _tensors_differ(judged: _Judged, match: Matching) -> bool:
+    statuses = {entry.status for entry, _ in judged.entries}
+    return not judged.complete or statuses == {"added"} or not statuses.isdisjoint(_DIFFERENT[match])
 
 
 def _summary(
