@@ -12,9 +12,11 @@ from typing import Any
 
 from ckpttool.model.tree import PickledObject
 
+# All that most files name. For those, the two long patterns are never compiled.
+_PLUMBING = re.compile(r"collections\.OrderedDict|torch\.(_utils\._rebuild_\w+|\w+Storage)")
 # Protocol 2 writes `subprocess` as `commands`.
 # One module can be reached through another, as in `torch.serialization.os.system`, so any start is allowed.
-_RUNS_CODE = re.compile(
+_RUNS_CODE = (
     r"(^|\.)("
     r"_?(os|posix|nt)\.(system|popen\d?|exec\w+|spawn\w+|posix_spawnp?|startfile|fork\w*)"
     r"|(builtins|__builtins?__)\.(eval|exec|execfile|compile|__import__|breakpoint|apply)"
@@ -24,10 +26,10 @@ _RUNS_CODE = re.compile(
     r"|(_?pickle|cPickle|dill|_dill|marshal|cloudpickle)\.loads?|types\.(CodeType|FunctionType)"
     r"|code\.(interact|Interactive\w+)|timeit\.(timeit|repeat|Timer)|(cProfile|profile|pdb)\.run\w*|bdb\.Bdb\.run\w*"
     r"|ctypes\.(CDLL|PyDLL|WinDLL|cdll|windll)|webbrowser\.open\w*|pip\.(_internal\.)?main"
-    r"|torch\.(hub\.load|load|serialization\.load|utils\.collect_env\.run\w*)|numpy\.testing\.[\w.]*runstring"
+    r"|torch\.(hub\.load|load|serialization\.load|utils\.collect_env\.run\w*)|runstring"
     r")(\.|$)"
 )
-_FAMILIAR = re.compile(
+_FAMILIAR = (
     r"argparse\.Namespace|types\.SimpleNamespace|collections\.(OrderedDict|defaultdict|deque|Counter)|_codecs\.encode"
     r"|builtins\.(dict|list|tuple|set|frozenset|int|long|float|bool|str|unicode|bytes|bytearray|complex|slice|x?range|object)"
     r"|copy_?reg\._reconstructor|datetime\.\w+|decimal\.Decimal|fractions\.Fraction|uuid\.UUID|typing\.Any"
@@ -52,12 +54,12 @@ _NUMPY_DTYPES = '*(type(numpy.dtype(code)) for code in numpy.typecodes["All"])'
 
 
 def runs_code(name: str) -> bool:
-    return _RUNS_CODE.search(name[-300:]) is not None
+    return not _PLUMBING.fullmatch(name) and re.search(_RUNS_CODE, name) is not None
 
 
 def is_familiar(name: str) -> bool:
     """Whether it is one of the classes of plain data that checkpoints commonly hold."""
-    return _FAMILIAR.fullmatch(name) is not None
+    return re.fullmatch(_FAMILIAR, name) is not None
 
 
 def call_text(record: PickledObject) -> str:

@@ -7,7 +7,6 @@ two, or runs on from one matrix into the next.
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -161,21 +160,25 @@ def zeroed_blocks(checkpoint: Checkpoint, found: Scan) -> list[ZeroedBlock]:
 
     A layer that starts at zero has one such matrix. With two in a row, no gradient would ever reach either.
     """
-    zeroed = {t.name: t for t in found.zeroed if t.role == "model" and len(t.shape) > 1}
-    if len(zeroed) < 2:
+    if len(found.zeroed) < 2:
         return []
-    weights = untied(t for t in checkpoint.logical_tensors if t.role == "model" and t.dtype.category == "float")
-    held = Counter(prefix for tensor in weights if len(tensor.shape) > 1 for prefix in _prefixes(tensor.name))
-    lost: dict[str, list[Tensor]] = {}
-    for name, tensor in zeroed.items():
-        for prefix in _prefixes(name):
-            lost.setdefault(prefix, []).append(tensor)
-    if len(zeroed) == held[""] and any(_NUMBER.search(prefix) and len(lost[prefix]) > 1 for prefix in lost):
-        return [ZeroedBlock("", tuple(zeroed.values()))]
-    alive = {_NUMBER.sub("#", prefix) for prefix in held if len(lost.get(prefix, ())) < held[prefix]}
-    dead = {p for p, each in lost.items() if 1 < len(each) == held[p] and _NUMBER.sub("#", p) in alive}
-    outermost = (prefix for prefix in lost if prefix in dead and dead.isdisjoint(_prefixes(prefix)))
+    held, lost = _matrices_under(checkpoint.logical_tensors), _matrices_under(found.zeroed)
+    empty = [prefix for prefix, matrices in lost.items() if 1 < len(matrices) == len(held.get(prefix, ()))]
+    if "" in empty and any(map(_NUMBER.search, empty)):
+        return [ZeroedBlock("", tuple(lost[""]))]
+    alive = {_NUMBER.sub("#", prefix) for prefix in held if len(lost.get(prefix, ())) < len(held[prefix])}
+    dead = {prefix for prefix in empty if _NUMBER.sub("#", prefix) in alive}
+    outermost = (prefix for prefix in empty if prefix in dead and dead.isdisjoint(_prefixes(prefix)))
     return [ZeroedBlock(prefix, tuple(lost[prefix])) for prefix in outermost]
+
+
+def _matrices_under(tensors: Sequence[Tensor]) -> dict[str, list[Tensor]]:
+    """The model's float matrices under each of its modules."""
+    matrices: dict[str, list[Tensor]] = {}
+    for tensor in untied(t for t in tensors if t.role == "model" and t.dtype.category == "float" and t.shape[1:]):
+        for prefix in _prefixes(tensor.name):
+            matrices.setdefault(prefix, []).append(tensor)
+    return matrices
 
 
 def _prefixes(name: str) -> list[str]:

@@ -24,24 +24,29 @@ def pickle_lines(pickles: Sequence[PickleUse], most: int, everything: bool) -> I
     if not pickles:
         return
     refused = sorted({name for use in pickles for name in use.refused}, key=lambda n: (n.startswith("numpy"), n))
+    strange = sorted((name for name in refused if not is_familiar(name)), key=lambda name: not runs_code(name))
+    quiet = some(_familiar_names(pickles, refused, everything), most - 1)
+    if not strange:
+        yield "pickle", Styled(f"{quiet or 'only tensors and plain data'}; {_verdict(pickles)}", "dim")
+    else:
+        yield "pickle", Styled(f"{some([f'{name} (!)' for name in strange], 2 * most)}; {_verdict(pickles)}", "warn")
+        yield "familiar", Styled(quiet, "dim")
+    line = None if any(use.obstacle for use in pickles) else allowing_line(refused)
+    if line and (everything or strange):
+        is_short = len(refused) <= 2 * most
+        yield "if trusted", line if is_short else "--all gives the add_safe_globals line that would load them"
+
+
+def _familiar_names(pickles: Sequence[PickleUse], refused: Sequence[str], everything: bool) -> list[str]:
     allowed = sorted({name for use in pickles for name in use.names}.difference(refused))
     notable = [n for n in allowed if everything or not (n.startswith(_TENSOR_PLUMBING) or n.endswith("Storage"))]
-    strange = sorted((name for name in refused if not is_familiar(name)), key=lambda name: not runs_code(name))
-    quiet = some([*(f"{name} (!)" for name in refused if is_familiar(name)), *notable], most - 1)
+    return [*(f"{name} (!)" for name in refused if is_familiar(name)), *notable]
+
+
+def _verdict(pickles: Sequence[PickleUse]) -> str:
     failing = [use for use in pickles if not use.loads_weights_only]
     if not failing:
-        yield "pickle", f"{quiet or 'only tensors and plain data'}; torch.load(weights_only=True) allows these"
-        return
+        return "torch.load(weights_only=True) allows these"
     which = some([use.path.name for use in failing], 3) if len(pickles) > 1 else "it"
-    reason = "for the names marked (!)" if refused else f"because {failing[0].obstacle}"
-    verdict = f"torch.load(weights_only=True) refuses {which} {reason}"
-    if not strange:
-        yield "pickle", Styled(f"{quiet or 'only tensors and plain data'}; {verdict}", "dim")
-    else:
-        yield "pickle", Styled(f"{some([f'{name} (!)' for name in strange], 2 * most)}; {verdict}", "warn")
-        yield "familiar", Styled(quiet, "dim")
-    line = None if any(use.obstacle for use in failing) else allowing_line(refused)
-    if line and (everything or (strange and len(refused) <= 2 * most)):
-        yield "if trusted", line
-    elif line and strange:
-        yield "if trusted", "--all gives the add_safe_globals line that would load them"
+    reason = "for the names marked (!)" if any(use.refused for use in failing) else f"because {failing[0].obstacle}"
+    return f"torch.load(weights_only=True) refuses {which} {reason}"

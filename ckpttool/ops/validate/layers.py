@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.tensor import Tensor
 from ckpttool.ops.validate.blocks import Stack, embedding_rows, head_rows, is_core_part, is_matrix_name
@@ -17,31 +18,42 @@ from ckpttool.ops.validate.scopes import Scope, scopes_of
 # Settings by which a config says that some layers go without a part that others have.
 _SHARING = re.compile(r"shared?_(\w+_)?layers|layers?_shar|kv_shar|share_(\w+_)?(kv|layer)|skip_\w*layer|block_configs")
 _OTHER_INPUT = re.compile(r"conv|patch|feature|subsampl|frontend|embedder|input_proj")
+_RANDOM = "from_pretrained would make it random"
 _PARAMETER = re.compile(r"\.(weight|bias|qweight|weight_\w+)$")
 
 
-def check_layers(checkpoint: Checkpoint) -> Iterator[Check]:
+def check_layers(checkpoint: Checkpoint) -> Iterator[Check | Note]:
+    """Without a config of transformers, a model may be meant to be uneven, and what would fail is a note."""
     config, outcomes = checkpoint.config or {}, Outcomes(checkpoint.path, "layers")
-    if "model_type" not in config or "peft_type" in config or any("model" in p.roles for p in checkpoint.problems):
+    if "peft_type" in config or any("model" in problem.roles for problem in checkpoint.problems):
         return
     weights = list(checkpoint.by_role("model").values())
     scopes = list(scopes_of(config, weights))
     stacks = [(scope, stack) for scope in scopes for stack in scope.stacks if stack.is_layers]
-    faults = []
-    if absent := [name for scope, stack in stacks for name in _absent_from(stack, scope.config)]:
-        message = f"there is no {_folded(absent)}, which the other layers have: from_pretrained would make it random"
-        faults.append(outcomes.failed("missing_tensors", message, absent))
-    if lack := next(filter(None, map(_lack_of_embedding, scopes)), None):
-        faults.append(outcomes.failed("missing_tensors", f"{lack}: from_pretrained would make it random"))
+    absent = [name for scope, stack in stacks for name in _absent_from(stack, scope.config)]
+    uneven = f"there is no {_folded(absent)}, which the other layers have"
+    if "model_type" not in config:
+        yield from [Note("uneven_layers", f"{checkpoint.path}: {uneven}")] if absent else ()
+        return
+    lacks = [(uneven, absent)] if absent else []
+    lacks += [(lack, []) for lack in map(_lack_of_embedding, scopes) if lack]
+    faults = [outcomes.failed("missing_tensors", f"{lack}: {_RANDOM}", names) for lack, names in lacks]
+    yield from [*faults, *_flat_pieces(outcomes, weights)] or _evenness(outcomes, stacks)
+
+
+def _flat_pieces(outcomes: Outcomes, weights: Sequence[Tensor]) -> Iterator[Check]:
     if flat := [t for t in weights if len(t.shape) == 1 and t.dtype.category == "float" and is_matrix_name(t.name)]:
         message = (
             f"a flat piece lies where a matrix belongs, in {_folded([tensor.name for tensor in flat])}. "
             "Gather the shards of all ranks before saving."
         )
-        faults.append(outcomes.failed("shape_mismatch", message, (f"{t.name} is {list(t.shape)}" for t in flat)))
-    if count := sum(len(stack.numbers) for _, stack in stacks):
-        faults = faults or [outcomes.passed(f"none of {plural(count, 'layer')} lacks a part that its siblings have")]
-    yield from faults
+        yield outcomes.failed("shape_mismatch", message, (f"{t.name} is {list(t.shape)}" for t in flat))
+
+
+def _evenness(outcomes: Outcomes, stacks: Sequence[tuple[Scope, Stack]]) -> Iterator[Check]:
+    """The pass, if any layers were compared."""
+    if count := sum(len(stack.numbers) for scope, stack in stacks if stack.numbers - {0} and not _shares(scope.config)):
+        yield outcomes.passed(f"none of {plural(count, 'layer')} lacks a part that its siblings have")
 
 
 def _folded(names: Sequence[str]) -> str:
@@ -50,7 +62,7 @@ def _folded(names: Sequence[str]) -> str:
 
 def _absent_from(stack: Stack, config: Mapping[str, Any]) -> Iterator[str]:
     """The core parts that a layer lacks, if it has nothing in their place and the config makes no exception of it."""
-    if any(value and _SHARING.search(str(key)) for key, value in config.items()):
+    if _shares(config):
         return
     parts: dict[int, dict[str, str]] = {}  # Each layer's modules, with the name of a tensor of each.
     for number, name, _ in stack.members:
@@ -65,6 +77,10 @@ def _absent_from(stack: Stack, config: Mapping[str, Any]) -> Iterator[str]:
         )
         lacking = {name for other in fuller for module, name in other.items() if module not in held}
         yield from (f"{stack.prefix}.{number}.{name}" for name in sorted(lacking) if is_core_part(name))
+
+
+def _shares(config: Mapping[str, Any]) -> bool:
+    return any(value and _SHARING.search(str(key)) for key, value in config.items())
 
 
 def _declared_kind(config: Mapping[str, Any], number: int, count: int) -> Hashable:

@@ -217,11 +217,7 @@ def _read_kv_heads(scope: Scope, meaning: Meaning, value: int) -> Reading:
 
 
 def _read_vocabulary(scope: Scope, meaning: Meaning, value: int) -> Reading:
-    tensors, config = scope.tensors, scope.config
-    if meaning.side is not None:
-        tensors = [tensor for tensor in tensors if meaning.side in words_in(tensor.name)]
-    elif ("vocab_size", "decoder") in scope.fields.values() and config.get("decoder_vocab_size") != value:
-        tensors = [tensor for tensor in tensors if "encoder" in words_in(tensor.name)]
+    tensors, config = _of_its_side(scope, meaning, value), scope.config
     padded = {config[key] for key in _PADDED_VOCABULARY if is_count(config.get(key)) and config[key] > value}
     padded |= {-(-value // config[key]) * config[key] for key in _VOCABULARY_MULTIPLES if is_count(config.get(key))}
     embeddings, heads = embedding_rows(tensors), head_rows(tensors)
@@ -231,6 +227,14 @@ def _read_vocabulary(scope: Scope, meaning: Meaning, value: int) -> Reading:
         return _unused("the model takes no tokens and has no head")
     rows = {value if size in padded else size: name for size, name in (heads | embeddings).items()}
     return _compare(value, rows, uniform=len(embeddings) == 1 and len(heads) == 1 and "model_type" in config)
+
+
+def _of_its_side(scope: Scope, meaning: Meaning, vocabulary: int) -> Sequence[Tensor]:
+    """The encoder's or the decoder's tensors, where each has a vocabulary of its own."""
+    side = meaning.side
+    if side is None and ("vocab_size", "decoder") in scope.fields.values():
+        side = "encoder" if scope.config.get("decoder_vocab_size") != vocabulary else None
+    return scope.tensors if side is None else [tensor for tensor in scope.tensors if side in words_in(tensor.name)]
 
 
 def _takes_no_tokens(scope: Scope, vocabulary: int) -> bool:

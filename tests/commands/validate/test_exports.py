@@ -69,6 +69,7 @@ def test_one_of_two_layers_is_enough_to_show_what_the_other_lacks(tmp_path):
     assert validate(tmp_path) and loads_whole(tmp_path)
     edit_weights(tmp_path / WEIGHTS, without("1.self_attn.o_proj"))
     assert failures(validate(tmp_path)) == [("layers", "missing_tensors")] and not loads_whole(tmp_path)
+    assert note_codes(validate(tmp_path / WEIGHTS)) == ["uneven_layers"]
 
 
 @pytest.mark.parametrize("heads", [2, 8])

@@ -31,6 +31,7 @@ _INDEXES = (
 )
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".safetensors.index.json", ".bin.index.json")
 _NOT_WEIGHTS = re.compile(r"optim|sched|scaler|sampler|rng_|random_|training_|_state")
+_NAMES_A_SAVE = re.compile(r"(?i)(?<![a-z])(last|latest|best)(?![a-z])")
 _MODEL_CONFIG_KEYS = frozenset({"model_type", "architectures", "_class_name"})
 _SAVE_AGAIN = "Save or download the whole model again"
 
@@ -82,19 +83,29 @@ def _named_otherwise(folder: Probe) -> WeightSet | None:
         config = read_json_object(folder.path / "config.json")
     except CheckpointError:  # Reading the folder will say why.
         return None
-    name = config.get("transformers_weights")
-    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
-        name = _only_weights(folder, unusual) if not usual and config.keys() & _MODEL_CONFIG_KEYS else None
+    name = _named_in(config)
+    if name is None and not usual and config.keys() & _MODEL_CONFIG_KEYS:
+        name = _only_weights(folder, unusual)
     if name is None:
         return None
     return WeightSet(name, "model", 0, None, "safetensors", "index" if name.endswith(".json") else "single")
 
 
+def _named_in(config: dict[str, Any]) -> str | None:
+    name = config.get("transformers_weights")
+    return name if isinstance(name, str) and not _leads_outside(name) else None
+
+
+def _leads_outside(name: str) -> bool:
+    """Judged by the name and not by where a link leads, as the Hub's cache is made of links."""
+    return Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name
+
+
 def _only_weights(folder: Probe, names: list[str]) -> str | None:
-    """A counter in a name makes the folder a run, and so does a file with more in it than a state dict."""
+    """A counter or `last` in a name makes the folder a run, and so does a file with more in it than a state dict."""
     indexes = [name for name in names if name.endswith(".json")]
     names = [name for name in names if not (indexes and re.search(r"-\d+-of-\d+\.", name))]
-    if len(names) != 1 or parse_name(names[0]).spans:
+    if len(names) != 1 or parse_name(names[0]).spans or _NAMES_A_SAVE.search(names[0]):
         return None
     if indexes or names[0].endswith(".safetensors"):
         return names[0]
@@ -163,8 +174,7 @@ def read_shards(draft: Draft, index: Probe) -> OrderedState:
 
 
 def _read_shard(draft: Draft, index: Probe, shard: str, count: int) -> Any:
-    # Judged by the name and not by where a link leads, as the Hub's cache is made of links.
-    if Path(shard).is_absolute() or ".." in Path(shard).parts or "\0" in shard:
+    if _leads_outside(shard):
         detail = f"the index names {shard}, which is outside its folder"
         raise UnreadableError(index.path, "external_reference", detail, "Put the shards beside the index")
     file = index.parent / shard
