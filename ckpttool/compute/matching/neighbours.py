@@ -33,10 +33,8 @@ def neighbours(
 def _grouped(tensors: Sequence[Tensor], summaries: Mapping[Tensor, Summary]) -> dict[Hashable, _Sketches]:
     groups: dict[Hashable, _Sketches] = {}
     for tensor in tensors:
-        sketches = summaries[tensor].sketches(tensor.shape)
-        longest = max(tensor.shape)
-        for size, sketch in sketches:
-            if size >= min(_SHORTEST_AXIS, longest):
+        for size, sketch in summaries[tensor].sketches:
+            if size >= min(_SHORTEST_AXIS, max(tensor.shape)):
                 groups.setdefault((tensor.role, tensor.numel, size), []).append((tensor, sketch))
     return groups
 

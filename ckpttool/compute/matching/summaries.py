@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,10 @@ Array = NDArray[Any]
 SKETCH_SIZE = 64
 _LANDMARKS = 32
 _FLAT_COLUMNS = 509  # A prime, so that it is in step with no row length.
-_ELEMENTS_AT_ONCE = 1 << 16  # So that the temporaries stay in the processor's cache.
+_ELEMENTS_AT_ONCE = 1 << 18
+_WORTH_SIMD = 1 << 12
+_MOST_KEPT = 1 << 14
+_NOTHING = np.empty(0)
 _GOLDEN = 0x9E3779B97F4A7C15
 _LARGEST = 1e15  # Squares of larger values would overflow. A mask's -3e38 says no more than this does.
 
@@ -41,9 +45,11 @@ class Summary:
     spread: float = 0.0  # The sum of squared distances from the mean.
     lowest: tuple[float, int] = (math.inf, 0)  # A value and its position.
     highest: tuple[float, int] = (-math.inf, 0)
-    samples: Array = field(default_factory=lambda: np.empty(0))  # The values at `sample_positions`.
+    samples: Array = field(default_factory=lambda: _NOTHING)  # The values at `sample_positions`.
     # For its elements as they lie, its first axis and its last: the sums of slices, and their sizes, in a few slots.
     folded: Array = field(default_factory=lambda: np.zeros((3, 2, SKETCH_SIZE), np.float64))
+    # Directions that noise in the values hardly turns, each with the length of the axis that it is along.
+    sketches: list[tuple[int, Array]] = field(default_factory=list)
 
     @property
     def is_constant(self) -> bool:
@@ -66,19 +72,18 @@ class Summary:
         values, positions = zip(self.lowest, self.highest, strict=True)
         return np.append(sample_positions(self.count), positions), np.append(self.samples, values)
 
-    def sketches(self, shape: tuple[int, ...]) -> list[tuple[int, Array]]:
-        """Directions that noise in the values hardly turns, each with the length of the axis that it is along.
+    def finish(self, shape: tuple[int, ...]) -> None:
+        """Once all of it is added, make its sketches.
 
         A reshape keeps the first. Frameworks that permute axes nearly always leave an outer one on the outside.
         """
         sizes = long_axes(shape)
         lengths = (self.count, sizes[0], sizes[-1]) if len(sizes) > 1 else (self.count,)
-        found = []
         for size, (sums, counts) in zip(lengths, self.folded, strict=False):
             centred = sums - self.mean * counts
             if norm := float(np.linalg.norm(centred)):
-                found.append((size, (centred / norm).astype(np.float32)))
-        return found
+                self.sketches.append((size, (centred / norm).astype(np.float32)))
+        self.folded = _NOTHING
 
 
 def long_axes(shape: Sequence[int]) -> tuple[int, ...]:
@@ -101,7 +106,7 @@ def real_values(raw: bytes | memoryview, dtype: DType) -> Array:
     """As float32, with NaN as zero and Inf as a large number. Only for finding candidates."""
     with np.errstate(all="ignore"):
         values = np.empty(len(raw) // dtype.itemsize, np.float32)
-        if len(values) < _ELEMENTS_AT_ONCE or not simd_casts.cast(memoryview(raw), dtype, values):
+        if dtype is DType.FLOAT32 or len(values) < _WORTH_SIMD or not simd_casts.cast(memoryview(raw), dtype, values):
             values = decode(raw, dtype).real.astype(np.float32, copy=False)
         if not -_LARGEST <= values.min() <= values.max() <= _LARGEST:
             values = np.nan_to_num(values).clip(-_LARGEST, _LARGEST)
@@ -117,9 +122,13 @@ def summarize(
         wanted.setdefault(tensor.memory, set()).update(casts[tensor])
     distinct = untied(tensors)
     rows = [Row((tensor.dequantized(),), tuple(wanted[tensor.memory])) for tensor in distinct]
-    summaries = {tensor.memory: Summary() for tensor in distinct}
+    summaries: dict[Hashable, Summary] = {}
     for index, part in map_spans(_summarize, rows, resources, "summing up"):
-        summaries[distinct[index].memory].add(part)
+        tensor = distinct[index]
+        if (total := summaries.setdefault(tensor.memory, part)) is not part:
+            total.add(part)
+        if total.count == tensor.numel:
+            total.finish(tensor.shape)
     return {tensor: summaries[tensor.memory] for tensor in tensors}
 
 
@@ -129,7 +138,8 @@ def _summarize(span: Span) -> Summary:
     for start, (raw,) in span.chunks(_ELEMENTS_AT_ONCE):
         values = real_values(raw, tensor.dtype)
         low, high, mean = int(values.argmin()), int(values.argmax()), float(values.mean())
-        centred = values - np.float32(mean)
+        centred = np.frombuffer(scratch("summary centred", values.nbytes), np.float32)
+        np.subtract(values, np.float32(mean), out=centred)
         first, last = np.searchsorted(positions, (start, start + len(values)))
         part = Summary(
             {checksum_type(each): _checksum(raw, tensor.dtype, each) for each in (tensor.dtype, *span.row.context)},
@@ -156,7 +166,9 @@ def _checksum(raw: memoryview, dtype: DType, target: DType) -> int:
         if target is not dtype:
             cast_into(raw, dtype, target, cast := scratch("summary cast", count * target.itemsize))
             raw = cast
-        words = np.frombuffer(raw, f"<u{word_size(target)}").astype(np.uint64)
+        stored = np.frombuffer(raw, f"<u{word_size(target)}")
+        words = np.frombuffer(scratch("summary words", 8 * len(stored)), np.uint64)
+        words[:] = stored
     return (int(words.sum()) * _GOLDEN + int(words @ words)) % (1 << 64)
 
 
@@ -167,9 +179,19 @@ def _fold_slices(into: Array, centred: Array, mean: float, start: int, shape: tu
         block = centred[done : done + math.prod(extent)].reshape(extent)
         done += block.size
         length = extent[1 - axis]
-        numbers = np.arange(corner[axis], corner[axis] + extent[axis], dtype=np.uint64)
-        slots = (numbers % SKETCH_SIZE).astype(np.intp)
-        signs = 1.0 - 2.0 * ((numbers * numbers * np.uint64(_GOLDEN)) >> np.uint64(63))
-        counts = np.bincount(slots, signs, SKETCH_SIZE) * length
-        into[0] += np.bincount(slots, signs * block.sum(1 - axis), SKETCH_SIZE) + mean * counts
-        into[1] += counts
+        ones = np.ones(length, np.float32)  # A product with these is several times as fast as numpy's sum.
+        slots, signs, counts = (_slots if extent[axis] > _MOST_KEPT else _kept_slots)(corner[axis], extent[axis])
+        into[0] += np.bincount(slots, signs * (ones @ block if axis else block @ ones), SKETCH_SIZE)
+        into[0] += mean * length * counts
+        into[1] += length * counts
+
+
+def _slots(first: int, count: int) -> tuple[Array, Array, Array]:
+    """For slices with these numbers: the slot and the sign of each, and the sum of the signs in each slot."""
+    numbers = np.arange(first, first + count, dtype=np.uint64)
+    slots = (numbers % SKETCH_SIZE).astype(np.intp)
+    signs = 1.0 - 2.0 * ((numbers * numbers * np.uint64(_GOLDEN)) >> np.uint64(63))
+    return slots, signs, np.bincount(slots, signs, SKETCH_SIZE)
+
+
+_kept_slots = lru_cache(maxsize=32)(_slots)

@@ -58,7 +58,7 @@ def test_each_kind_of_mending_is_done_and_listed(cli, tmp_path, write):
         "dropped   value_head.weight",
         "taken     model.layers.1.mlp.up_proj.weight from the reference: it was missing",
         "model.norm.weight from the reference: [4] -> [8]",
-        f"resized   {EMBEDDING} [12, 8] -> [15, 8]: 12 rows kept, 3 taken from the reference",
+        f"resized   {HEAD} [12, 8] -> [15, 8]: 12 rows kept, 3 taken from the reference",
     ):
         assert line in outcome.out
 
