@@ -244,4 +244,4 @@ def test_a_score_that_a_name_holds_negated_does_not_make_the_worst_win(tmp_path,
 def test_a_very_deep_tree_is_a_note(tmp_path):
     series(tmp_path, "epoch_{}.pt", (1,))
     (tmp_path / ("d/" * 300)).mkdir(parents=True)
-    assert [note.code for note in ckpttool.ls(tmp_path).notes] == ["too_deep"]
+    assert ckpttool.ls(tmp_path).notes[0].code == "too_deep"

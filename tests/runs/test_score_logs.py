@@ -12,7 +12,7 @@ from support.log_files import events, mlflow_run, table, wandb_run
 from support.run_folders import loop, save
 
 import ckpttool
-from ckpttool.adapters.common.logs import given_logs
+from ckpttool.adapters.common.logs.finding import given_logs
 
 OURS = {100: 0.5, 200: 0.25, 300: 0.75}
 THEIRS = {100: 0.125, 200: 0.875, 300: 0.375}
