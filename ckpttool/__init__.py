@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from ckpttool.ops.convert.extract import Extraction, extract
     from ckpttool.ops.convert.operation import Conversion, convert
     from ckpttool.ops.diff import Diff, diff
+    from ckpttool.ops.diff_files.operation import diff_files
+    from ckpttool.ops.diff_files.records import FilesDiff
+    from ckpttool.ops.du.operation import du
+    from ckpttool.ops.du.records import DiskUsage
     from ckpttool.ops.inspect import Inspection, inspect
     from ckpttool.ops.latest_best import Picks, best, latest
     from ckpttool.ops.listing import RunListing, ls
@@ -51,6 +55,10 @@ _HOMES = {
     "ops.convert.operation": ("Conversion", "convert"),
     "ops.diff": ("Diff", "diff"),
     "ops.convert.extract": ("Extraction", "extract"),
+    "ops.diff_files.operation": ("diff_files",),
+    "ops.diff_files.records": ("FilesDiff",),
+    "ops.du.operation": ("du",),
+    "ops.du.records": ("DiskUsage",),
     "ops.inspect": ("Inspection", "inspect"),
     "ops.listing": ("RunListing", "ls"),
     "ops.opening": ("open",),
@@ -72,8 +80,10 @@ __all__ = [
     "DType",
     "DamagedError",
     "Diff",
+    "DiskUsage",
     "Entry",
     "Extraction",
+    "FilesDiff",
     "Inspection",
     "Packaging",
     "Picks",
@@ -95,6 +105,8 @@ __all__ = [
     "best",
     "convert",
     "diff",
+    "diff_files",
+    "du",
     "extract",
     "inspect",
     "latest",

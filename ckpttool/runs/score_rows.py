@@ -98,9 +98,14 @@ class Matcher:
         offset = self.offsets.get("epoch")
         match = self._checked(log, counts, score_offsets.epoch_shift(log, self.counters, offset))
         other = score_offsets.other_epoch_shift(log, self.counters, offset)
-        if match.rows and not match.is_confirmed and other is not None:
+        if match.rows and not match.is_confirmed and other is not None and not self._are_echoed(match.rows):
             return replace(match, shifted_rows=self._rows(log, counts, other))
         return match
+
+    def _are_echoed(self, rows: Mapping[Path, Row]) -> bool:
+        """Whether checkpoints hold the values of their rows, though under another name, such as `metric`."""
+        held = ((entry.metrics.values(), rows.get(entry.path, {}).values()) for entry in self.entries)
+        return len({value for own, row in held for value in own if value in row}) > 1
 
     def _checked(self, log: Log, counts: Counts, expected: int | None) -> Match:
         """The rows at the expected shift, unless the checkpoints' own scores show another, or another training."""

@@ -62,7 +62,7 @@ def test_a_moved_copy_reads_the_same_from_a_relative_path(sample, moved, monkeyp
 def test_cutting_its_largest_file_is_noticed(moved):
     cut_in_half(max(ckpttool.open(moved).files, key=lambda file: file.stat().st_size))
     with pytest.raises(ckpttool.DamagedError):
-        ckpttool.open(moved)
+        ckpttool.open(moved).require_whole()  # A damaged companion does not stop the opening itself.
 
 
 def test_inspect_fits_a_screen_and_gives_strict_json(sample, cli):

@@ -13,7 +13,7 @@ from ckpttool.cli.main import cli as group
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Their examples need a model, a store or a cluster, and are run by the tests of those areas.
-ELSEWHERE = {"recipes.md", "training.md", "remote.md", "cluster.md"}
+ELSEWHERE = {"recipes.md", "training.md", "training-on-ranks.md", "remote.md", "cluster.md"}
 STAND_INS = {
     "last.pt": "torch/training.pt",
     "run": "torch/timm",

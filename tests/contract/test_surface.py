@@ -23,6 +23,7 @@ INTERNAL = {
     "Checkpoint.resume_obstacle", "Entry.is_own", "Entry.position", "Policy.has_counting_rule", "Renaming.apply",
     "Run.series", "Selection.roles", "Tensor.placed", "Tensor.read_into", "Entry.is_closed",
     "Checkpoint.grouping", "Conversion.could_hold_state", "Renaming.flags", "Selection.view_of", "Transform.decodes",
+    "Entry.was_resumable",
 }  # fmt: skip
 
 
@@ -84,7 +85,10 @@ def json_keys(cli, out):
         ["validate", run / "step_8", "--config", run / "step_16"],
         ["convert", model, out / "all.pt", "--include", "model,other"],
         ["average", run, "--last", 2, "-o", out / "mean.pt"],
+        ["diff", run / "step_8", run / "step_16", "--files"],
+        ["du", run, broken, "--duplicates"],
         ["ls", run],
+        ["prune", FIXTURES / "hf/trainer", "--keep-optimizer", 1, "--dry-run"],
         ["latest", run],
         ["best", run, "--metric", "Loss", "-o", out / "best.pt"],
         ["prune", run, "--keep", 1, "--dry-run"],

@@ -30,7 +30,7 @@ ALLOWED_NAMES = frozenset({
     *(f"torch.{name}" for name in (*_SCHEMES, *_TYPED_STORAGES)),
     *(f"torch.cuda.{name}" for name in _TYPED_STORAGES if not name.startswith("Q")),
     *(f"torch{sub}.{kind}Tensor" for kind in _TENSOR_TYPES for sub in ("", ".cuda", ".sparse", ".cuda.sparse")),
-    *(f"torch.{dtype}" for dtype in DType if dtype.block == 1 and not dtype.startswith("float6_")),
+    *(f"torch.{dtype}" for dtype in DType if dtype.block == 1 and not dtype.startswith("float6_") and dtype != "float4_e2m1fn"),
 })  # fmt: skip
 ALLOWED_OPCODES = frozenset({
     pickle.PROTO, pickle.STOP, pickle.MARK, pickle.GLOBAL, pickle.REDUCE, pickle.NEWOBJ, pickle.BUILD, pickle.BINPERSID,
