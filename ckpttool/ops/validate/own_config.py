@@ -201,8 +201,6 @@ def _read_kv_heads(scope: Scope, meaning: Meaning, value: int) -> Reading:
     def read(stack: Stack) -> Reading:
         if is_count(scope.config.get("kv_lora_rank")) and stack.has("kv_a") and not stack.key_widths(0):
             return _unused("all heads share one compressed key")
-        if stack.has("mamba|A_log") and not stack.has("attn|attention|q_proj|qkv"):
-            return _unused("no layer has attention")
         widths = list(stack.query_widths() or stack.widths)
         if heads is None or (stated is None and (len(widths) != 1 or widths[0] % heads)):
             return _UNKNOWN
@@ -243,7 +241,12 @@ def _takes_no_tokens(scope: Scope, vocabulary: int) -> bool:
     is_bare = isinstance(classes, list) and all(str(name).endswith(("Model", "Encoder")) for name in classes)
     has_filters = any(len(tensor.shape) > 2 for tensor in scope.tensors)
     tables = (t for t in scope.tensors if len(t.shape) == 2 and _TOKEN_TABLE.search(t.name))
-    return is_bare and has_filters and not any(2 * max(tensor.shape) >= vocabulary for tensor in tables)
+    if not is_bare or not has_filters or any(2 * max(tensor.shape) >= vocabulary for tensor in tables):
+        return False
+    # A table or a head can have any name, and can lie in a part that has a config of its own.
+    has_parts = any(str(key).endswith("coder_config") for key in scope.config)
+    sizes = (t.shape[0] for t in scope.tensors if len(t.shape) == 2 and not re.search(r"\.\d+\.", t.name))
+    return not has_parts and not any(abs(size - vocabulary) <= vocabulary / 10 for size in sizes)
 
 
 _READERS: dict[str, tuple[str, Callable[[Scope, Meaning, int], Reading]]] = {

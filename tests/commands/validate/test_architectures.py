@@ -71,6 +71,11 @@ MODELS = {
     "Wav2Vec2ForCTC": ({**BERT, "conv_dim": [8] * 7}, SIZES),
     "ViTForImageClassification": (VIT, [*LAYERS, "hidden_size", "intermediate_size"]),
     "SwinModel": ({"embed_dim": 4, "depths": [1, 2], "num_heads": [1, 2]}, ["depths"]),
+    "ConvNextModel": ({"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 2]}, ["depths", "num_stages"]),
+    "FSMTModel": (
+        {**{k: size for k, size in BART.items() if k != "vocab_size"}, "src_vocab_size": 96, "tgt_vocab_size": 80},
+        [*SIDES, "src_vocab_size", "tgt_vocab_size"],
+    ),
     "ResNetModel": ({"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}, ["depths"]),
     "CLIPModel": ({"text_config": BERT, "vision_config": VIT}, [*TOWERS, "vision_config.hidden_size"]),
     "LlavaForConditionalGeneration": (
