@@ -31,6 +31,8 @@ def choose(
     numbered = [entry for chosen in newest for entry in chosen if entry.number is not None]
     losing: dict[Path, Sequence[Entry]] = {}
     for members, chosen in zip(trainings, newest, strict=True):
+        for entry in _best_if_newest(members, policy):
+            keeping[entry.path] = "resumable: the newest, though a best file"
         for entry in members:
             if entry.path in keeping or entry.path in ruined or not _has_state(entry):
                 continue
@@ -52,6 +54,11 @@ def _saved_with(entry: Entry, keepers: Sequence[Entry]) -> Iterator[str]:
     return (
         f"saved with {each.name}" for each in keepers if each.number == entry.number and each.series != entry.series
     )
+
+
+def _best_if_newest(members: Sequence[Entry], policy: Policy) -> list[Entry]:
+    newest = [entry for entry in members if entry.is_own and entry.resumable][-1:]
+    return [entry for entry in newest if entry.kind == "best" and policy.keep_optimizer]
 
 
 def _has_state(entry: Entry) -> bool:

@@ -46,7 +46,11 @@ def test_alone_it_strips_all_but_the_newest_and_deletes_nothing(tmp_path, cli):
 
 
 @pytest.mark.parametrize(
-    "name", ["emmental", "graphcore", "keras/run", "lightning", "burn", "nnabla", "checkpointer", "hf", "trainers/verl"]
+    "name",
+    [
+        *("emmental/three-files", "graphcore", "keras/run", "lightning", "hf/trainer"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("burn", "nnabla", "checkpointer", "trainers/verl")),
+    ],
 )
 def test_a_framework_s_run_is_listed_as_before(tmp_path, name):
     run = shutil.copytree(FIXTURES / name, tmp_path / "run", symlinks=True)
@@ -70,6 +74,12 @@ def test_a_best_save_is_stripped_and_a_pinned_named_or_linked_one_is_not(tmp_pat
     plan = strip(tmp_path, pin="epoch_0.pt")
     assert sorted(each.path.name for each in plan.strip) == ["best.pt", "epoch_1.pt", "epoch_4.pt"]
     assert listed(tmp_path) == before
+
+
+def test_a_best_file_that_is_the_newest_save_stays_resumable(tmp_path):
+    series(tmp_path, "epoch_{}.pt", range(3)).save(tmp_path / "best.pt", epoch=3)
+    strip(tmp_path)
+    assert resumable(tmp_path) == ["epoch_2.pt", "best.pt"]
 
 
 @pytest.mark.parametrize("ruin", RUINS)
@@ -115,7 +125,7 @@ def test_a_mark_does_not_vouch_for_a_later_save_of_the_same_name(tmp_path):
     assert ckpttool.ls(tmp_path).checkpoints[2].status == "incomplete"
 
 
-@pytest.mark.parametrize("name", ["graphcore", "emmental"])
+@pytest.mark.parametrize("name", ["graphcore", "emmental/three-files"])
 def test_the_trash_has_the_originals_and_they_can_be_put_back(tmp_path, name):
     run = shutil.copytree(FIXTURES / name, tmp_path / "run")
     files, before = contents(run), resumable(run)
