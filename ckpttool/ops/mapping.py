@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.compute.rearranging import Arrangement, Shape
-from ckpttool.containers.text.files import read_json_object
+from ckpttool.containers.text.files import parse_json, read_text, strict_json
 from ckpttool.model.errors import UnreadableError
 from ckpttool.model.limits import MAX_DIMENSIONS
 
@@ -61,8 +61,8 @@ class NameMapping:
 
 
 def read_mapping(path: Path) -> NameMapping:
-    fields = read_json_object(path)
-    if fields.get("format") != FORMAT:
+    fields = parse_json(path, strict_json(read_text(path)))
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise _malformed(path, f'it lacks "format": "{FORMAT}"')
     if fields.get("version") != VERSION:
         detail = f"it is a mapping of version {fields.get('version')}, and this ckpttool reads version {VERSION}"

@@ -164,3 +164,10 @@ def test_a_mapping_that_was_edited_wrongly_is_refused(cli, tmp_path, write, chan
         "convert", write("a.pt", {"a": torch.ones(2, 3)}), tmp_path / "out.pt", "--mapping", mapping, "--json"
     )
     assert (outcome.json["error"]["cause"], outcome.json["error"]["path"]) == (cause, str(mapping))
+
+
+def test_a_mapping_may_have_comments_and_trailing_commas(tmp_path):
+    edited = tmp_path / "edited.json"
+    edited.write_text("// checked\n" + STORED.read_text().replace("}\n  ]", "},\n  ]"))
+    ckpttool.convert(PORTED / "epoch-10.keras", tmp_path / "out.pt", mapping=edited)
+    assert_computes_what_keras_did(tmp_path / "out.pt")
