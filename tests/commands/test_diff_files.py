@@ -82,3 +82,12 @@ def test_two_files_can_be_compared_but_not_a_file_and_a_folder(a):
     assert {each.role for each in found.tensors} == {"model", "optimizer"}
     with pytest.raises(CheckpointError):
         diff_files(a, a / "train.log")
+
+
+def test_the_command_line(a, cli):
+    b = copy_of(a)
+    assert cli("diff", a, b, "--files").out.startswith("identical: 9 files")
+    (b / "train.log").unlink()
+    outcome = cli("diff", a, b, "--files", "--json")
+    assert (outcome.code, outcome.json["verdict"], outcome.json["files"][0]["status"]) == (1, "different", "missing")
+    assert cli("diff", a, b, "--files", "--atol", 1).code == 2

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import FIXTURES
 
+import ckpttool
 from ckpttool.adapters.common.strip_files import Request, without_optimizer
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.stripping.pickles import cut
@@ -131,3 +132,9 @@ def test_hdf5_keeps_every_other_dataset_and_attribute(name):
     with h5py.File(path) as old, h5py.File(io.BytesIO(stripped(path))) as new:
         assert described(new) == described(old)
         assert not any(key.startswith("optimizer") for key in new)
+
+
+def test_flat_optimizer_names_are_no_weights_unless_they_are_a_module_s(tmp_path):
+    names = ["fc.weight", "optimizer.state.0.exp_avg", "optimizer.fc.weight"]
+    torch.save({name: torch.ones(2, 2) for name in names}, tmp_path / "a.pt")
+    assert list(ckpttool.open(tmp_path / "a.pt").by_role("optimizer")) == ["optimizer.state.0.exp_avg"]
