@@ -12,6 +12,7 @@ from ckpttool.compute.renaming import Renaming
 from ckpttool.compute.selection import Selection
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Mode
+from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Run
@@ -89,7 +90,7 @@ def _standing(run: Run, asked: Objective | None, is_named: bool, drift: Drift | 
         metric = asked.metric if asked and is_named else None
         picks, notes = choose_best(run.path, [run], metric, asked.mode if asked else None, None)
     except RefusedError as error:
-        standing.notes.append(f"none is marked best: {error.detail}. {error.remedy}")
+        standing.notes.append(Note(error.cause, f"none is marked best: {error.detail}. {error.remedy}"))
         return standing
     if picks:
         standing.best, standing.score = picks[0].entry, picks[0].value

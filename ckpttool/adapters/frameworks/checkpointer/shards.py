@@ -8,7 +8,6 @@ from typing import Any
 
 from ckpttool.adapters.draft import Draft, missing_file
 from ckpttool.adapters.frameworks.checkpointer import layout
-from ckpttool.adapters.frameworks.dcp.state import StateReader
 from ckpttool.containers.document import Document
 from ckpttool.model.errors import corrupt
 from ckpttool.model.tensor import Tensor
@@ -21,6 +20,8 @@ class Shards:
     """Puts their tensors in their places in a draft's state. Call `finish` once the tensors have their roles."""
 
     def __init__(self, draft: Draft) -> None:
+        from ckpttool.adapters.frameworks.dcp.state import StateReader
+
         folder = draft.probe / layout.SHARDS
         if layout.SHARDS not in draft.probe.listing.folders or layout.METADATA_FILE not in folder.files:
             raise missing_file(draft.probe.path / layout.SHARDS_METADATA, "the checkpoint")
