@@ -16,7 +16,7 @@ from ckpttool.model.run import Entry, Run, Stamp
 from ckpttool.runs import ranking
 from ckpttool.runs.best import choose_best
 from ckpttool.runs.survey import Survey, main_runs, survey
-from ckpttool.storage.files import PathLike, as_path
+from ckpttool.storage.files import PathLike, as_path, is_link
 from ckpttool.storage.outages import stops_at_outage
 
 
@@ -52,8 +52,9 @@ class RunListing:
 
 
 def bytes_of(entries: Iterable[Entry]) -> int:
-    """A file that is hard-linked, or that two checkpoints share, counts once."""
-    return sum({identity_of(stamp): stamp.size for entry in entries for stamp in entry.stamps}.values())
+    """A file that is hard-linked, or that two checkpoints share, counts once, and a symbolic link not at all."""
+    stamps = (stamp for entry in entries for stamp in entry.stamps if not is_link(stamp.path))
+    return sum({identity_of(stamp): stamp.size for stamp in stamps}.values())
 
 
 def identity_of(stamp: Stamp) -> Hashable:

@@ -82,7 +82,8 @@ def stripping_of(save: Entry, max_memory: int, *, checksums: bool = False) -> St
     if not files:
         return None
     is_one_file = save.files == (save.path,)
-    request = Request(mark_text(leader, save.contents.updates, {}, ()) if is_one_file else None, checksums)
+    sizes = {tensor.numel for tensor in kept_tensors(parts).values()}
+    request = Request(mark_text(leader, save.contents.updates, {}, ()) if is_one_file else None, checksums, sizes)
     changes: dict[Path, Blob | None] = dict.fromkeys(_optimizer_subfolders(save, parts[0], held))
     for file in dict.fromkeys(file for file in files if changes.keys().isdisjoint(file.parents)):
         if len(save.files) > 2 and _is_a_shard(file, held):

@@ -91,3 +91,15 @@ def test_the_command_line(a, cli):
     outcome = cli("diff", a, b, "--files", "--json")
     assert (outcome.code, outcome.json["verdict"], outcome.json["files"][0]["status"]) == (1, "different", "missing")
     assert cli("diff", a, b, "--files", "--atol", 1).code == 2
+
+
+def test_a_link_into_the_original_is_no_copy(a):
+    b = copy_of(a)
+    (b / "train.log").unlink()
+    (b / "train.log").symlink_to(a / "train.log")
+    shutil.rmtree(b / "folders" / "step_10")
+    (b / "folders" / "step_10").symlink_to(a / "folders" / "step_10")
+    differing = [each.name for each in diff_files(a, b).files]
+    assert differing == ["folders/step_10/model.pt", "folders/step_10/optimizer.pt", "train.log"]
+    (a.parent / "link").symlink_to(a)
+    assert [note.code for note in diff_files(a, a.parent / "link").notes] == ["same_place"]

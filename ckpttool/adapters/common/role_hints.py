@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ckpttool.adapters.common.vocabulary import words
 from ckpttool.model.tensor import Role
-from ckpttool.model.tree import OrderedState, PickledObject, mapping_of
+from ckpttool.model.tree import CONTAINERS, OrderedState, PickledObject, lookup, mapping_of
 
 # "aside" is what a script keeps that is no model, and "inside" is what a state dict's own values hold.
 Hint = Literal["model", "ema", "optimizer", "scheduler", "rng", "aside", "inside"]
@@ -103,8 +103,14 @@ def is_stored_state_dict(node: Any) -> bool:
 
 
 def is_optimizer(node: Any) -> bool:
+    """A script's settings may have `param_groups` too, but with neither state nor lists of parameters."""
     mapping = mapping_of(node)
-    return mapping is not None and isinstance(mapping.get("param_groups"), (list, tuple))
+    if mapping is None or not isinstance(groups := mapping.get("param_groups"), (list, tuple)):
+        return False
+    has_state = any("state" in str(key) and isinstance(value, CONTAINERS) for key, value in mapping.items())
+    # Where the state lies in other files, or is empty and was left out, the groups are all that there is.
+    is_bare = len(mapping) == 1 and all(mapping_of(group) for group in groups)
+    return has_state or is_bare or any(isinstance(lookup(group, "params"), (list, tuple)) for group in groups)
 
 
 def is_scheduler(node: Any) -> bool:

@@ -21,13 +21,24 @@ from ckpttool.model.tree import lookup
 
 # For the trainers that save a plain dict with marks of their own in it: just before the general rules.
 PLAIN_DICT_PRIORITY = -90
+# `last_checkpoint` is detectron2's and MMEngine's. A plain loop spells it in any of these ways.
+_POINTER_FILES = (
+    *(
+        f"{word}_{noun}{ending}"
+        for word in ("last", "latest")
+        for noun in ("checkpoint", "ckpt")
+        for ending in ("", ".txt")
+    ),
+    "last.txt",
+    "latest.txt",
+)
 
 
 class Torch(Adapter):
     name = "torch"
     priority = -100
     suffixes = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".pickle", ".safetensors")
-    pointers = (Pointer("last_checkpoint"),)  # detectron2's and MMEngine's.
+    pointers = tuple(map(Pointer, _POINTER_FILES))
 
     def claims(self, probe: Probe) -> bool:
         return not probe.is_folder

@@ -38,6 +38,8 @@ def diff_files(a: PathLike, b: PathLike, *, resources: Resources = DEFAULT_RESOU
         raise comparison.errors[0]
     same = [blob.size for name, (blob, _) in comparison.pairs.items() if name not in comparison.differences]
     notes = [Note("no_files", f"neither {first} nor {second} holds a file")] * (not same and not differences)
+    if ours.real_root == theirs.real_root:
+        notes.append(Note("same_place", f"{first} and {second} are one and the same, so neither is a copy"))
     files = tuple(explained(first, second, differences, resources))
     return FilesDiff(first, second, len(same), sum(same), files, tuple(notes))
 
@@ -46,6 +48,7 @@ class _Tree:
     """Links are followed, as a copy to a store follows them. A file that is given by itself has the name ""."""
 
     def __init__(self, root: Path) -> None:
+        self.real_root = real_path(root)
         self.files: dict[str, Path] = {}
         self.unlisted: dict[str, CheckpointError] = {}  # By the folder's name, with its slash.
         if is_folder(root):
@@ -105,8 +108,16 @@ class _Comparison:
         elif _leads_to_no_file(a) or _leads_to_no_file(b):
             if not (_leads_to_no_file(a) and _leads_to_no_file(b) and a.readlink() == b.readlink()):
                 self.differences[name] = FileDifference(name, "different", "one is a link that leads to no file")
+        elif self._leads_to_the_original(b):
+            self.differences[name] = FileDifference(name, "different", "it is no copy, but a link into the original")
         else:
             self._by_size(name, a, b)
+
+    def _leads_to_the_original(self, b: Path) -> bool:
+        """Such a file is lost with the original."""
+        ours, theirs, real = self.ours.real_root, self.theirs.real_root, real_path(b)
+        is_in_the_copy = real.is_relative_to(theirs) and theirs.is_relative_to(ours)
+        return real.is_relative_to(ours) and not is_in_the_copy
 
     def _by_size(self, name: str, a: Path, b: Path) -> None:
         try:

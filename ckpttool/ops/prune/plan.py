@@ -17,6 +17,7 @@ from ckpttool.model.phrases import some
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Doubt, Entry
 from ckpttool.ops.prune.decision import Case, Decision
+from ckpttool.ops.prune.optimizers import links_to_state
 from ckpttool.ops.prune.strip import Strip, carry_out, plan_strip
 from ckpttool.runs.evidence import Evidence
 from ckpttool.runs.trainings import Training
@@ -75,14 +76,14 @@ def steps_of(case: Case, decision: Decision, strip_of: StripPlanner = _plan_stri
     for entry in case.run.entries:
         training = case.trainings.get(entry.path)
         if entry.path in decision.reasons:
-            yield _kept(entry, training, decision, strip_of)
+            yield _kept(entry, case, decision, strip_of)
         else:  # Nothing but --delete-all lets a best, last or final file go.
             evidence = training.evidence if training and entry.kind == "numbered" else _DELETE_ALL
             yield Deletion(entry, tuple(file for file in entry.files if file not in shared), 0, evidence, training)
 
 
-def _kept(entry: Entry, training: Training | None, decision: Decision, strip_of: StripPlanner) -> Kept:
-    choice = decision.optimizers
+def _kept(entry: Entry, case: Case, decision: Decision, strip_of: StripPlanner) -> Kept:
+    choice, training = decision.optimizers, case.trainings.get(entry.path)
     kept = Kept(entry, (*decision.reasons[entry.path], *filter(None, [choice.keeping.get(entry.path)])), training)
     if entry.path not in choice.losing:
         return kept
@@ -90,6 +91,8 @@ def _kept(entry: Entry, training: Training | None, decision: Decision, strip_of:
         strip = strip_of(entry)
     except CheckpointError as error:
         return replace(kept, not_stripped=NotStripped(entry.path, entry.series, (entry,), error.cause, error.detail))
+    for link in links_to_state(entry, strip.removed, strip.rewritten, case.links) if strip else ():
+        return replace(kept, reasons=(*kept.reasons, f"resumable: the link {link.name} points to its optimizer state"))
     return replace(kept, strip=strip and replace(strip, relies_on=tuple(choice.losing[entry.path])))
 
 

@@ -1,5 +1,6 @@
 """`prune --keep-optimizer`: which saves are stripped, and what they are afterwards."""
 
+import argparse
 import os
 import shutil
 
@@ -149,6 +150,8 @@ def test_a_stripped_folder_holds_no_foreign_file_and_keeps_its_time(tmp_path):
     [
         ("optimizer_holds_weights", lambda tree: tree["optimizer"]["state"][0].update(ax=torch.ones(16, 16))),
         ("optimizer_holds_weights", lambda t: t["optimizer"]["state"][2].update(z=t["model"]["b.weight"] * 0.9)),
+        ("optimizer_holds_weights", lambda tree: tree["optimizer"]["param_groups"][0].update(anchor=torch.ones(3))),
+        ("optimizer_holds_weights", lambda tree: tree.update(alpha=torch.optim.SGD([torch.ones(1)]))),
         ("unknown_optimizer", lambda tree: tree["optimizer"].update(master=[torch.ones(3)])),
         ("unknown_optimizer", lambda tree: tree["optimizer"].update(best_so_far=0.25)),
         ("unknown_optimizer", lambda tree: tree.update(optimizer={"latents": torch.ones(4, 4)})),
@@ -217,3 +220,75 @@ def test_safetensors(tmp_path, cli, manifest):
     assert len(strip(run).strip) == 2 and listed(run) == before
     assert sorted(load_file(run / "step_1.safetensors")) == ["a.bias", "a.weight", "b.weight"]
     assert manifest or ckpttool.open(run / "step_1.safetensors").metadata == {"note": "mine"}
+
+
+@pytest.mark.parametrize("groups", [["backbone", "head"], [{"lr": 0.1}]])
+@pytest.mark.parametrize("kind", [dict, argparse.Namespace])
+def test_settings_that_have_param_groups_stay(tmp_path, kind, groups):
+    settings = kind(state="train", param_groups=groups)
+    series(tmp_path, "epoch_{}.pt", range(3), config=settings)
+    assert len(strip(tmp_path).strip) == 2
+    assert torch.load(tmp_path / "epoch_0.pt", weights_only=False)["config"] == settings
+
+
+def test_settings_that_name_param_groups_make_no_save_resumable(tmp_path):
+    write(tmp_path / "epoch_1.pt", {"model": Walk().advance(), "config": {"param_groups": ["backbone", "head"]}})
+    assert resumable(tmp_path) == []
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_pickled_optimizer_goes_where_the_model_has_its_parameters(tmp_path, whole):
+    model = torch.nn.Linear(16, 16)
+    optimizer = torch.optim.Adam(model.parameters())
+    for epoch in range(3):
+        model(torch.ones(16)).sum().backward()
+        optimizer.step()
+        tree = {"optimizer": optimizer, "model": model if whole else model.state_dict(), "epoch": epoch}
+        write(tmp_path / f"epoch_{epoch}.pt", tree)
+    before = listed(tmp_path)
+    assert len(strip(tmp_path).strip) == 2 and listed(tmp_path) == before
+    assert list(torch.load(tmp_path / "epoch_0.pt", weights_only=False)) == ["model", "epoch"]
+
+
+@pytest.mark.parametrize("file", ["model", "optimizer"])
+def test_a_tensor_that_is_only_named_like_state_stays(tmp_path, file):
+    from safetensors.torch import save_file
+
+    walk = Walk()
+    for step in (1, 2, 3):
+        weights, stray = walk.advance(), walk.noise((5, 7))
+        if file == "model":
+            save_file({**weights, "optimizer.v.weight": stray}, tmp_path / f"step_{step}.safetensors")
+        else:
+            (folder := tmp_path / f"step_{step}").mkdir()
+            save_file(weights, folder / "model.safetensors")
+            save_file({"0.exp_avg": walk.noise((16, 16)), "latents": stray}, folder / "optimizer.safetensors")
+    before = contents(tmp_path)
+    assert [each.cause for each in strip(tmp_path).skipped] == ["unknown_optimizer"] * 2
+    assert contents(tmp_path) == before
+
+
+def test_a_link_to_the_optimizer_s_file_keeps_it(tmp_path):
+    walk = Walk()
+    for step in (1, 2, 3):
+        write(tmp_path / "run" / f"step_{step}" / "model.pt", walk.advance())
+        write(tmp_path / "run" / f"step_{step}" / "optimizer.pt", walk.optimizer())
+    (tmp_path / "release.pt").symlink_to("run/step_1/model.pt")
+    (tmp_path / "resume.pt").symlink_to("run/step_2/optimizer.pt")
+    strip(tmp_path / "run")
+    assert resumable(tmp_path / "run") == ["step_2", "step_3"]
+
+
+@pytest.mark.parametrize("pointer", ["latest.txt", "latest_checkpoint.txt", "last_ckpt"])
+def test_a_plain_loop_s_pointer_file_keeps_its_save_resumable(tmp_path, pointer):
+    series(tmp_path, "epoch_{}.pt", range(3))
+    (tmp_path / pointer).write_text("/old/place/epoch_1.pt\n")
+    strip(tmp_path)
+    assert resumable(tmp_path) == ["epoch_1.pt", "epoch_2.pt"]
+
+
+def test_the_total_of_ls_leaves_out_a_symbolic_link(tmp_path):
+    series(tmp_path, "epoch_{}.pt", range(2))
+    size = sum(file.stat().st_size for file in tmp_path.iterdir())
+    (tmp_path / "last.pt").symlink_to("epoch_1.pt")
+    assert ckpttool.ls(tmp_path).to_json()["bytes"] == size

@@ -74,14 +74,14 @@ def test_a_pickled_optimizer_leaves_its_parameters_to_the_model(tmp_path):
     assert torch.equal(loaded(torch.ones(40)), model(torch.ones(40)))
 
 
-def test_torch_maps_it_with_weights_only_even_when_told_to_work_out_offsets(tmp_path, monkeypatch):
+def test_torch_maps_it_with_weights_only_even_when_told_to_work_out_offsets(tmp_path):
     from torch.utils.serialization import config
 
     model, optimizer = trained()
     torch.save({"optimizer": optimizer.state_dict(), "model": model.state_dict()}, tmp_path / "a.pt")
     (tmp_path / "b.pt").write_bytes(stripped(tmp_path / "a.pt"))
-    monkeypatch.setattr(config.load, "calculate_storage_offsets", True)
-    loaded = torch.load(tmp_path / "b.pt", mmap=True, weights_only=True)
+    with config.patch({"load.calculate_storage_offsets": True}):  # After a monkeypatch, torch loads nothing more.
+        loaded = torch.load(tmp_path / "b.pt", mmap=True, weights_only=True)
     torch.testing.assert_close(loaded, {"model": model.state_dict()}, rtol=0, atol=0)
 
 
