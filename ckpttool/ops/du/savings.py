@@ -36,7 +36,13 @@ class _StripEstimates:
             with suppress(CheckpointError):
                 self._examples[form] = plan_strip(save, None, self._max_memory)
         example = self._examples[form]
-        return example and replace(example, entry=save)
+        return example and _as_for(example, save)
+
+
+def _as_for(example: Strip, save: Entry) -> Strip:
+    own = dict(zip(example.entry.files, save.files, strict=True))
+    removed, rewritten = (tuple(own[file] for file in files) for files in (example.removed, example.rewritten))
+    return replace(example, entry=save, removed=removed, rewritten=rewritten)
 
 
 def savings_in(surveys: Sequence[Survey], patterns: Sequence[str], resources: Resources) -> Iterator[Saving]:

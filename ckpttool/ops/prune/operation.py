@@ -11,14 +11,15 @@ from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Doubt, Entry, Run
+from ckpttool.model.stripped import cannot_strip
 from ckpttool.ops.listing import find_runs, notes_of
 from ckpttool.ops.prune import objectives
-from ckpttool.ops.prune.decision import Case, decide
+from ckpttool.ops.prune.decision import Case, Decision, decide
 from ckpttool.ops.prune.links import links_around, links_into
 from ckpttool.ops.prune.plan import Deletion, Kept, PrunePlan, StripPlanner, steps_of, with_bytes_freed
 from ckpttool.ops.prune.policy import Policy
 from ckpttool.ops.prune.protection import is_pinned
-from ckpttool.ops.prune.strip import Strip, plan_strip
+from ckpttool.ops.prune.strip import Strip, has_empty_optimizer, plan_strip
 from ckpttool.ops.prune.verify import verified
 from ckpttool.ops.soundness import Soundness
 from ckpttool.runs.ranking import Objective
@@ -110,13 +111,27 @@ class Planner:
             doubted=self._doubted,
         )
         case, decision = (case, decide(case)) if self._soundness is None else verified(case, self._soundness)
-        steps = tuple(steps_of(case, decision, self._strip_of))
+        steps = tuple(steps_of(case, decision, self._sparing_the_last_state(decision)))
         doubts = (doubt for doubt in trainings.doubts if doubt.entries[0].path not in self._doubted)
         unstripped = (step.not_stripped for step in steps if isinstance(step, Kept) and step.not_stripped)
         notes = (*(each.note for each in ranked_by if each.note), *trainings.warnings, *decision.warnings)
         return PrunePlan(
             run.path, steps, notes=notes, relied_on=tuple(decision.relied_on), skipped=(*doubts, *unstripped)
         )
+
+    def _sparing_the_last_state(self, decision: Decision) -> StripPlanner:
+        relied_on = decision.optimizers.losing
+        keepers = {entry.path: entry for entries in relied_on.values() for entry in entries}
+        empty = {path for path, entry in keepers.items() if has_empty_optimizer(entry, self._resources.max_memory)}
+
+        def strip_of(save: Entry) -> Strip | None:
+            strip, newest = self._strip_of(save), relied_on[save.path]
+            if strip and newest and all(entry.path in empty for entry in newest):
+                detail = f"the optimizer of {newest[0].name}, which was to be resumed from, has no state"
+                raise cannot_strip(save.path, "newest_is_empty", detail)
+            return strip
+
+        return strip_of
 
 
 def _left_alone(run: Run, why: RefusedError) -> PrunePlan:

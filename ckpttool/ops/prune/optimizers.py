@@ -95,10 +95,9 @@ def links_to_state(
     entry: Entry, removed: Sequence[Path], rewritten: Sequence[Path], links: Sequence[Link]
 ) -> Iterator[Path]:
     """Those that stripping would leave dangling, or that something may resume through."""
-    gone = {place for file in removed if file in entry.files for place in (file, *file.parents)}
+    gone = {place for file in removed for place in (file, *file.parents)}
     gone -= {entry.path, *entry.path.parents}
     for link, target in links:
-        is_rewritten = target in rewritten and target in entry.files
         is_for_best = "best" in (special_kind(link.name), special_kind(link.parent.name))
-        if target in gone or (is_rewritten and not is_for_best):
+        if target in gone or (target in rewritten and not is_for_best):
             yield link

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -54,6 +55,13 @@ def plan_strip(save: Entry, trash: Path | None, max_memory: int) -> Strip | None
     freed = sum(each.size for each in stamps) - sum(new.values()) - (len(planned.mark[1]) if planned.mark else 0)
     removed = tuple(file for file in files if file not in new)
     return Strip(save, removed, tuple(new), freed, max(new.values(), default=0)) if freed > 0 else None
+
+
+def has_empty_optimizer(save: Entry, max_memory: int) -> bool:
+    """As when a script saves an optimizer that it has just made. The saves before it then have the only state."""
+    with suppress(CheckpointError):  # A live job has rotated it away, which applying the plan will notice.
+        return all(t.role != "optimizer" for part in stripping.parts_of(save, max_memory) for t in part.tensors)
+    return False
 
 
 def require_unshared(save: Entry, stamps: Sequence[Stamp], trash: Path | None) -> None:

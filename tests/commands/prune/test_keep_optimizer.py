@@ -275,8 +275,16 @@ def test_a_link_to_the_optimizer_s_file_keeps_it(tmp_path):
         write(tmp_path / "run" / f"step_{step}" / "optimizer.pt", walk.optimizer())
     (tmp_path / "release.pt").symlink_to("run/step_1/model.pt")
     (tmp_path / "resume.pt").symlink_to("run/step_2/optimizer.pt")
-    strip(tmp_path / "run")
+    promised = ckpttool.du(tmp_path / "run").policies[0]
+    assert (promised.rules, promised.bytes) == ("--keep-optimizer 1", strip(tmp_path / "run").bytes)
     assert resumable(tmp_path / "run") == ["step_2", "step_3"]
+
+
+def test_an_optimizer_with_no_state_is_not_relied_on(tmp_path):
+    walk = series(tmp_path, "epoch_{}.pt", range(2))
+    walk.save(tmp_path / "epoch_2.pt", epoch=2, spoil=lambda tree: tree["optimizer"]["state"].clear())
+    assert [each.cause for each in strip(tmp_path).skipped] == ["newest_is_empty"] * 2
+    assert [each.entry.name for each in strip(tmp_path, 2).strip] == ["epoch_0.pt"]
 
 
 @pytest.mark.parametrize("pointer", ["latest.txt", "latest_checkpoint.txt", "last_ckpt"])
