@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ckpttool.model.errors import CheckpointError
+from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.history import Goal, Log
 from ckpttool.model.notes import Note
 from ckpttool.model.stripped import Stripped
@@ -123,6 +123,11 @@ class Entry:
         """Whether a permission or a limit keeps us from reading it. Then it is neither damaged nor absent."""
         causes = ("permission_denied", "archived", "limit_exceeded", "memory_limit")
         return self.error is not None and self.error.cause in causes
+
+    @property
+    def condition(self) -> str:
+        """Its status in words. What merely cannot be read here is not called damaged."""
+        return "unreadable" if self.status == "damaged" and isinstance(self.error, UnreadableError) else self.status
 
     @property
     def is_own(self) -> bool:

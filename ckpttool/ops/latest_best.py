@@ -124,7 +124,7 @@ def _passed_over(run: Run, chosen: Entry | None) -> Iterator[Note]:
     later = [each for each in after if each.is_own and (not chosen or each.position != chosen.position)]
     for entry in later[-_MOST_PASSED_OVER:]:
         if entry.status != "complete":
-            yield Note(entry.status, f"passed over {entry.path}, which is {entry.status}: {entry.why}")
+            yield Note(entry.status, f"passed over {entry.path}, which is {entry.condition}: {entry.why}")
         elif chosen is not None and entry.has_weights and entry.position is not None:
             why = "is of a series that ended earlier" if entry.resumable else "is newer but cannot be resumed from"
             yield Note("passed_over", f"passed over {entry.path}, which {why}")

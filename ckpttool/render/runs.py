@@ -74,7 +74,7 @@ def _row(listing: RunListing, entry: Entry, counters: Sequence[str], metrics: Se
         *(units.number(entry.metrics.get(metric)) for metric in metrics),
         units.size(entry.bytes),
         units.age(now - entry.modified) if entry.modified else "",
-        Styled(entry.status, "dim" if entry.status == "complete" else "bad"),
+        Styled(entry.condition, "dim" if entry.status == "complete" else "bad"),
         "yes" if entry.resumable else Styled("stripped" if entry.stripped else "no", "dim"),
         Styled(_marks(listing, entry), "good" if entry.is_own else "dim"),
     ]

@@ -169,6 +169,13 @@ def test_unfinished_saves(tmp_path, fixture, last_written, previous):
     assert list(listed(run, "status").values()).count("incomplete") == 1
 
 
+def test_what_merely_cannot_be_read_is_not_called_damaged(tmp_path, cli):
+    loop(tmp_path, [1.0])
+    (tmp_path / "step_200.pt").write_bytes(b"some format that is not known")
+    assert "step_200.pt, which is unreadable" in cli("latest", tmp_path).err
+    assert "damaged" not in cli("ls", tmp_path).out.replace(str(tmp_path), "")
+
+
 def test_folders_of_a_plain_loop(tmp_path):
     for step in (9, 10):
         save(tmp_path / f"step_{step}/model.pt", step, resumable=False)

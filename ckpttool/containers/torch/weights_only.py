@@ -21,6 +21,7 @@ _SCHEMES = (
 )  # fmt: skip
 _TYPED_STORAGES = [name for name in STORAGE_DTYPES if name != "UntypedStorage"]
 
+_NOT_IN_TORCH = {DType.FLOAT4_E2M1FN, *(dtype for dtype in DType if dtype.startswith("float6_"))}
 ALLOWED_NAMES = frozenset({
     "collections.OrderedDict", "collections.Counter", "_codecs.encode", "builtins.set", "builtins.bytearray",
     "builtins.complex", "torch.Size", "torch.Tensor", "torch.device", "torch.nn.parameter.Parameter",
@@ -30,7 +31,7 @@ ALLOWED_NAMES = frozenset({
     *(f"torch.{name}" for name in (*_SCHEMES, *_TYPED_STORAGES)),
     *(f"torch.cuda.{name}" for name in _TYPED_STORAGES if not name.startswith("Q")),
     *(f"torch{sub}.{kind}Tensor" for kind in _TENSOR_TYPES for sub in ("", ".cuda", ".sparse", ".cuda.sparse")),
-    *(f"torch.{dtype}" for dtype in DType if dtype.block == 1 and not dtype.startswith("float6_") and dtype != "float4_e2m1fn"),
+    *(f"torch.{dtype}" for dtype in DType if dtype.block == 1 and dtype not in _NOT_IN_TORCH),
 })  # fmt: skip
 ALLOWED_OPCODES = frozenset({
     pickle.PROTO, pickle.STOP, pickle.MARK, pickle.GLOBAL, pickle.REDUCE, pickle.NEWOBJ, pickle.BUILD, pickle.BINPERSID,
