@@ -79,7 +79,8 @@ def _check_parts(result: _Result, plan: Plan) -> None:
         scans: list[Scan] = []
         # What the user asked of the model is not asked of a discriminator or another rank's file.
         own = plan if index == 0 else _without_requests(plan)
-        result.outcomes += checks_and_notes(checkpoint, replace(own, on_scan=partial(_note_scan, scans)))
+        outcomes = checks_and_notes(checkpoint, replace(own, on_scan=partial(_note_scan, scans)))
+        result.outcomes += [each for each in outcomes if getattr(each, "code", "") != "companion_not_read"]
         for found in (each for each in scans if not each.crc_errors):
             flaw = soundness.judge(result.save, checkpoint, found, index=index)
             result.was_scanned, result.flaw = True, result.flaw or flaw
