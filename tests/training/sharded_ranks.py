@@ -175,7 +175,7 @@ def killed(folder, victim, moment):
     """The victim dies in the save of step 3."""
 
     def arm(step, checkpoints):
-        if step == 3:
+        if step in (3, 4):  # Else the others may meet the death in FSDP's own collectives, and get torch's error.
             checkpoints.wait()
         if (step, rank()) == (3, victim):
             write, lead = shard_writing._write_tiles, shard_writing.Lead
