@@ -48,12 +48,12 @@ def race(commands, repeats, exits=(0,), before=lambda: None, warm_up=True):
     }
 
 
-def make(kind, folder):
-    """Have make_data.py write one set of files, unless an earlier run left it there."""
+def make(kind, folder, maker="make_data.py"):
+    """Have a script write one set of files, unless an earlier run left it there."""
     done = folder / kind / "done"
     if not done.exists():
         done.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run([sys.executable, HERE / "make_data.py", kind, done.parent], check=True)
+        subprocess.run([sys.executable, HERE / maker, kind, done.parent], check=True)
         os.sync()
         done.touch()
     return done.parent

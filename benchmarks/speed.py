@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import CKPTTOOL, HERE, cache_only, empty, evict, machine, make, race, row, table
+from values import values
 
 SCRIPT = [sys.executable, HERE / "torch_scripts.py"]
 
@@ -145,7 +146,7 @@ def cold(data, out, race):
 
 
 def main():
-    sections = {each.__name__: each for each in (rivals, dtypes, cold, runs, many_tensors, one_tensor, tenfold)}
+    sections = {each.__name__: each for each in (rivals, values, dtypes, cold, runs, many_tensors, one_tensor, tenfold)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "ckpttool-benchmark"))
