@@ -2,7 +2,7 @@
 
 `split` cuts a series into trainings, and `evidence_for` gives each a level. `prune` applies its rules to each training
 by itself, and deletes nothing from a doubtful one. Doubt costs disk; a wrong guess costs a model.
-docs/prune.md has the measurements behind the thresholds.
+docs/performance.md has the measurements behind the thresholds.
 """
 
 from __future__ import annotations
