@@ -1,13 +1,16 @@
-"""The manual is true of the product: its examples run, its links lead somewhere and its reference is current."""
+"""The manual is true of the product: its examples run, its links lead somewhere and its reference is current.
 
+With UPDATE_MANUAL=1, output that has changed is written into the pages. Read the result before you commit it.
+"""
+
+import os
 import re
 import runpy
-import shlex
 
 import click
 import pytest
 from support import FIXTURES, ROOT, copy_of
-from support.manual import command_lines, examples
+from support.manual import Terminal, command_lines, examples, exchanges, fits, refreshed
 
 from ckpttool.cli.main import cli as group
 
@@ -50,11 +53,37 @@ def test_python_examples(workspace, block):
     assert len(namespace) > 1
 
 
-def test_the_readme_shows_real_output(workspace, cli):
-    sessions = re.findall(r"^\$ ckpttool (.*)\n((?:[^$`].*\n|\n)*)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
-    assert len(sessions) == 3
-    for command, shown in sessions:
-        assert set(shown.splitlines()) - {"", "..."} <= set(cli(*shlex.split(command)).out.splitlines())
+def check_console(page, block, terminal):
+    for command, shown in exchanges(block):
+        printed = terminal.enter(command)
+        if os.environ.get("UPDATE_MANUAL") and not fits(shown, printed):
+            old, new = (f"$ {command}\n{output}" for output in (shown, refreshed(shown, printed)))
+            text = re.sub(rf"{re.escape(old)}(?=\$ |```)", new.replace("\\", r"\\"), page.read_text("utf-8"), count=1)
+            page.write_text(text, "utf-8")
+        else:
+            assert fits(shown, printed), f"{page.name} shows\n$ {command}\n{shown}\nbut it prints\n{printed}"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "console")], ids=lambda page: page.name)
+def test_pages_show_real_output(workspace, page):
+    terminal = Terminal()
+    for block in examples(page, "console"):
+        check_console(page, block, terminal)
+
+
+@pytest.mark.parametrize(
+    ("shown", "fitting"),
+    [
+        ("a 1\nb 2\nc 3\n", True),
+        ("a ...\n...\nc 3\n", True),
+        ("a 1\nc 3\n", False),
+        ("a 1\nb 2\n", False),
+        ("...\nc 3\n...\na 1\n", False),
+        ("a 9\n...\n", False),
+    ],
+)
+def test_shown_output_may_leave_out_only_what_it_marks(shown, fitting):
+    assert fits(shown, "a 1\n\nb 2\nc 3\n") is fitting
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

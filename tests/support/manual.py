@@ -1,12 +1,91 @@
 """Reading the examples out of the manual, so that tests run them as they are printed."""
 
+import difflib
+import io
+import os
 import re
 import shlex
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+from ckpttool.cli.main import run
+
+SKIPPED = "..."
+
+
+def fenced_blocks(page):
+    """Each block of a page, as its language and its text."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
 def examples(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    return [text for found, text in fenced_blocks(page) if found == language]
 
 
 def command_lines(block):
     return [shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()]
+
+
+def exchanges(block):
+    """Each command of a console block, with the output that is shown under it."""
+    return re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE)
+
+
+def fits(shown, printed):
+    """Whether the manual shows what was printed. `...` stands for any lines, or for any text within a line."""
+    pattern = "".join(
+        r"(?:.*\n)*?" if line.strip() == SKIPPED else f"{_line_pattern(line)}\n" for line in _lines(shown)
+    )
+    return re.fullmatch(pattern, "".join(f"{line}\n" for line in _lines(printed))) is not None
+
+
+def refreshed(shown, printed):
+    """What the manual should show now. What it left out stays left out, as far as that can be told."""
+    real = _lines(printed)
+
+    def current(line):
+        if line.strip() in ("", SKIPPED) or any(re.fullmatch(_line_pattern(line), each) for each in real):
+            return line
+        return next(iter(difflib.get_close_matches(line, real, n=1)), SKIPPED)
+
+    mended = "".join(f"{current(line)}\n" for line in shown.splitlines())
+    return mended if SKIPPED in shown and fits(mended, printed) else printed
+
+
+def _lines(text):
+    return [line.rstrip() for line in text.splitlines() if line.strip()]
+
+
+def _line_pattern(line):
+    return ".*".join(map(re.escape, line.split(SKIPPED)))
+
+
+class Terminal:
+    """Runs command lines in the current folder, and gives stdout and stderr together, as a reader sees them."""
+
+    def __init__(self):
+        self.code = 0
+
+    def enter(self, command):
+        words = shlex.split(command.replace("\\\n", " "), comments=True)
+        needs_shell = re.search(r"[|;&<>$*`]", re.sub(r"'[^']*'", "", command))
+        if words[0] == "ckpttool" and not needs_shell:
+            return self._in_this_process(words[1:])
+        return self._in_a_shell(command)
+
+    def _in_this_process(self, arguments):
+        screen = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)
+        with redirect_stdout(screen), redirect_stderr(screen):
+            self.code = run(arguments)
+        return screen.buffer.getvalue().decode()
+
+    def _in_a_shell(self, command):
+        environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        script = f"(exit {self.code})\n{command}"  # For `echo $?`.
+        done = subprocess.run(
+            ["bash", "-c", script], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        self.code = done.returncode
+        return done.stdout
