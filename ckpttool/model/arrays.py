@@ -7,6 +7,7 @@ from typing import Any
 
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import UnreadableError
+from ckpttool.model.installing import install_command
 from ckpttool.model.tensor import Tensor, no_such_type, read_whole, verify_checksums
 
 
@@ -15,7 +16,7 @@ def to_torch(tensors: Sequence[Tensor]) -> list[Any]:
     try:
         import torch
     except ImportError as error:
-        remedy = "Install it with `pip install 'ckpttool[torch]'`, or read each tensor with Tensor.numpy()"
+        remedy = f"Install it with {install_command('torch')}, or read each tensor with Tensor.numpy()"
         raise UnreadableError(None, "missing_dependency", "a state dict needs torch", remedy) from error
 
     made: dict[Any, Any] = {}

@@ -15,6 +15,7 @@ from ckpttool.containers.document import parsing
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import BY_NAME, DType
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
+from ckpttool.model.installing import install_command
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
@@ -111,7 +112,7 @@ def require_decoded(path: Path, tensors: Iterable[Tensor]) -> None:
     """Refuse what is still in blocks after dequantizing."""
     if left := [tensor for tensor in tensors if tensor.scheme and tensor.dtype.category == "bits"]:
         detail = f"{some(schemes_in(left))} cannot be decoded, and is the type of {some([t.name for t in left])}"
-        install = "Run `pip install gguf`, whose decoders are then used, or leave" if left[0].has_data else "Leave"
+        install = f"Add more decoders with {install_command('gguf')}, or leave" if left[0].has_data else "Leave"
         raise UnreadableError(path, "unknown_quantization", detail, f"{install} those out with --exclude")
 
 

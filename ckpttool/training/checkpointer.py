@@ -10,6 +10,7 @@ from typing import Any
 
 from ckpttool.model.errors import UnreadableError, usage
 from ckpttool.model.history import Mode
+from ckpttool.model.installing import install_command
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import Resources
 from ckpttool.ops.opening import load_checkpoint
@@ -291,7 +292,7 @@ def _require_torch() -> None:
     try:
         import torch  # noqa: F401
     except ImportError as error:
-        remedy = "Install it with `pip install 'ckpttool[torch]'`"
+        remedy = f"Install it with {install_command('torch')}"
         raise UnreadableError(None, "missing_dependency", "Checkpointer needs torch", remedy) from error
 
 

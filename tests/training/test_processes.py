@@ -66,7 +66,7 @@ try:
 except ckpttool.CheckpointError as error:
     print(error)
 """
-    assert "ckpttool[torch]" in python("-c", script, cwd=tmp_path).stdout
+    assert " torch`" in python("-c", script, cwd=tmp_path).stdout
 
 
 NEVER_CLOSED = """

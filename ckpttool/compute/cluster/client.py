@@ -21,6 +21,7 @@ from typing import Any, Generic
 from ckpttool.compute.cluster.wire import Reply, Request, other_version, request_for
 from ckpttool.compute.meter import Result, Unit, run_counted
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
+from ckpttool.model.installing import install_command
 from ckpttool.model.resources import Progress
 
 _TASKS_PER_THREAD = 4
@@ -132,7 +133,7 @@ class _Connection:
         try:
             distributed, dask = importlib.import_module("distributed"), importlib.import_module("dask")
         except ImportError as error:
-            remedy = "Install it with: pip install 'ckpttool[cluster]'"
+            remedy = f"Install it with {install_command('distributed')}"
             raise RefusedError(None, "missing_dependency", "--cluster needs Dask's distributed", remedy) from error
         if silence_dask:  # It logs a traceback for each unit of a lost connection, which is then reported once.
             for name in ("distributed", "distributed.client", "tornado", "tornado.application"):

@@ -11,6 +11,7 @@ from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.history import Mode
+from ckpttool.model.installing import install_command
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.ops.diff import diff
 from ckpttool.ops.listing import find_runs
@@ -109,11 +110,12 @@ def report(
 
 
 def _require_extra() -> None:
-    for name in ("jinja2", "matplotlib"):
+    packages = "jinja2", "matplotlib"
+    for name in packages:
         try:
             importlib.import_module(name)
         except ImportError as error:
-            remedy = "Install it with `pip install 'ckpttool[report]'`"
+            remedy = f"Install what reports need with {install_command(*packages)}"
             raise RefusedError(None, "missing_dependency", f"a report needs {name}", remedy) from error
 
 

@@ -34,7 +34,7 @@ def build_model(factory: Factory) -> Any:
     try:
         import torch
     except ImportError as error:
-        remedy = "Install torch, or ckpttool with its torch extra"
+        remedy = "Install ckpttool in the environment that has torch and your model's code, and run it from there"
         raise RefusedError(None, "missing_dependency", "--model needs torch", remedy) from error
     remedy = "Name a function or class that takes no arguments and returns a torch.nn.Module"
     with _users_code(f"{factory} could not be built", remedy):

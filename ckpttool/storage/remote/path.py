@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError, usage
+from ckpttool.model.installing import install_command
 from ckpttool.storage.outages import raising_outages
 from ckpttool.storage.remote.answers import FOLDER, Info
 
@@ -85,7 +86,7 @@ def _store(scheme: str, _settings: tuple[Any, ...]) -> _Server:
             importlib.import_module(needed)
         except ImportError:
             detail = f"{scheme}:// paths need the package {needed}, which is missing"
-            remedy = f"Run `pip install {needed}`, or `pip install 'ckpttool[remote]'` for every kind of store"
+            remedy = f"Install it with {install_command(package, 'fsspec')}"
             raise UnreadableError(None, "missing_dependency", detail, remedy) from None
     store: _Server = getattr(importlib.import_module(f"{__package__}.{module}"), name)()
     return store

@@ -71,7 +71,7 @@ def test_bad_requests_write_nothing(cli, run, tmp_path, monkeypatch, arguments, 
 def test_a_missing_extra_is_named(cli, run, tmp_path, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     outcome = cli("report", run, "-o", tmp_path / "page.html")
-    assert outcome.code == 2 and "ckpttool[report]" in outcome.err
+    assert outcome.code == 2 and " jinja2 matplotlib`" in outcome.err
 
 
 def test_the_page_is_the_same_each_time_whatever_the_users_plot_settings(tmp_path):

@@ -136,7 +136,7 @@ def test_a_scheduler_lost_in_mid_job(pair, empty_cluster, impatient, tmp_path):
 def test_a_missing_package_names_the_extra(cli, pair, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     outcome = cli("diff", *pair, "--cluster", "tcp://scheduler.invalid:8786")
-    assert outcome.code == 2 and "ckpttool[cluster]" in outcome.err
+    assert outcome.code == 2 and " distributed`" in outcome.err
 
 
 def test_a_local_command_does_not_import_dask(pair):

@@ -207,7 +207,7 @@ def test_a_missing_package_is_named(s3, cli, monkeypatch, scheme, package):
     monkeypatch.setenv("AWS_SESSION_TOKEN", package)  # So that no client made earlier is used.
     error = cli("validate", f"{scheme}://bucket/model.pt", "--json").json["error"]
     assert error["cause"] == "missing_dependency"
-    assert f"pip install {package}" in error["message"]
+    assert f" {package} fsspec`" in error["message"]
 
 
 @pytest.mark.parametrize(
