@@ -15,8 +15,9 @@ Row = Mapping[str, float]
 Numbering = Literal["aligned", "unchecked", "unlabelled"]
 # How sure it is that a log is this run's. certain: its framework says so. likely: it has a usual name and place.
 # possible: it was found by what it holds. doubtful: another run or log has as good a claim.
-Standing = Literal["certain", "likely", "possible", "doubtful"]
-STANDINGS: tuple[Standing, ...] = ("certain", "likely", "possible", "doubtful")
+# next_door: it lies in a folder that is named after another experiment, so nothing is said of it unless it is used.
+Standing = Literal["certain", "likely", "possible", "doubtful", "next_door"]
+STANDINGS: tuple[Standing, ...] = ("certain", "likely", "possible", "doubtful", "next_door")
 
 
 class EarlierRow(NamedTuple):

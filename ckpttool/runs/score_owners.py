@@ -47,7 +47,7 @@ def _label(series: str) -> Label:
 
 def for_one_of_several(log: Log, label: Label) -> Log:
     """Where a folder holds several trainings, only its name, such as `fold0.csv`, makes a log one's own."""
-    if log.standing == "certain" or log.by_name:
+    if log.standing in ("certain", "next_door") or log.by_name:
         return log
     names = (_label(log.path.stem), _label(log.path.parent.name))
     return replace(log, standing="possible" if label and label in names else "doubtful")
@@ -60,7 +60,8 @@ def owned(matches: Sequence[Match]) -> tuple[list[Match], list[Note]]:
     used = [m for m in alive if m.is_confirmed or _rank(m) < 2 or (m.rows and m.log.standing == "possible")]
     used, clashes = _without_clashes(sorted(used, key=lambda match: (not match.is_confirmed, _rank(match))))
     scored = {metric for match in used for row in match.rows.values() for metric in row}
-    notes = [match.note for match in (*matches, *clashes) if match.note and not match.log.metrics <= scored]
+    near = (match for match in (*matches, *clashes) if match.log.standing != "next_door")
+    notes = [match.note for match in near if match.note and not match.log.metrics <= scored]
     return used, notes if scored else [*notes, *_unowned(alive)]
 
 

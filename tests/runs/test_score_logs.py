@@ -425,3 +425,19 @@ def test_a_decimal_in_a_name_that_is_no_score_contradicts_nothing(tmp_path, name
         save(tmp_path / name.format(step, step // 100), step=step)
     table(tmp_path / "log.csv", OURS)
     assert scores(tmp_path) == SCORED
+
+
+@pytest.mark.parametrize("run", ["bert_small", "saved_bert/run"])
+@pytest.mark.parametrize("count", [1, 6])
+def test_the_logs_of_other_experiments_next_door_add_no_note(tmp_path, run, count):
+    steps(tmp_path / "older")
+    for index in range(count):
+        table(tmp_path / f"logs_gpt{index}/metrics.csv", THEIRS)
+    (tmp_path / "logs_gpt0/events.out.tfevents.1.host").write_bytes(b"damaged" * 9)
+    for losses in (UNSCORED, SCORED):
+        assert (scores(loop(tmp_path / run, losses)), ckpttool.ls(tmp_path / run).notes) == (losses, ())
+
+
+def test_a_log_next_door_that_has_the_recorded_scores_is_used(tmp_path):
+    events(tmp_path / "tb_sweep", {"val_loss": OURS, "acc": THEIRS})
+    assert scores(loop(tmp_path / "bert", SCORED), "acc") == list(THEIRS.values())

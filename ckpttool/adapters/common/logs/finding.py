@@ -92,19 +92,25 @@ class _Finder:
         if not (places := search.places(home)):
             return []
         is_shared = bool(search.other_runs) or search.is_cut_short or self._has_neighbours(home, search)
-        named = [place for place in places if any(map(self._is_named, place.parts))]
-        if is_shared and not named and len(places) > _MOST_DOUBTFUL_PLACES:
+        if named := [place for place in places if any(map(self._is_named, place.parts))]:
+            return self._claimed([each for p in named for each in _read(self.reader, p, self._kinds)], [], is_shared)
+        next_door = [place for place in places if any(map(label_of, way)) and _is_labelled(place)]
+        near = [place for place in places if place not in next_door]
+        if is_shared and len(near) > _MOST_DOUBTFUL_PLACES:
             text = f"the logs in {home.path} are not used: other runs lie there too; give this one's as --metrics-file"
             self.reader.notes.append(Note("log_unowned", text))
             return []
-        found = [each for place in named or places for each in _read(self.reader, place, self._kinds)]
-        return self._claimed(found, is_shared)
+        found = [each for place in near for each in _read(self.reader, place, self._kinds)]
+        next_door = next_door if len(next_door) <= _MOST_DOUBTFUL_PLACES else []
+        # A reader of their own keeps their faults and goals out of this run's.
+        return self._claimed(found, [each for p in next_door for each in _read(LogReader(), p, self._kinds)], is_shared)
 
-    def _claimed(self, found: Sequence[_Found], is_shared: bool) -> list[_Found]:
-        if ours := [each for each in found if any(map(self._is_named, each.names))]:
+    def _claimed(self, found: Sequence[_Found], next_door: Sequence[_Found], is_shared: bool) -> list[_Found]:
+        if ours := [each for each in (*found, *next_door) if any(map(self._is_named, each.names))]:
             return _without_rivals([each.at_most("possible") for each in ours], self._counts)
         found = [each.at_most("doubtful" if is_shared else self._standing_by_names(each)) for each in found]
-        return _without_rivals(found, self._counts)
+        others = [each.at_most("next_door") for each in _without_rivals(next_door, self._counts)]
+        return [*_without_rivals(found, self._counts), *others]
 
     def _has_neighbours(self, home: Probe, search: Search) -> bool:
         """Whether the folder above has saves of its own, or experiments beside what may itself be one."""
@@ -127,6 +133,11 @@ class _Finder:
             return "likely" if says_checkpoints(self._folder.name) and _is_usual(found.place) else "possible"
         chosen = [name for name in found.names if is_generated(self._folder.name) or not is_generated(name)]
         return "doubtful" if any(map(label_of, chosen)) else "possible"
+
+
+def _is_labelled(place: Place) -> bool:
+    """Whether it is in a folder that a person named after some experiment, as `logs_gpt2/` is and `logs/` is not."""
+    return any(label_of(name) and not is_generated(name) for name in place.parts[:1])
 
 
 def _is_usual(place: Place) -> bool:
