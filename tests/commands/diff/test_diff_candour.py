@@ -1,5 +1,7 @@
 """A diff says what it left out, says it briefly, and is true only where the command exits 0."""
 
+import re
+
 import pytest
 import torch
 
@@ -29,7 +31,7 @@ def test_the_answer_fits_two_lines_of_80_columns(cli, save, monkeypatch, stem, f
     b = {name: torch.randn(2 + (kind == "c")) for kind in "crn" for name in names[kind]}
     b |= {name: a[name] for name in names["s"]} | {names["c"][0]: torch.full((3,), torch.nan)}
     lines = cli("diff", save({"model": a, "ema": a, "step": 1}), save({"model": b, "ema": b, "step": 2}), *flags).out
-    answer = lines[: lines.index("\nA ")].splitlines()
+    answer = lines[: re.search(r"^A\s", lines, re.MULTILINE).start()].splitlines()  # A long path takes the next line.
     assert len(answer) <= 2
     assert all(len(line) + line.count("層") <= 80 for line in answer)
     assert "new NaN" in " ".join(answer)
