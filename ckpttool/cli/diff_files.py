@@ -8,9 +8,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ckpttool.cli.options import Command, with_options
+from ckpttool.cli.options import Command, flag_group, with_options
 from ckpttool.model.errors import usage
 
+comparing = flag_group("How to compare")
 _SHARED = {"a", "b", "files", "everything", "as_json", "jobs", "max_memory", "cluster", "debug"}
 
 
@@ -20,8 +21,8 @@ def files_option(command: Command) -> Command:
     def wrapper(files: bool, **arguments: Any) -> Any:
         return _compare_files(arguments) if files else command(**arguments)
 
-    text = "Check a copy: compare two folders file by file, logs and tokenizers too."
-    return with_options(command, wrapper, click.option("--files", is_flag=True, help=text))
+    text = "Check a copy: compare two folders byte for byte, logs and tokenizers too."
+    return with_options(command, wrapper, comparing("--files", is_flag=True, help=text))
 
 
 def _compare_files(arguments: dict[str, Any]) -> int:

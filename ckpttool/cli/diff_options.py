@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
-import click
+from ckpttool.cli.options import Command, comma_separated, flag_group
 
-from ckpttool.cli.options import comma_separated
+sameness = flag_group("What counts as the same")
+_FLAGS = (
+    sameness(
+        "--allow",
+        multiple=True,
+        callback=comma_separated,
+        metavar="rename,cast",
+        help="Accept the same weights under other names (rename), in another dtype (cast), or both.",
+    ),
+    sameness("--atol", type=float, default=0.0, metavar="X", help="Accept floats that differ by up to X (default: 0)."),
+    sameness(
+        "--rtol",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="Accept floats that differ by up to X times the value in B, on top of --atol (default: 0).",
+    ),
+    sameness(
+        "--max-rel-l2",
+        type=float,
+        metavar="X",
+        help="Accept a tensor if, taken as a whole, |A - B| / |A| is at most X. "
+        "Use it for a quantized model: 0.1 accepts a change of 10%.",
+    ),
+)
 
-atol_option = click.option(
-    "--atol", type=float, default=0.0, metavar="X", help="Floats are close if |a - b| <= atol + rtol * |b|."
-)
-rtol_option = click.option(
-    "--rtol", type=float, default=0.0, metavar="X", help="The relative tolerance. Both default to 0."
-)
-max_rel_l2_option = click.option(
-    "--max-rel-l2", type=float, metavar="X", help="A tensor is close if |A - B| / |A| is at most X, such as 0.1."
-)
-allow_option = click.option(
-    "--allow", multiple=True, callback=comma_separated, metavar="rename,cast", help="Accept other names or dtypes."
-)
+
+def tolerance_options(command: Command) -> Command:
+    """Passes `allow`, `atol`, `rtol` and `max_rel_l2`."""
+    for flag in reversed(_FLAGS):
+        command = flag(command)
+    return command

@@ -51,6 +51,11 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
         return command
 
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from ckpttool.cli.help import write_overview
+
+        write_overview(self, ctx, formatter)
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _carrying_a_closed_pipe():  # --help and --version print here.
             return super().parse_args(ctx, args)
@@ -60,19 +65,12 @@ class _Commands(click.Group):
             return super().invoke(ctx)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ckpttool", message="%(prog)s %(version)s")
 @click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error.")
 def cli() -> None:
-    """Look inside, compare, validate, convert and clean up model checkpoints, without their framework and without
-    running anything in them.
-
-    \b
-    Examples:
-      ckpttool inspect model.pt
-      ckpttool diff model.pt exported/
-      ckpttool convert run@best --to safetensors
-      ckpttool prune run --keep 3 --dry-run
+    """Look inside, compare, check, convert and clean up model checkpoints. It needs no framework to read a file, and
+    runs no code from it.
     """
 
 

@@ -18,6 +18,35 @@ from ckpttool.model.resources import Resources
 from ckpttool.render.progress import ProgressBar
 
 Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+
+class Subcommand(click.Command):
+    """Its help shows the flags in their groups, then the examples that are its `epilog`."""
+
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from ckpttool.cli.help import write_command_help
+
+        write_command_help(self, ctx, formatter)
+
+
+class Flag(click.Option):
+    """An option that knows under which heading of --help it stands."""
+
+    def __init__(self, *names: Any, heading: str, **settings: Any) -> None:
+        super().__init__(*names, **settings)
+        self.heading = heading
+
+
+def flag_group(heading: str) -> Callable[..., Decorator]:
+    """A stand-in for `click.option`. Groups and flags appear in the order that a command declares them."""
+    return functools.partial(click.option, cls=Flag, heading=heading)
+
+
+printing = flag_group("Printing")
+_general = flag_group("General")
+_choosing = flag_group("Choosing tensors")
+_renaming = flag_group("Renaming tensors")
 
 
 class Size(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -53,7 +82,7 @@ def comma_separated(context: click.Context, parameter: click.Parameter, values: 
     return tuple(word.strip() for listed in values for word in listed.split(","))
 
 
-def with_options(command: Command, wrapper: Command, *options: Callable[[Command], Command]) -> Command:
+def with_options(command: Command, wrapper: Command, *options: Decorator) -> Command:
     """`wrapper` in the command's place, with these options added in this order."""
     result: Command = functools.wraps(command)(wrapper)
     for option in reversed(options):
@@ -80,11 +109,19 @@ def common_options(command: Command) -> Command:
     return with_options(
         command,
         wrapper,
-        click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
-        click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads (default: the usable cores)."),
-        click.option("--max-memory", type=Size(), help="Cap on data that cannot be streamed (default: 4GiB)."),
-        click.option("--cluster", metavar="ADDRESS", help="Read and write values on this Dask scheduler's workers."),
-        click.option("--debug", is_flag=True, help="Show the traceback of an error."),
+        printing("--json", "as_json", is_flag=True, help="Print one JSON object, for a script to read."),
+        _general("--jobs", type=click.IntRange(min=1), metavar="N", help="Use N threads (default: one for each core)."),
+        _general(
+            "--max-memory",
+            type=Size(),
+            help="The most memory for data that must be read whole, such as arrays inside a pickle (default: 4GiB).",
+        ),
+        _general(
+            "--cluster",
+            metavar="ADDRESS",
+            help="Let the workers of this Dask scheduler read and write the values, as in tcp://head:8786.",
+        ),
+        _general("--debug", is_flag=True, help="Show the traceback of an error."),
     )
 
 
@@ -103,16 +140,28 @@ def selection_options(command: Command) -> Command:
         flags = {name: rest.pop(name) for name in ("ema", "part", "select", "exclude", "join_ranks")}
         return command(selection=Selection(include=roles, **flags), **rest)
 
-    roles_help = "Roles to use: model, ema, optimizer, scheduler, rng, other; or all."
     return with_options(
         command,
         wrapper,
-        click.option("--include", multiple=True, callback=comma_separated, metavar="ROLE,...", help=roles_help),
-        click.option("--ema", is_flag=True, help="Use the EMA weights in place of the model's."),
-        click.option("--part", metavar="KEY", help="Use one model of several, without its prefix."),
-        click.option("--select", multiple=True, metavar="GLOB", help="Use only the tensors that match (repeatable)."),
-        click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the tensors that match (repeatable)."),
-        click.option("--join-ranks", is_flag=True, help="Join the pieces of Megatron's tensor and pipeline ranks."),
+        _choosing(
+            "--select", multiple=True, metavar="GLOB", help="Use only the tensors whose names match, as in '*.mlp.*'."
+        ),
+        _choosing("--exclude", multiple=True, metavar="GLOB", help="Leave out the tensors whose names match."),
+        _choosing(
+            "--include",
+            multiple=True,
+            callback=comma_separated,
+            metavar="ROLE,...",
+            help="Use these parts of the checkpoint: model, ema, optimizer, scheduler, rng, other, "
+            "or all. The default is all for inspect and validate, and model elsewhere.",
+        ),
+        _choosing("--ema", is_flag=True, help="Use the EMA weights in place of the model's."),
+        _choosing(
+            "--part",
+            metavar="KEY",
+            help="If the checkpoint holds several models, use only this one, as in `--part generator`.",
+        ),
+        _choosing("--join-ranks", is_flag=True, help="Join the pieces that Megatron's ranks saved into whole tensors."),
     )
 
 
@@ -122,11 +171,20 @@ def renaming_options(command: Command) -> Command:
     def wrapper(strip_prefix: Any, unwrap: bool, rename: Any, **rest: Any) -> Any:
         return command(renaming=Renaming(strip_prefix=strip_prefix, unwrap=unwrap, rename=rename), **rest)
 
-    rename_help = "Replace what matches in names (repeatable)."
     return with_options(
         command,
         wrapper,
-        click.option("--strip-prefix", multiple=True, metavar="P", help="Remove this prefix from names (repeatable)."),
-        click.option("--unwrap", is_flag=True, help="Remove module., _orig_mod. and the like, anywhere in names."),
-        click.option("--rename", multiple=True, type=Pair(split_last=True), metavar="REGEX=TEXT", help=rename_help),
+        _renaming(
+            "--unwrap",
+            is_flag=True,
+            help="Remove what wrappers such as DDP and torch.compile add to names: module., _orig_mod. and the like.",
+        ),
+        _renaming("--strip-prefix", multiple=True, metavar="PREFIX", help="Remove this from the start of names."),
+        _renaming(
+            "--rename",
+            multiple=True,
+            type=Pair(split_last=True),
+            metavar="REGEX=TEXT",
+            help="Replace REGEX with TEXT in names, as in 'gamma$=weight'.",
+        ),
     )

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from ckpttool.cli.options import flag_group
+
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _PART = r"(\d+(?:\.\d+)?)([smhdw])"
 
@@ -22,18 +24,27 @@ class Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_PART, str(value)))
 
 
+ranking = flag_group("Ranking by a metric")
+_finding = flag_group("If checkpoints or scores are not found")
+
 run_argument = click.argument("run", default=".")
-pattern_option = click.option(
+pattern_option = _finding(
     "--pattern",
     "patterns",
     multiple=True,
     metavar="NAME",
-    help="A series whose names do not say what they count, such as 'model_{step}.pt' (repeatable).",
+    help="Treat the matching files as one series, as in 'model_{step}.pt'. NAME can hold {step}, "
+    "{epoch}, {date} and *.",
 )
-metrics_file_option = click.option(
-    "--metrics-file", metavar="FILE", help="Scores by step or epoch, as CSV, JSON, JSON Lines or an event file."
+metrics_file_option = _finding(
+    "--metrics-file", metavar="FILE", help="Read the scores from this CSV, JSON, JSON Lines or TensorBoard file."
 )
-metric_option = click.option(
-    "--metric", "metrics", multiple=True, metavar="NAME[:min|max]", help="The metric to rank by (repeatable)."
+metric_option = ranking(
+    "--metric",
+    "metrics",
+    multiple=True,
+    metavar="NAME",
+    help="The metric to rank by (default: the one that the run recorded). "
+    "Add :min or :max to say which way is better, as in val_loss:min.",
 )
-mode_option = click.option("--mode", type=click.Choice(["min", "max"]), help="Whether low or high is better.")
+mode_option = ranking("--mode", type=click.Choice(["min", "max"]), help="Whether a low or a high score is better.")

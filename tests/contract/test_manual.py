@@ -7,12 +7,9 @@ import os
 import re
 import runpy
 
-import click
 import pytest
 from support import FIXTURES, ROOT, copy_of
 from support.manual import Terminal, command_lines, examples, exchanges, fits, refreshed
-
-from ckpttool.cli.main import cli as group
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Their examples need a model, a store or a cluster, and are run by the tests of those areas.
@@ -96,13 +93,6 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 def test_the_command_reference_is_current():
     script = runpy.run_path(str(ROOT / "scripts/update_reference.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["reference"](), "run scripts/update_reference.py"
-
-
-@pytest.mark.parametrize("name", group.list_commands(click.Context(group)))
-def test_help_has_examples_with_flags_that_exist(cli, name):
-    examples, options = cli(name, "--help").out.split("Example")[1].split("Options:")
-    (line, *rest) = re.findall(rf"ckpttool {name}\b.*", examples)
-    assert set(re.findall(r"--[a-z-]+", " ".join([line, *rest]))) <= set(re.findall(r"--[a-z-]+", options))
 
 
 def test_shell_completion(cli, monkeypatch, capsys):

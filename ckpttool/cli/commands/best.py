@@ -5,11 +5,18 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from ckpttool.cli.convert_options import output_options, transform_options
+from ckpttool.cli.convert_options import conversion_options, writing
 from ckpttool.cli.lora_options import lora_options
-from ckpttool.cli.options import common_options, renaming_options, selection_options
+from ckpttool.cli.options import Subcommand, common_options
 from ckpttool.cli.output import Output
-from ckpttool.cli.run_options import metric_option, metrics_file_option, mode_option, pattern_option, run_argument
+from ckpttool.cli.run_options import (
+    metric_option,
+    metrics_file_option,
+    mode_option,
+    pattern_option,
+    ranking,
+    run_argument,
+)
 from ckpttool.model.history import Mode
 from ckpttool.model.resources import Resources
 from ckpttool.ops.latest_best import Picks, best
@@ -23,21 +30,34 @@ _WITHOUT_OUT = {
     "run", "metrics", "mode", "top", "min_step", "patterns", "metrics_file", "as_json", "jobs", "max_memory", "debug",
 }  # fmt: skip
 
+_EXAMPLES = """
+# Which checkpoint has the best score?
+ckpttool best runs/a
+# Rank the five best checkpoints of a sweep
+ckpttool best sweep --metric eval_f1 --top 5
+# Export the best checkpoint's weights
+ckpttool best runs/a --out model.safetensors --dtype bfloat16
+"""
 
-@click.command("best", short_help="Print the path of the best checkpoint, or extract it.")
+
+@click.command(
+    "best", cls=Subcommand, short_help="Print the path of the best checkpoint, or export it.", epilog=_EXAMPLES
+)
 @run_argument
 @metric_option
 @mode_option
-@click.option("--top", type=click.IntRange(min=1), metavar="N", help="Rank the N best.")
-@click.option("--min-step", type=float, metavar="STEP", help="Ignore the checkpoints before this step.")
+@ranking("--top", type=click.IntRange(min=1), metavar="N", help="List the N best, with their scores.")
+@ranking("--min-step", type=float, metavar="STEP", help="Ignore the checkpoints before this step.")
 @pattern_option
 @metrics_file_option
-@click.option("--out", "-o", metavar="DST", help="Convert the winner to here; with several metrics, a folder.")
-@output_options
+@writing(
+    "--out",
+    "-o",
+    metavar="DST",
+    help="Convert the best checkpoint, and write it here. With several metrics, DST is a folder.",
+)
+@conversion_options
 @lora_options
-@selection_options
-@renaming_options
-@transform_options
 @common_options
 def command(
     run: str,
@@ -52,17 +72,11 @@ def command(
     resources: Resources,
     **conversion: Any,
 ) -> int:
-    """Print the path of the best checkpoint in RUN, or in all the runs under it. Exits 1 if there is none.
+    """Print the path of the checkpoint with the best score in the folder RUN, or in all the runs under it.
 
-    The metric and its direction are those that the run recorded, unless given. The flags from --to to --transpose
-    are those of convert, and go with --out.
+    With --out, also export it as `ckpttool convert` would. The flags about tensors and writing need --out.
 
-    \b
-    Examples:
-      ckpttool best runs/a
-      ckpttool best sweep --metric eval_f1 --top 5
-      ckpttool best runs/a --out model.safetensors --dtype bfloat16
-      ckpttool best runs/a --metric val_loss:min --metric val_acc:max -o best/
+    RUN defaults to the current folder. Exits 1 if there is no best checkpoint.
     """
     if out is None:
         _refuse_conversion_flags(click.get_current_context())

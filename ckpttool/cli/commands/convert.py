@@ -4,38 +4,35 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.convert_options import output_options, transform_options
+from ckpttool.cli.convert_options import conversion_options
 from ckpttool.cli.lora_options import lora_options
-from ckpttool.cli.options import common_options, renaming_options, selection_options
+from ckpttool.cli.options import Subcommand, common_options
 from ckpttool.cli.output import Output
 from ckpttool.ops.convert.operation import convert
 from ckpttool.render.convert import conversion_notes, show_conversion
 
+_EXAMPLES = """
+# Write model.safetensors beside model.pt
+ckpttool convert model.pt --to safetensors
+# Halve the size, and remove the module. prefix that DDP added
+ckpttool convert model.pt small.safetensors --dtype bfloat16 --unwrap
+# Merge a run's best LoRA adapter into its base, for from_pretrained
+ckpttool convert runs/a@best release/ --to hf --merge-lora
+"""
 
-@click.command("convert", short_help="Write a checkpoint in another format.")
+
+@click.command("convert", cls=Subcommand, short_help="Write a checkpoint in another format or dtype.", epilog=_EXAMPLES)
 @click.argument("source", metavar="[SRC", default=".")
 @click.argument("destination", metavar="[DST]]", required=False)
-@output_options
+@conversion_options
 @lora_options
-@selection_options
-@renaming_options
-@transform_options
 @common_options
 def command(source: str, destination: str | None, output: Output, **arguments: Any) -> None:
-    """Write the model in SRC to DST, which defaults to a name beside SRC. Values are streamed bit for bit, and DST
-    appears only once it is complete.
+    """Write the model's weights in the checkpoint SRC to DST, in another format. To keep the optimizer and the rest
+    of the training state too, add `--include all`.
 
-    \b
-    Examples:
-      ckpttool convert model.pt --to safetensors
-      ckpttool convert run@best release/ --to hf --config config.json
-      ckpttool convert model.pt small.safetensors --unwrap --dtype bfloat16
-      ckpttool convert my-model/ resharded/ --to hf --max-shard-size 2GB
-      ckpttool convert run@best ship/ --to hf --merge-lora --dtype bfloat16
-      ckpttool convert model-Q4_K_M.gguf plain/ --to hf --dequantize
-      ckpttool convert old.pt new.pt --fit-to fresh.pt
-      ckpttool convert model.keras ported.pt --mapping keras-to-torch.json
-      ckpttool convert last.pt last.safetensors --include all --verify
+    Values are copied bit for bit unless a flag changes them, and DST appears only once it is complete. SRC defaults
+    to the current folder, and DST to a name beside SRC.
     """
     result = convert(source, destination, **arguments)
     output.notes(conversion_notes(result))

@@ -4,18 +4,26 @@ from functools import partial
 
 import click
 
-from ckpttool.cli.options import common_options
+from ckpttool.cli.options import Subcommand, common_options, flag_group
 from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import pattern_option
 from ckpttool.model.resources import Resources
 from ckpttool.ops.du.operation import du
 from ckpttool.render.du import show_usage
 
+_EXAMPLES = """
+# Which runs take the most space?
+ckpttool du runs
+# Also find models that are stored twice
+ckpttool du runs exports --duplicates
+"""
+_showing = flag_group("What to show")
 
-@click.command("du", short_help="Show what takes the space, and what could be freed.")
+
+@click.command("du", cls=Subcommand, short_help="Show what takes the space, and what could be freed.", epilog=_EXAMPLES)
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
-@click.option("--duplicates", is_flag=True, help="Also find checkpoints with the same weights, in any format.")
-@click.option("--all", "everything", is_flag=True, help="Show every run and every group of duplicates.")
+@_showing("--duplicates", is_flag=True, help="Also find checkpoints with the same weights, in any format.")
+@_showing("--all", "everything", is_flag=True, help="Show every run and every group of duplicates.")
 @pattern_option
 @common_options
 def command(
@@ -26,12 +34,9 @@ def command(
     output: Output,
     resources: Resources,
 ) -> None:
-    """Show the runs under each PATH, largest first, and what prune could free. Nothing is changed.
+    """Show the runs under each PATH, largest first, and how much `ckpttool prune` could free. Nothing is changed.
 
-    \b
-    Examples:
-      ckpttool du runs
-      ckpttool du runs exports --duplicates
+    PATH defaults to the current folder.
     """
     usage = du(paths, duplicates=duplicates, patterns=patterns, resources=resources)
     output.result(usage, partial(show_usage, everything=everything))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckpttool.cli.lora_options import lora_options
-from ckpttool.cli.options import common_options, selection_options
+from ckpttool.cli.options import Subcommand, common_options, flag_group, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.resources import Resources
@@ -19,14 +19,33 @@ from ckpttool.storage.files import as_path
 if TYPE_CHECKING:
     from ckpttool.model.run import Run
 
+_EXAMPLES = """
+# What is in this file?
+ckpttool inspect model.pt
+# Look at the values of the MLP weights in a run's newest checkpoint
+ckpttool inspect runs/a@latest --stats --select '*.mlp.*'
+# Get a model's fingerprint, for a script
+ckpttool inspect my-model/ --hash --json
+"""
+_showing = flag_group("What to show")
 
-@click.command("inspect", short_help="Show what is in a checkpoint.")
+
+@click.command("inspect", cls=Subcommand, short_help="Show what is in a checkpoint.", epilog=_EXAMPLES)
 @click.argument("path", default=".")
-@click.option("--all", "everything", is_flag=True, help="List every tensor, and the rest of the saved state.")
-@click.option("--stats", is_flag=True, help="Add min, max, mean, std, zeros, NaN, Inf and a histogram.")
-@click.option("--hash", "hashes", is_flag=True, help="Add SHA-256 hashes and the model's fingerprint.")
-@lora_options
+@_showing("--all", "everything", is_flag=True, help="List every tensor, and the rest of the saved state.")
+@_showing(
+    "--stats",
+    is_flag=True,
+    help="Read the values, and show their min, max, mean, std, zeros, NaN, Inf and a histogram.",
+)
+@_showing(
+    "--hash",
+    "hashes",
+    is_flag=True,
+    help="Show each tensor's SHA-256, and a fingerprint of the model that is the same in every format.",
+)
 @selection_options
+@lora_options
 @common_options
 def command(
     path: str,
@@ -39,13 +58,9 @@ def command(
     output: Output,
     resources: Resources,
 ) -> None:
-    """Show what is in the checkpoint at PATH, on one screen. On a run folder, list its checkpoints.
+    """Show what is in the checkpoint at PATH, on one screen: its tensors, step, scores and config.
 
-    \b
-    Examples:
-      ckpttool inspect model.pt
-      ckpttool inspect run@latest --stats --select '*.mlp.*'
-      ckpttool inspect my-model/ --hash --json
+    If PATH is a run folder, list its checkpoints. PATH defaults to the current folder.
     """
     target = load_target(path, resources)
     if isinstance(target, tuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import common_options
+from ckpttool.cli.options import Subcommand, common_options, flag_group
 from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import (
     Duration,
@@ -23,37 +23,74 @@ from ckpttool.ops.prune.policy import Policy
 from ckpttool.render.prune import show_applied, show_plan
 from ckpttool.render.screen import Screen
 
+_EXAMPLES = """
+# See what keeping the 3 newest and the best would delete
+ckpttool prune runs/a --keep 3 --keep-best 1 --dry-run
+# Prune every run, without asking
+ckpttool prune runs --recursive --keep 2 --keep-every 10000 --yes
+# Keep every checkpoint, but optimizer state only in the newest
+ckpttool prune runs/a --keep-optimizer 1
+"""
+_keeping = flag_group("What to keep")
+_applying = flag_group("Applying the plan")
+_deleting = flag_group("Deleting more")
 
-@click.command("prune", short_help="Delete the checkpoints that no rule keeps.")
+
+@click.command("prune", cls=Subcommand, short_help="Delete the checkpoints that no rule keeps.", epilog=_EXAMPLES)
 @run_argument
-@click.option(
+@_keeping(
     "--keep",
     type=int,
     metavar="N",
-    help="Keep the N newest. With 0, keep only what is protected or what other rules select.",
+    help="Keep the N newest. With 0, keep only protected checkpoints and those that other rules select.",
 )
-@click.option("--keep-best", type=int, default=0, metavar="N", help="Keep the N best for each metric.")
-@metric_option
-@mode_option
-@click.option("--drop-unscored", is_flag=True, help="With --keep-best, do not keep those that have no score.")
-@click.option("--keep-every", type=float, metavar="STEPS", help="Keep the first at or after each multiple of STEPS.")
-@click.option("--keep-within", type=Duration(), help="Keep those written this long before the newest, such as 2d.")
-@click.option(
+@_keeping(
+    "--keep-best",
+    type=int,
+    default=0,
+    metavar="N",
+    help="Keep the N best for each metric, and those that have no score.",
+)
+@_keeping(
+    "--keep-every", type=float, metavar="STEPS", help="Keep one every STEPS steps: the first at or after each multiple."
+)
+@_keeping(
+    "--keep-within", type=Duration(), help="Keep those written up to this long before the newest one, as in 12h or 2d."
+)
+@_keeping("--pin", multiple=True, metavar="GLOB", help="Keep those whose names match.")
+@_keeping(
     "--keep-optimizer",
     type=int,
     metavar="N",
-    help="Of those that stay, keep optimizer state in only the N newest. Given alone, it deletes no checkpoint.",
+    help="Remove the optimizer state from all that stay, except the N newest. Given alone, it deletes no checkpoint.",
 )
-@click.option("--pin", multiple=True, metavar="GLOB", help="Keep those whose name matches (repeatable).")
-@click.option("--order", type=click.Choice(["step", "time"]), help="What newest means in a reused folder.")
-@click.option("--delete-broken", is_flag=True, help="Also delete incomplete and damaged checkpoints.")
-@click.option("--grace", type=Duration(), default="1h", help="Spare broken ones changed this recently (default: 1h).")
-@click.option("--delete-all", is_flag=True, help="Delete every checkpoint, protected ones too, but no doubtful series.")
-@click.option("--recursive", "-r", is_flag=True, help="Prune each run under RUN by itself, by its own metric.")
-@click.option("--quick", is_flag=True, help="Check only the structure of what stays, not its values.")
-@click.option("--trash", metavar="DIR", help="Move checkpoints, and the originals of stripped files, here.")
-@click.option("--dry-run", is_flag=True, help="Show the plan and delete nothing.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask. Needed where there is no terminal.")
+@_keeping(
+    "--order",
+    type=click.Choice(["step", "time"]),
+    help="If a folder was used for a second training: whether newest means the highest step or the latest file time.",
+)
+@_applying("--dry-run", is_flag=True, help="Show the plan, and delete nothing.")
+@_applying("--yes", "-y", is_flag=True, help="Do not ask first. Needed in scripts and cron jobs.")
+@_applying("--recursive", "-r", is_flag=True, help="Prune every run under RUN, each by itself.")
+@_applying("--trash", metavar="DIR", help="Move files into DIR instead of deleting them.")
+@_applying(
+    "--quick", is_flag=True, help="Do not read the values of what stays. A NaN or a failed checksum then goes unseen."
+)
+@metric_option
+@mode_option
+@_deleting("--drop-unscored", is_flag=True, help="Do not let --keep-best keep checkpoints that have no score.")
+@_deleting("--delete-broken", is_flag=True, help="Also delete incomplete and damaged checkpoints.")
+@_deleting(
+    "--grace",
+    type=Duration(),
+    default="1h",
+    help="Spare a broken checkpoint that changed this recently, as it may still be being saved (default: 1h).",
+)
+@_deleting(
+    "--delete-all",
+    is_flag=True,
+    help="Delete every checkpoint, protected ones too. Files that only look like a series still stay.",
+)
 @pattern_option
 @metrics_file_option
 @common_options
@@ -70,16 +107,14 @@ def command(
     resources: Resources,
     **rules: Any,
 ) -> None:
-    """Delete the checkpoints in RUN that no rule keeps, after showing the plan.
+    """Delete the checkpoints in the folder RUN that no rule keeps. It shows the plan and asks first. RUN defaults to
+    the current folder.
 
-    The rules apply to each training by itself. Files that only look like a series stay, and the plan says why. So do
-    the newest sound save, best and last files, link targets and a final model.
+    A checkpoint stays if any rule keeps it. Some are protected, and stay without a rule: the newest sound one, files
+    such as best.pt and last.pt, the targets of links, and a final model.
 
-    \b
-    Examples:
-      ckpttool prune runs/a --keep 3 --keep-best 1 --dry-run
-      ckpttool prune runs --recursive --keep 2 --keep-every 10000 --yes
-      ckpttool prune runs -r --keep-optimizer 1
+    If RUN holds several trainings, the rules apply to each by itself. Files that only look like a series stay, and
+    the plan says why.
     """
     plan = prune(
         run,

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ckpttool.cli.lora_options import lora_options
-from ckpttool.cli.options import common_options, selection_options
+from ckpttool.cli.options import Subcommand, common_options, flag_group, printing, selection_options
 from ckpttool.cli.output import Output
 from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.ops.validate import validate
@@ -16,42 +16,59 @@ from ckpttool.ops.validate.results import Validation
 from ckpttool.render.validate import show_validation, validation_markdown
 from ckpttool.storage.files import as_path, os_errors
 
-_ALLOW_HELP = "Allow NaN and Inf in the tensors that match (repeatable)."
-_MODEL_HELP = "The weights load strictly into the model that this function builds (needs torch)."
+_EXAMPLES = """
+# Is this download whole, and free of NaN?
+ckpttool validate my-model/
+# Can training resume from the newest checkpoint, with this config?
+ckpttool validate runs/a@latest --resumable --config train.yaml
+# Check a whole run quickly in CI
+ckpttool validate runs/a --quick --junit checkpoints.xml
+"""
+_strictness = flag_group("How strict to be")
+_also = flag_group("Also check that")
 
 
-@click.command("validate", short_help="Check checkpoints, and exit 1 if a check fails.")
+@click.command(
+    "validate", cls=Subcommand, short_help="Check checkpoints for damage, NaN and harmful pickles.", epilog=_EXAMPLES
+)
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
-@click.option("--config", metavar="FILE", help="It can be resumed under this config: JSON, YAML, TOML or a checkpoint.")
-@click.option("--require", multiple=True, metavar="KEY", help="This field of --config must match too (repeatable).")
-@click.option("--against", metavar="CKPT", help="It has the names, shapes and dtypes of this checkpoint.")
-@click.option("--model", metavar="MODULE:FACTORY", help=_MODEL_HELP)
-@click.option("--resumable", is_flag=True, help="Optimizer state is there, and fits the weights.")
-@click.option("--fingerprint", metavar="HASH", help="The weights have this fingerprint, from `inspect --hash`.")
-@click.option("--weights-only", is_flag=True, help="torch.load(weights_only=True) allows all that its pickles name.")
-@click.option("--quick", is_flag=True, help="Skip the checks that read every value: checksums, NaN, Inf and holes.")
-@click.option("--strict", is_flag=True, help="Fail on any skipped check that applies to the format.")
-@click.option("--allow-nonfinite", multiple=True, metavar="GLOB", help=_ALLOW_HELP)
-@click.option("--all", "everything", is_flag=True, help="List every check, and every tensor at fault.")
-@click.option("--junit", metavar="FILE", help="Also write the results as JUnit XML.")
-@click.option("--markdown", is_flag=True, help="Print Markdown, for a CI summary or a pull request.")
-@lora_options
+@_strictness("--quick", is_flag=True, help="Skip the checks that read every value: checksums, NaN, Inf and zeros.")
+@_strictness("--strict", is_flag=True, help="Count a skipped check as failed, unless it does not apply to the format.")
+@_strictness(
+    "--allow-nonfinite", multiple=True, metavar="GLOB", help="Allow NaN and Inf in the tensors whose names match."
+)
+@_also("--resumable", is_flag=True, help="Optimizer state is there, and fits the weights.")
+@_also("--against", metavar="CKPT", help="Names, shapes and dtypes are the same as in CKPT.")
+@_also(
+    "--config", metavar="FILE", help="Training can resume with this config. FILE is JSON, YAML, TOML or a checkpoint."
+)
+@_also(
+    "--require", multiple=True, metavar="KEY", help="This field has the same value in the checkpoint and in --config."
+)
+@_also(
+    "--model",
+    metavar="MODULE:FACTORY",
+    help="The weights load strictly into the model that this function builds. Needs torch.",
+)
+@_also("--fingerprint", metavar="HASH", help="The weights have this fingerprint, as `inspect --hash` prints it.")
+@_also(
+    "--weights-only",
+    is_flag=True,
+    help="torch.load(weights_only=True) accepts every class and function that the file names.",
+)
 @selection_options
+@lora_options
+@printing("--all", "everything", is_flag=True, help="List every check, and every tensor that fails one.")
+@printing("--junit", metavar="FILE", help="Also write the results to FILE, as JUnit XML.")
+@printing("--markdown", is_flag=True, help="Print Markdown, for a CI summary or a pull request.")
 @common_options
 def command(
     paths: tuple[str, ...], everything: bool, junit: str | None, markdown: bool, output: Output, **options: Any
 ) -> int:
-    """Check the checkpoints and run folders at each PATH: whole files, checksums, NaN, Inf, holes of zeros, pickles
-    that run commands, and the weights against their own config.
-    Exits 1 if a check fails, or if one that was asked for cannot run.
+    """Check the checkpoint or run folder at each PATH. It finds files that are missing or cut short, failed checksums,
+    NaN, Inf, stretches of zeros, pickles that run commands, and weights that do not fit their own config.
 
-    \b
-    Examples:
-      ckpttool validate my-model/
-      ckpttool validate run/ --quick --junit checkpoints.xml
-      ckpttool validate run@latest --resumable --config train.yaml
-      ckpttool validate adapter/ --base base-model/
-      ckpttool validate model.pt --model models.gpt:build
+    PATH defaults to the current folder. Exits 1 if a check fails, or if one that you asked for cannot run.
     """
     output.require_no_json(markdown)
     report = None if junit is None else _report_path(junit)
