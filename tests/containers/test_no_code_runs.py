@@ -60,6 +60,13 @@ def test_listing_imports_no_framework_and_nothing_heavy():
     assert done.stderr.strip() == "set()"
 
 
+def test_hdf5_loads_no_filter_plugin(tmp_path, cli):
+    with h5py.File(tmp_path / "model.h5", "w") as file:
+        file.create_dataset("w", (4,), "f4", compression=32015, allow_unknown_filter=True)
+    error = cli("inspect", tmp_path / "model.h5", "--hash", "--json").json["error"]
+    assert error["cause"] == "unsupported" and "plugin filter 32015" in error["message"]
+
+
 @pytest.mark.parametrize("kind", ["link", "storage", "virtual"])
 def test_hdf5_never_reads_another_file(tmp_path, cli, kind):
     other, raw = str(tmp_path / "other.h5"), tmp_path / "other.bin"
