@@ -76,7 +76,7 @@ def read_checkpoint(probe: Probe) -> Checkpoint:
     if probe.checkpoint is None:
         adapter = adapter_for(probe)
         if adapter is None:
-            raise not_a_checkpoint(probe.path, "the folder has no layout that is known")
+            raise not_a_checkpoint(probe.path, "no weights in a known format were found in this folder")
         checkpoint = adapter.read(probe)
         # On a store, looking for a hidden file costs a request, so it is done only where something is amiss.
         is_worth_a_look = store_of(probe.path).can_rename or bool(checkpoint.problems or checkpoint.unfinished)

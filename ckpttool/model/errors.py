@@ -13,7 +13,7 @@ class CheckpointError(Exception):
         self.path, self.cause, self.detail, self.remedy = path, cause, detail, remedy
 
     def __str__(self) -> str:
-        message = f"{self.detail}{'' if self.detail.endswith(('?', '?)')) else '.'} {self.remedy}."
+        message = " ".join(each if each.endswith(("?", "?)")) else f"{each}." for each in (self.detail, self.remedy))
         return message if self.path is None else f"{self.path}: {message}"
 
 

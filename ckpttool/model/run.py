@@ -149,7 +149,7 @@ class Doubt:
     @property
     def why(self) -> str:
         return self.reason + (
-            f"; if they are one training's saves, give --pattern '{self.pattern}'" if self.pattern else ""
+            f"; if they are checkpoints of one training, give --pattern '{self.pattern}'" if self.pattern else ""
         )
 
     @property

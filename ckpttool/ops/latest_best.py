@@ -109,7 +109,10 @@ def _require_readable(entries: Sequence[Entry], what: str) -> None:
 
 def _why_none(path: Path, run: Run | None, valid: bool) -> Note:
     if run is not None and (whole := ranking.contenders(run)):
-        return Note("no_order", f"{path} has {some([entry.name for entry in whole])}, but nothing puts them in order")
+        return Note(
+            "no_order",
+            f"{path} has {some([entry.name for entry in whole])}, but no step or epoch shows which is the newest",
+        )
     return Note("no_checkpoint", f"{path} has no {'sound' if valid else 'complete'} checkpoint")
 
 
@@ -126,7 +129,7 @@ def _passed_over(run: Run, chosen: Entry | None) -> Iterator[Note]:
         if entry.status != "complete":
             yield Note(entry.status, f"passed over {entry.path}, which is {entry.condition}: {entry.why}")
         elif chosen is not None and entry.has_weights and entry.position is not None:
-            why = "is of a series that ended earlier" if entry.resumable else "is newer but cannot be resumed from"
+            why = "belongs to a series that ended earlier" if entry.resumable else "is newer but cannot be resumed from"
             yield Note("passed_over", f"passed over {entry.path}, which {why}")
     if chosen is not None and chosen.is_own:
         line = [entry for entry in run.series()[chosen.series] if entry.status == "complete"]
@@ -185,7 +188,7 @@ def _require_count(run: Run, entries: Sequence[Entry], count: int, what: str) ->
 def newest_paths(found: Survey, count: int) -> list[Path]:
     """A run's newest checkpoints, oldest first."""
     only, entries = _one_series(found)
-    _require_count(only, entries, count, "complete ones in its main series")
+    _require_count(only, entries, count, "complete ones in its newest series")
     return [entry.path for entry in entries[-count:]]
 
 

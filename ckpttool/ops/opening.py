@@ -75,11 +75,11 @@ def is_a_run(path: Path, runs: tuple[Run, ...]) -> CheckpointError:
     """The error for a folder that was given where one checkpoint is needed."""
     entries = [entry for run in runs for entry in run.entries]
     if not entries:
-        return not_a_checkpoint(path, "the folder holds no weights in any layout that is known")
+        return not_a_checkpoint(path, "no weights in a known format were found in this folder")
     remedy = f"Choose one, such as {entries[-1].path}"
     if any(entry.is_own for entry in entries):
         remedy = f"Choose one with {_FORMS.format(runs[0].path if len(runs) > 1 else path)}"
-    detail = f"this is a run folder with {plural(len(entries), 'checkpoint')}, and one is needed"
+    detail = f"this is a run folder with {plural(len(entries), 'checkpoint')}, but a single checkpoint is needed"
     return RefusedError(path, "is_a_run", detail, remedy)
 
 
@@ -120,7 +120,9 @@ def _select(run: Path, selector: str, resources: Resources) -> Path:
 
     match = _SELECTOR.fullmatch(selector)
     if match is None:
-        raise RefusedError(run, "usage", f"@{selector} names no checkpoint", f"Write {_FORMS.format(run)}")
+        raise RefusedError(
+            run, "usage", f"@{selector} is not a way to choose a checkpoint", f"Write {_FORMS.format(run)}"
+        )
     if match["count"]:
         only = survey(Probe(run, resources.max_memory), read_logs=False).only_run(latest_best.ONE_RUN)
         return _at_count(run, only, "epoch" if match["axis"] == "epoch:" else "step", float(match["count"]))

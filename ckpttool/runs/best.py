@@ -52,7 +52,7 @@ def _with_own_choice_first(path: Path, runs: Sequence[Run], own: Entry) -> Choic
         picks, notes = _by_score(path, runs, None, None, None)
         if picks and picks[0].path == own.path:
             return picks, notes
-    text = "the run records no metric to watch, so this goes by its best file"
+    text = "the run does not say which metric to rank by, so its file named best is chosen"
     if picks:
         text += f"; by --metric {picks[0].metric}, it would be {picks[0].entry.name}"
     metric = picks[0].metric if picks else None
@@ -97,7 +97,7 @@ def _ranked(entries: Sequence[Entry], objective: Objective, min_step: float | No
 
 def _lost_note(lost: ranking.LostBest, objective: Objective, names_run: bool, has_copy: bool) -> Note:
     where = f"at {lost.axis} {lost.count:.12g}" + f" of {lost.run.path}" * names_run
-    lack = "has no numbered checkpoint, so this goes by the best file's name" if has_copy else "has no checkpoint"
+    lack = "has no numbered checkpoint, so the file named best is chosen" if has_copy else "has no checkpoint"
     return Note("best_not_saved", f"the best logged {objective.metric}, {lost.value:g} {where}, {lack}")
 
 
@@ -109,5 +109,5 @@ def _by_name(path: Path, runs: Sequence[Run], metric: str | None, mode: Mode | N
     lack = f"no checkpoint in {path} has {f'a score for {metric}' if metric else 'a score'}"
     if len(named) != 1:
         choice = f"; {len(named):,} files are named best, so choose with --metric" if named else ""
-        return [], [Note("no_scores", lack + (choice or "; --metrics-file gives scores by step or epoch"))]
-    return [Pick(named[0], watched, mode)], [Note("best_by_name", f"{lack}, so this goes by the file's name")]
+        return [], [Note("no_scores", lack + (choice or "; give scores by step or epoch with --metrics-file"))]
+    return [Pick(named[0], watched, mode)], [Note("best_by_name", f"{lack}, so the file named best is chosen")]

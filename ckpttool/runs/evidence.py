@@ -114,9 +114,9 @@ def difference(line: Sequence[Sampled], save: Sampled, after: Sampled | None) ->
         and (ours.step, ours.epoch) == (last.step, last.epoch)
         and end.sample.distance(save.sample)
     ):
-        return _doubt("same_step", "they record one step, and their weights differ")
+        return _doubt("same_step", "they record the same step, but their weights differ")
     if _leaves_the_path(line[0], _before(line, end), end, save, after):
-        return _doubt("no_path", "their weights lie on different paths from one start")
+        return _doubt("no_path", "they were trained separately from the same start")
     return None
 
 
@@ -160,25 +160,23 @@ def evidence_for(line: Sequence[Sampled]) -> Evidence:
     saves = [each.entry for each in line]
     basis = saves[0].naming.basis
     if not all(save.contents.is_model for save in saves):
-        return _doubt("no_model", "their tensors show no sign of being a model")
+        return _doubt("no_model", "their tensors do not look like a model's")
     if axis := _agreeing_counter(saves):
         # Folds that each stopped at an epoch of their own agree with their names too, but are written in any order.
         if len(line) > 2 and not _are_written_in_order(line) and (doubt := _doubt_about_path(line)):
             return doubt
-        return Evidence("recorded", "counters_agree", f"the {axis} that each records agrees with its name")
+        return Evidence("recorded", "counters_agree", f"the {axis} inside each save matches its name")
     if axis := _contradicting_counter(saves):
-        return _doubt("counters_disagree", f"the {axis}s that they record do not rise with their names")
+        return _doubt("counters_disagree", f"the {axis}s inside them are not in the order of their names")
     rising = _rising_counter(line)
     if basis == "none" and not rising:
-        return _doubt("no_counter", "nothing shows that the number is a step or an epoch")
+        return _doubt("no_counter", "the number in their names may not be a step or an epoch")
     if doubt := _doubt_about_path(line):
         return doubt
     if rising:
-        return Evidence("recorded", "counters_rise", f"the {rising} that each records rises with its name")
-    shown = (
-        "their weights form a path" if len(line) > 2 else "their weights are related" if line[1:] else "it is a model"
-    )
-    return Evidence("named", "values_agree", f"the names count saves, and {shown}")
+        return Evidence("recorded", "counters_rise", f"the {rising} inside each save rises with the number in its name")
+    shown = {1: "it is a model", 2: "their weights are related"}.get(len(line), "the weights move on from save to save")
+    return Evidence("named", "values_agree", f"the names are numbered like saves, and {shown}")
 
 
 def _doubt(cause: str, reason: str) -> Evidence:
@@ -251,18 +249,21 @@ def _doubt_about_path(line: Sequence[Sampled]) -> Evidence | None:
     if len(line) == 1:
         return None
     if not samples:
-        return _doubt("unreadable_values", "their weights cannot be sampled, or are all ruined")
+        return _doubt("unreadable_values", "their weights cannot be read, or none is sound")
     if len(samples) < 3:
         # `bert_ep3` and `bert_ep5` may be two fine-tunings of those lengths, and two saves show no path.
         is_plain = (
             first.naming.basis == "layout" or first.naming.step is not None or names_only_a_checkpoint(first.name)
         )
-        few = _doubt("too_few", f"{plural(len(samples), 'save')} cannot show that their weights form a path")
+        few = _doubt(
+            "too_few",
+            f"with only {plural(len(samples), 'save')}, the weights cannot show that this is one training",
+        )
         return None if names_its_unit and is_plain else few
     if not any(each.distance(samples[0]) for each in samples):  # They may differ where they were not sampled.
-        return None if names_its_unit else _doubt("no_path", "their weights seem not to move at all")
+        return None if names_its_unit else _doubt("no_path", "their weights seem to be all the same")
     if not forms_a_path(samples, _IF_THE_UNIT_IS_NAMED if names_its_unit else _OTHERWISE):
-        return _doubt("no_path", "their weights do not form a path, as folds of one base model would not")
+        return _doubt("no_path", "their weights look like separate fine-tunings or folds, not steps of one training")
     return None
 
 

@@ -60,7 +60,10 @@ def examine(probe: Probe, run: Path, save: Save | None = None) -> Candidate:
     try:
         files = _files(probe.path, run, save, checkpoint, is_folder)
     except CheckpointError:
-        files, error = (), error or UnreadableError(probe.path, "io_error", "it cannot be listed", "Check its mode")
+        files, error = (
+            (),
+            error or UnreadableError(probe.path, "io_error", "it cannot be listed", "Check its permissions"),
+        )
     unfinished = _why_unfinished(probe, save, checkpoint)
     entry = Entry(
         path=probe.path,

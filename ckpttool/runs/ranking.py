@@ -138,7 +138,9 @@ def choose_objective(path: Path, runs: Sequence[Run], metric: str | None, mode: 
         if metric is None:
             return None
         if all(goal.metric != metric for run in runs for goal in run.goals):
-            notes.append(f"the run records no metric to watch, so {metric} is used (--metric chooses another)")
+            notes.append(
+                f"the run does not say which metric to rank by, so {metric} is used (choose another with --metric)"
+            )
     else:
         metric, suffix = split_metric(metric)
         metric, mode = known_metric(path, runs, metric), suffix or mode
@@ -161,8 +163,8 @@ def _inferred_mode(path: Path, runs: Sequence[Run], metric: str, is_disputed: bo
         and all(e.metrics[metric] == parse_name(e.name).metrics.get(metric, 0) < 0 for e in scored)
     ):
         if _MAY_BE_NEGATIVE.isdisjoint(words(metric)):
-            return "max", "as it cannot be negative and so the names hold it negated"
-        mode, detail = None, f"the names hold a {metric} below zero, which may be negated so that the highest is best"
+            return "max", "because the file names give it with a minus sign"
+        mode, detail = None, f"the file names give a negative {metric}, so it is unclear whether low or high is better"
     if mode is None or is_disputed:
         raise RefusedError(path, "mode_needed", detail, "Give --mode min or --mode max")
     return mode, "going by its name"
@@ -206,7 +208,11 @@ def known_metric(path: Path, runs: Sequence[Run], metric: str) -> str:
     import difflib
 
     near = [*alike, *(n for n in known if _squashed(metric) in _squashed(n)), *difflib.get_close_matches(metric, known)]
-    remedy = f"Did you mean {', '.join(list(dict.fromkeys(near))[:5])}" if near else f"It has {', '.join(known[:12])}"
+    remedy = (
+        f"Did you mean {' or '.join(list(dict.fromkeys(near))[:5])}?"
+        if near
+        else f"Choose from {', '.join(known[:12])}"
+    )
     raise RefusedError(path, "unknown_metric", f"no checkpoint or log has a metric called {metric}", remedy)
 
 

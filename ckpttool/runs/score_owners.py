@@ -68,7 +68,10 @@ def owned(matches: Sequence[Match]) -> tuple[list[Match], list[Note]]:
 def _unowned(matches: Sequence[Match]) -> list[Note]:
     paths = list(dict.fromkeys(str(each.log.path) for each in matches if each.rows and each.log.standing == "doubtful"))
     listed = ", ".join(paths[:4]) + (", ..." if len(paths) > 4 else "")
-    text = f"no scores are taken from {listed}: there is more than one training here, and nothing shows whose they are"
+    text = (
+        f"no scores are taken from {listed}: there is more than one training here, "
+        "and nothing shows which one they belong to"
+    )
     return [Note("log_unowned", f"{text}; name this run's log with --metrics-file")] if paths else []
 
 
@@ -87,7 +90,10 @@ def _without_clashes(matches: Sequence[Match]) -> tuple[list[Match], list[Match]
         is_even = (first.is_confirmed, _rank(first)) == (second.is_confirmed, _rank(second))
         for index, match, other in ((j, second, first), (i, first, second))[: 1 + is_even]:
             if not all(map(is_of_one_batch, differing)):
-                why = f"it and {other.log.path.name} give different scores for one checkpoint; --metrics-file chooses"
+                why = (
+                    f"it and {other.log.path.name} give different scores for one checkpoint; "
+                    "choose one with --metrics-file"
+                )
                 losers[index] = rejected(match.log, "logs_disagree", why)
             elif differing and is_even:
                 unsure.setdefault(index, set()).update(differing)

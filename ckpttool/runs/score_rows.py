@@ -78,7 +78,9 @@ class Matcher:
         if not (match.is_confirmed or match.is_rejected) and (
             missed := score_offsets.missed_by_one(log, counts, shift)
         ):
-            why = f"its rows are one step off the checkpoints', and nothing shows that they are theirs; {_BY_NAME}"
+            why = (
+                f"its steps differ by one from those of the checkpoints, so its rows may not belong to them; {_BY_NAME}"
+            )
             return replace(match, note=Note("log_offset_unknown", f"{missed[0]} in {log.path} is not used: {why}"))
         return match
 
@@ -129,21 +131,22 @@ class Matcher:
         if all(verdict.is_refuted for verdict in verdicts) and not self.is_given:
             return self._judged(log, {}, verdicts[0])
         if log.axis == "step":
-            why = "the checkpoints' numbers may count saves, and not its steps"
+            why = "the numbers in the checkpoints' names may not be this log's steps"
         else:
             why = (
-                f"its epochs start at {min(log.rows):g}, and nothing shows whether the checkpoints' start at 0 or at 1"
+                f"its epochs start at {min(log.rows):g}, "
+                "and nothing shows whether the checkpoints count epochs from 0 or from 1"
             )
         return rejected(log, "log_offset_unknown", f"{why}; {_BY_NAME}")
 
     def _judged(self, log: Log, rows: Mapping[Path, Row], verdict: Verdict) -> Match:
         if self.is_given:
-            text = f"{log.path} has other scores than the checkpoints record or their names say; its scores are used"
+            text = f"{log.path} disagrees with the scores in the checkpoints or their names; its scores are used"
             return Match(
                 log, rows, verdict.is_confirmed, note=Note("log_differs", text) if verdict.is_refuted else None
             )
         if verdict.is_refuted:
-            why = "it has other scores than the checkpoints record or their names say, so it is another training's"
+            why = "it disagrees with the scores in the checkpoints or their names, so it is another training's"
             return rejected(log, "log_foreign", why)
         return Match(
             log, {path: row for path, row in rows.items() if path not in verdict.foreign}, verdict.is_confirmed

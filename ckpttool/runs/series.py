@@ -218,11 +218,11 @@ def _unordered(members: Sequence[Candidate], run: Path) -> Iterator[Doubt]:
         if first.kind == "numbered":
             yield _doubt(group, run, "names_differ", "their names differ in more than a step, an epoch and scores")
         elif first.kind == "unnumbered" and group.is_labelled:
-            yield _doubt(group, run, "labelled", "their names say that the number tells models apart")
+            yield _doubt(group, run, "labelled", "their names suggest separate models, such as folds or seeds")
         elif first.kind == "unnumbered":
-            yield _doubt(group, run, "no_counter", "nothing shows that the number is a step or an epoch")
+            yield _doubt(group, run, "no_counter", "the number in their names may not be a step or an epoch")
         elif not has_numbered and len(group.members) > 3:  # An experiment may well be called `final_run`.
-            yield _doubt(group, run, "protected_names", f"each is taken for a {first.kind} file")
+            yield _doubt(group, run, "protected_names", f"each is named like a {first.kind} checkpoint")
 
 
 def _not_checkpoints(strangers: Sequence[Candidate], run: Path) -> Iterator[Doubt]:
@@ -230,7 +230,7 @@ def _not_checkpoints(strangers: Sequence[Candidate], run: Path) -> Iterator[Doub
     for group in alike_names([each for each in strangers if parse_name(each.name).counter is not None]):
         first, count = group.members[0], len(group.members)
         if count > 1 and first.roles:
-            yield _doubt(group, run, "no_model", "their tensors show no sign of being a model")
+            yield _doubt(group, run, "no_model", "their tensors do not look like a model's")
         elif count > 1 and first.summary is None and naming.names_another_format(first.name):
             reason = f"the {plural(count, 'file')} cannot be read, and are not listed: {first.entry.why}"
             yield replace(_doubt(group, run, "unknown_format", reason), pattern="")
@@ -239,7 +239,9 @@ def _not_checkpoints(strangers: Sequence[Candidate], run: Path) -> Iterator[Doub
 def _exported(exports: Sequence[Candidate], run: Path) -> Iterator[Doubt]:
     for group in alike_names(exports):
         if len(group.members) > 1:
-            yield _doubt(group, run, "exports", "beside checkpoints of another format, they are taken for exports")
+            yield _doubt(
+                group, run, "exports", "they look like exports, as the checkpoints beside them have another format"
+            )
 
 
 def _doubt(group: Alike, run: Path, cause: str, reason: str) -> Doubt:

@@ -200,7 +200,9 @@ def _difference(before: Sequence[Checkpoint], after: Sequence[Checkpoint]) -> st
 def _require_still_a_companion(save: Entry, file: Preview) -> None:
     label = label_of(file.path.relative_to(save.run).as_posix())
     if label.part is None:  # The newest of its kind would then be left alone, and no longer be told for a companion.
-        detail = f"only the other files like {file.name} show that each goes with a save"
+        detail = (
+            f"without the other files like {file.name}, the newest would no longer be recognised as part of its save"
+        )
         raise cannot_strip(file.path, "unnamed_companion", detail)
     if not file.is_removed:
         after = read_checkpoint(file)

@@ -74,7 +74,7 @@ def survey(
     doubts = tuple(doubt for each in folders for doubt in each.doubts)
     result = Survey(root.path, runs, tuple(walk.unfinished_prunes), tuple(walk.notes), doubts)
     if given:
-        result.only_run("Give the folder of the one whose scores --metrics-file holds")
+        result.only_run("Give the folder of the run that --metrics-file belongs to")
     return result
 
 

@@ -71,8 +71,8 @@ def _with_evidence(series: str, lines: Sequence[Line]) -> list[Training]:
 
 def _by_name_alone(broken: Entry) -> Evidence:
     if broken.naming.basis == "none":
-        return Evidence("doubtful", "no_counter", "nothing shows that the number is a step or an epoch")
-    return Evidence("named", "none_whole", "the names count saves, and none is whole")
+        return Evidence("doubtful", "no_counter", "the number in their names may not be a step or an epoch")
+    return Evidence("named", "none_whole", "the names are numbered like saves, and none is complete")
 
 
 def _merged(trainings: Sequence[Training], evidence: Evidence, in_order: Sequence[Entry]) -> Training:
@@ -136,5 +136,5 @@ def _doubts(run: Run, series: str, numbered: Sequence[Entry], of_save: Mapping[P
 
 def _about(entries: Sequence[Entry], series: Sequence[Entry], evidence: Evidence) -> str:
     if len(entries) == 1 < len(series):
-        return f"{entries[0].name} does not go with the others: {evidence.reason}"
+        return f"{entries[0].name} seems not to belong with the others: {evidence.reason}"
     return evidence.reason

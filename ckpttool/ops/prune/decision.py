@@ -56,7 +56,9 @@ def decide(case: Case) -> Decision:
             kept += _of_training(case, members, protected, len(by_training) == 1, warnings)
     kept += protected
     kept += [
-        Keep(e, "its series is in doubt") for e in case.run.entries if e.path in case.doubted and e.kind != "unnumbered"
+        Keep(e, "may not belong to one training")
+        for e in case.run.entries
+        if e.path in case.doubted and e.kind != "unnumbered"
     ]
     kept += _saved_with_a_fallback(case, kept)
     reasons = _reasons(kept)
@@ -111,7 +113,7 @@ def _of_training(
     if policy.keep == 0 and (stand_in := _stand_in(case, members, [*kept, *so_far], is_only_one)):
         kept.append(replace(stand_in, stands_for=line))
     elif policy.keep == 0:
-        kept += [Keep(entry, "newest good one: nothing else would stay", line) for entry in sound[-1:]]
+        kept += [Keep(entry, "newest sound one: nothing else would stay", line) for entry in sound[-1:]]
         kept += rules.last_written(sound, policy)
     else:
         staying = {each.entry.path for each in (*kept, *so_far)}
@@ -132,7 +134,7 @@ def _beside_ruined(case: Case, line: Sequence[Entry], sound: Sequence[Entry]) ->
         yield Keep(sound[-1], f"newest sound one: {line[-1].name} has {case.ruined[line[-1].path]}", line)
     for each in rules.by_rules(line, case.policy, case.objectives):
         if each.entry.path in case.ruined:
-            yield Keep(each.entry, f"not sound, and fills no slot: {case.ruined[each.entry.path]}")
+            yield Keep(each.entry, f"not sound, so kept for you to look into: {case.ruined[each.entry.path]}")
     if not sound:
         yield from (Keep(entry, "no save of its training is sound") for entry in line)
     elif not any(entry.resumable for entry in sound) and case.policy.keep != 0:
@@ -154,7 +156,7 @@ def _stand_in(case: Case, members: Sequence[Entry], kept: Sequence[Keep], is_onl
 def _reused(latest: Entry, highest: Entry) -> Note:
     text = (
         f"{latest.path} was written after {highest.name}, which has the highest step: the folder may have been "
-        "reused, so the newest by step and by time both stay; --order settles it"
+        "reused, so the newest by step and by time both stay; choose with --order step or --order time"
     )
     return Note("folder_reused", text)
 

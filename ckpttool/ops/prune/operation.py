@@ -52,8 +52,13 @@ def prune(
     """
     require_writable(root := as_path(run))
     if trash is not None and not (store_of(root).can_rename and store_of(as_path(trash)).can_rename):
-        detail = "--trash moves by renaming, which a store cannot do"
-        raise RefusedError(as_path(trash), "bad_trash", detail, "Leave it out; a bucket's versioning allows an undo")
+        detail = "--trash cannot be used on remote storage, which cannot rename files"
+        raise RefusedError(
+            as_path(trash),
+            "bad_trash",
+            detail,
+            "Leave it out. To be able to undo a prune, turn on the bucket's versioning",
+        )
     found = find_runs(run, patterns, metrics_file, resources)
     if not recursive:
         found.only_run("Give the folder of one of them, or --recursive to prune each by itself")
@@ -136,7 +141,7 @@ class Planner:
 
 def _left_alone(run: Run, why: RefusedError) -> PrunePlan:
     """One run whose best cannot be told does not stop the rest of a tree."""
-    steps = tuple(Kept(entry, ("the best of its run cannot be told",)) for entry in run.entries)
+    steps = tuple(Kept(entry, ("its run's best checkpoint is not known",)) for entry in run.entries)
     doubt = Doubt(run.path, "", run.entries, why.cause, f"{why.detail}. {why.remedy}")
     has_a_series = any(entry.kind == "numbered" for entry in run.entries)  # Else nothing could have gone anyway.
     return PrunePlan(run.path, steps, skipped=(doubt,) * has_a_series)
@@ -149,7 +154,7 @@ def _general_notes(found: Survey, policy: Policy, steps: Sequence[Kept | Deletio
     if found.unfinished_prunes:
         yield Note("prune_interrupted", "an earlier prune was interrupted; applying this one finishes it")
     if not store_of(found.path).can_lock and any(isinstance(step, Deletion) for step in steps):
-        text = "a store has no lock, so run one prune at a time; a bucket that keeps versions frees no space"
+        text = "remote storage has no lock, so run one prune at a time; if the bucket keeps versions, no space is freed"
         yield Note("no_lock", text)
 
 
@@ -159,7 +164,7 @@ def _checked_trash(trash: Path, root: Path, runs: Sequence[Run]) -> Path:
         in_checkpoint = any(real.is_relative_to(each.resolve()) for entry in run.entries for each in entry.folders)
         if in_checkpoint or (run.path.resolve().is_relative_to(real) and real.is_relative_to(root.resolve())):
             detail = f"the trash is part of the run {run.path}"
-            raise RefusedError(trash, "bad_trash", detail, "Give a folder of its own")
+            raise RefusedError(trash, "bad_trash", detail, "Give --trash a folder that holds no checkpoints")
     if trash.exists() and not trash.is_dir():
         raise RefusedError(trash, "bad_trash", "the trash is not a folder", "Give a folder")
     return trash

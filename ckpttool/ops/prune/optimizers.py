@@ -32,7 +32,7 @@ def choose(
     losing: dict[Path, Sequence[Entry]] = {}
     for members, chosen in zip(trainings, newest, strict=True):
         for entry in _best_if_newest(members, policy):
-            keeping[entry.path] = "resumable: the newest, though a best file"
+            keeping[entry.path] = "resumable: this best file is also the newest"
         for entry in members:
             if entry.path in keeping or entry.path in ruined or not _has_state(entry):
                 continue

@@ -212,7 +212,7 @@ class PrunePlan:
         try:
             for entry in strip.relies_on:  # Stripping takes time, in which a live job may have replaced it.
                 if _stamps_now(entry) != _stamps_then(entry):
-                    raise _changed(entry, "was to stay resumable, but has changed")
+                    raise _changed(entry, "was to keep its optimizer state, but has changed")
             carry_out(strip, self.trash and self.trash / strip.entry.run.relative_to(self.path), self.resources)
         except CheckpointError as error:
             return error
@@ -256,7 +256,7 @@ def _stamps_now(entry: Entry) -> set[tuple[Path, int, int]]:
 def _require_same(entry: Entry) -> None:
     """Files that are gone are no obstacle: the training job, or another prune, got there first."""
     if not _stamps_now(entry) <= _stamps_then(entry):
-        raise _changed(entry, "was to go, but has been written to")
+        raise _changed(entry, "was to be deleted, but has been written to")
 
 
 def _changed(entry: Entry, what: str) -> CheckpointError:

@@ -42,7 +42,7 @@ class Policy:
 
     def _require_sensible_together(self) -> None:
         if self.delete_all and (self.has_counting_rule or self.keep_optimizer is not None):
-            raise usage("--delete-all contradicts the --keep rules", "Give one or the other")
+            raise usage("--delete-all cannot be used with a --keep rule", "Give one or the other")
         if (self.metrics or self.drop_unscored or self.mode) and not self.keep_best:
             raise usage("--metric, --mode and --drop-unscored do nothing without --keep-best", "Add --keep-best N")
         if not (

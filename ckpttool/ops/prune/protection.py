@@ -89,17 +89,17 @@ def _is_a_model_added(save: Entry, file: Path, inner: str) -> bool:
 def spares_broken(entry: Entry, siblings: Sequence[Entry], policy: Policy, now: float) -> str | None:
     """Why an incomplete or damaged save stays. `siblings` are the whole saves of its training."""
     if not policy.delete_broken:
-        return "and goes only with --delete-broken"
+        return "and is deleted only with --delete-broken"
     if now - entry.modified < policy.grace:
-        return "but changed within the grace period"
+        return "but may still be being saved (see --grace)"
     if entry.has_weights and not policy.delete_all:
         return "but its weights are whole"
     if isinstance(entry.error, MalformedError):
-        return "but its contents may only be of a kind that is not understood"
+        return "but it may just be in a form that ckpttool cannot read"
     if entry.error is not None and _may_be_readable(entry, entry.error):
-        return f"but it may only be unreadable here ({entry.error.cause})"
+        return f"but it may just be unreadable here ({entry.error.cause})"
     if not policy.delete_all and _may_be_mendable(entry, siblings):
-        return "but the bytes of its weights may all be there"
+        return "but its weights may still be recoverable"
     return None
 
 

@@ -25,7 +25,7 @@ def by_rules(line: Sequence[Entry], policy: Policy, objectives: Sequence[Objecti
     if policy.delete_all or not line:
         return
     if not policy.has_counting_rule and (policy.delete_broken or policy.keep_optimizer is not None):
-        reason = "only broken checkpoints are to go" if policy.delete_broken else "no rule deletes it"
+        reason = "not broken, and no --keep rule was given" if policy.delete_broken else "no rule deletes it"
         yield from (Keep(entry, reason) for entry in line)
         return
     yield from _newest(line, policy.keep or 0, "newest")
@@ -35,7 +35,7 @@ def by_rules(line: Sequence[Entry], policy: Policy, objectives: Sequence[Objecti
         yield from _every(line, policy.keep_every)
     if policy.keep_within is not None:
         since = line[-1].modified - policy.keep_within
-        yield from (Keep(entry, "within the time kept") for entry in line if entry.modified >= since)
+        yield from (Keep(entry, "recent enough for --keep-within") for entry in line if entry.modified >= since)
     if policy.keep != 0:
         resumable = [entry for entry in line if entry.resumable]
         yield from (Keep(entry, "newest that can be resumed from", line) for entry in resumable[-1:])
@@ -61,7 +61,7 @@ def _best(line: Sequence[Entry], objective: Objective, policy: Policy) -> Iterat
     by_path = {entry.path: entry for entry in line}
     shifted = [replace(entry, metrics=entry.shifted_metrics) for entry in line if entry.shifted_metrics]
     for entry in ranked(shifted, objective)[: policy.keep_best]:
-        yield Keep(by_path[entry.path], "best if the log's epochs are one off", line)
+        yield Keep(by_path[entry.path], "may be the best, if the log's epochs are off by one", line)
     if not policy.drop_unscored:  # Unknown is not worst.
         yield from (Keep(entry, f"no {metric} recorded") for entry in line if metric not in entry.metrics)
 

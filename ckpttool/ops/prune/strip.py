@@ -42,9 +42,13 @@ def plan_strip(save: Entry, trash: Path | None, max_memory: int) -> Strip | None
     if is_link(save.path):  # Its target is a save in its own right, or lies outside the run.
         return None
     if not store_of(save.path).can_rename:
-        raise cannot_strip(save.path, "on_a_store", "a store cannot change a save and keep its time")
+        raise cannot_strip(
+            save.path, "on_a_store", "on remote storage, a save cannot be changed without changing its file time"
+        )
     if naming.names_data(save.name):
-        raise cannot_strip(save.path, "would_change", "by its name, it would be taken for data without its optimizer")
+        raise cannot_strip(
+            save.path, "would_change", "without its optimizer state, its name would make it look like data"
+        )
     planned = stripping.stripping_of(save, max_memory)
     if planned is None:
         return None

@@ -97,7 +97,10 @@ class _Finder:
         next_door = [place for place in places if any(map(label_of, way)) and _is_labelled(place)]
         near = [place for place in places if place not in next_door]
         if is_shared and len(near) > _MOST_DOUBTFUL_PLACES:
-            text = f"the logs in {home.path} are not used: other runs lie there too; give this one's as --metrics-file"
+            text = (
+                f"the logs in {home.path} are not used: other runs keep their logs there too; "
+                "give this run's log with --metrics-file"
+            )
             self.reader.notes.append(Note("log_unowned", text))
             return []
         found = [each for place in near for each in _read(self.reader, place, self._kinds)]

@@ -40,7 +40,7 @@ def table_logs(path: Path) -> list[Log]:
     logs = logs_of(path, records)
     if records and not logs:
         detail = f"it has no step or epoch column; its columns are {', '.join(list(records[0])[:8])}"
-        remedy = "Call the column that says which checkpoint a row is of step, epoch or checkpoint"
+        remedy = "Name one column step, epoch or checkpoint, to show which checkpoint each row belongs to"
         raise UnreadableError(path, "no_step_column", detail, remedy)
     return logs
 
@@ -102,7 +102,7 @@ def _unusual_logs(file: Probe) -> list[Log]:
     from ckpttool.containers.text.tables import read_records
 
     if file.blob.size > _LARGEST_FOUND:
-        detail = f"it looks like a log, but with {file.blob.size // MIB:,} MiB it is too large to read unasked"
+        detail = f"it looks like a log, but with {file.blob.size // MIB:,} MiB it is too large to be read automatically"
         raise UnreadableError(file.path, "log_too_large", detail, "Give it as --metrics-file")
     is_plain = file.name.lower().endswith(PLAIN_ENDINGS)
     is_named = not _NAMES_OF_LOGS.isdisjoint(words(file.path.stem))

@@ -57,7 +57,9 @@ def _logs_elsewhere(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History
         return History(_logs_of(chosen), notes=(note,))
     spare = _logs_of(possible)
     listed = ", ".join(str(log.path) for log in spare[-3:])
-    note = Note("log_unowned", f"it is not plain which log is of {folder.path}; name it with --metrics-file: {listed}")
+    note = Note(
+        "log_unowned", f"it is unclear which log belongs to {folder.path}; name it with --metrics-file: {listed}"
+    )
     return History(notes=(note,) if spare else (), spare=spare)
 
 

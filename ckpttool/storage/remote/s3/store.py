@@ -47,8 +47,10 @@ class S3Store(S3Client):
         trash: Path | None = None,
     ) -> None:
         if trash is not None:
-            detail = "a trash needs renaming, which a bucket cannot do"
-            raise RefusedError(trash, "bad_trash", detail, "Leave it out; a bucket's versioning allows an undo")
+            detail = "--trash cannot be used in a bucket, which cannot rename files"
+            raise RefusedError(
+                trash, "bad_trash", detail, "Leave it out. To be able to undo a prune, turn on the bucket's versioning"
+            )
         for path in paths:
             if run not in path.parents:
                 raise outside_run(path, run)
