@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +44,12 @@ def recorded_digests(checkpoint: Checkpoint) -> list[Digest]:
     listed = (digest for folder in folders for digest in _listed_in(folder))
     wanted = [d for d in listed if d.file in own or checkpoint.path in d.file.parents]
     return [digest for digest in (*wanted, *filter(None, map(_cached_as, sorted(own)))) if exists(digest.file)]
+
+
+def listed_digests(files: Collection[Path], inside: Sequence[Path] = ()) -> list[Digest]:
+    """Those that a list beside one of these files, or in a folder of `inside`, has for them."""
+    folders = dict.fromkeys([*inside, *(file.parent for file in files)])
+    return [digest for folder in folders for digest in _listed_in(folder) if digest.file in files]
 
 
 def _listed_in(folder: Path) -> Iterator[Digest]:

@@ -14,6 +14,7 @@ from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry, Stamp
 from ckpttool.model.stripped import cannot_strip
 from ckpttool.model.tensor import Tensor
+from ckpttool.ops.digests import listed_digests
 from ckpttool.runs import naming, stripping
 from ckpttool.runs.stripping import Stripping
 from ckpttool.storage.blobs import MemoryBlob, Slice
@@ -56,6 +57,9 @@ def plan_strip(save: Entry, trash: Path | None, max_memory: int) -> Strip | None
     stamps = [each for each in save.stamps if each.path in files]
     require_unshared(save, stamps, trash)
     new = {path: blob.size for path, blob in planned.changes.items() if blob is not None}
+    for digest in listed_digests(new, [save.path] if save.path.is_dir() else []):
+        detail = f"{digest.keeper} has the hash of {digest.file.name}, so the stripped file would be taken for damaged"
+        raise cannot_strip(digest.file, "hash_listed", detail)
     freed = sum(each.size for each in stamps) - sum(new.values()) - (len(planned.mark[1]) if planned.mark else 0)
     removed = tuple(file for file in files if file not in new)
     return Strip(save, removed, tuple(new), freed, max(new.values(), default=0)) if freed > 0 else None

@@ -1,6 +1,7 @@
 """`prune --keep-optimizer`: which saves are stripped, and what they are afterwards."""
 
 import argparse
+import hashlib
 import os
 import shutil
 
@@ -179,6 +180,16 @@ def test_a_hard_linked_file_is_skipped(tmp_path):
     plan = strip(tmp_path / "run")
     assert [each.cause for each in plan.skipped] == ["hard_linked"]
     assert resumable(tmp_path / "run") == ["epoch_0.pt", "epoch_2.pt"]
+
+
+@pytest.mark.parametrize("name", ["epoch_{}.pt", "epoch_{}/model.pt"])
+def test_a_file_whose_hash_is_listed_is_skipped(tmp_path, name):
+    series(tmp_path, name, range(3))
+    for file in (tmp_path / name.format(number) for number in range(3)):
+        (file.parent / f"{file.name}.sha256").write_text(hashlib.sha256(file.read_bytes()).hexdigest())
+    plan = strip(tmp_path)
+    assert ([each.cause for each in plan.skipped], len(plan.strip)) == (["hash_listed"] * 2, 0)
+    assert ckpttool.validate(tmp_path)
 
 
 def test_a_damaged_original_stays_as_it_is_and_the_rest_go_on(tmp_path):
