@@ -16,7 +16,7 @@ import click
 
 from ckpttool._version import __version__
 from ckpttool.cli import commands
-from ckpttool.model.errors import CheckpointError
+from ckpttool.model.errors import CheckpointError, usage
 from ckpttool.render import strict_json
 from ckpttool.render.screen import Screen, Styled
 from ckpttool.storage.outages import stops_at_outage
@@ -50,6 +50,18 @@ class _Commands(click.Group):
             return None
         command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        names = self.list_commands(ctx)
+        if args[0] not in names and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            near = get_close_matches(args[0], names, n=1)
+            remedy = f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(names)}, or see `ckpttool --help`"
+            raise usage(f"{_without_secrets(args[0])} is not a command", remedy)
+        return super().resolve_command(ctx, args)
 
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from ckpttool.cli.help import write_overview
@@ -109,14 +121,21 @@ def _as_failure(error: Exception) -> CheckpointError:
     if isinstance(error, CheckpointError):
         return error
     if isinstance(error, click.ClickException):
-        context = getattr(error, "ctx", None)
-        remedy = f"See `{context.command_path if context else 'ckpttool'} --help`"
         detail = _without_secrets(" ".join(error.format_message().split()))
-        return CheckpointError(None, "usage", detail.rstrip("."), remedy)
+        return usage(detail.rstrip("."), _usage_remedy(error))
     if isinstance(error, MemoryError):
         return CheckpointError(None, "out_of_memory", "the memory ran out", "Lower --jobs or --max-memory")
     detail = f"ckpttool itself failed ({type(error).__name__}: {_without_secrets(str(error))})"
     return CheckpointError(None, "internal_error", detail, "Run it again with --debug, and report what that prints")
+
+
+def _usage_remedy(error: click.ClickException) -> str:
+    """Unless just one value is wrong, the command's form shows what is missing or extra."""
+    context: click.Context | None = getattr(error, "ctx", None)
+    if context is None or type(error) is click.BadParameter:
+        return f"See `{context.command_path if context else 'ckpttool'} --help`"
+    form = " ".join([context.command_path, *context.command.collect_usage_pieces(context)]).strip()
+    return f"Write `{form}`, or see `{context.command_path} --help`"
 
 
 def _without_secrets(text: str) -> str:

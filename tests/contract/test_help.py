@@ -60,3 +60,20 @@ def test_help_and_work_do_not_import_each_other(tmp_path, arguments, absent):
     imported = set(done.stdout.splitlines()[-1].split())
     assert "click" in imported
     assert not imported & absent
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("insepct model.pt", "insepct is not a command. Did you mean inspect?\n"),
+        ("model.pt", "model.pt is not a command. Choose from average, best,"),
+        ("https://me:secret@host/model.pt", "https://host/model.pt is not a command"),
+        ("convert a.pt -o b.pt", "Write `ckpttool convert [OPTIONS] [SRC [DST]]`"),
+        ("diff a.pt", "Write `ckpttool diff [OPTIONS] A B`"),
+        ("ls --jobs many", "See `ckpttool ls --help`"),
+    ],
+)
+def test_a_mistyped_command_line_is_shown_the_right_form(cli, line, said):
+    outcome = cli(*line.split(), "--json")
+    assert (outcome.code, outcome.json["error"]["cause"]) == (2, "usage")
+    assert said in outcome.err
