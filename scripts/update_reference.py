@@ -13,8 +13,9 @@ from ckpttool.cli.main import cli
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "commands.md"
 HEAD = """# Commands
 
-Every command and flag, as `ckpttool COMMAND --help` shows them. Flags that several commands take are given once, under
-[shared flags](#shared-flags). `scripts/update_reference.py` writes this page.
+Every command and flag, as `ckpttool COMMAND --help` shows them. It also has examples. Flags that several commands take
+are given once, under [shared flags](#shared-flags).
+`scripts/update_reference.py` writes this page.
 """
 TAIL = """## Output
 
@@ -81,7 +82,7 @@ def command_section(context, groups, shared):
     usage = " ".join([context.command_path, *command.collect_usage_pieces(context)]).strip()
     return [
         f"## {command.name}\n",
-        f"```text\n{usage}\n\n{command.epilog.strip()}\n```\n",
+        f"`{usage}`\n",
         prose(inspect.cleandoc(command.help)) + "\n",
         *own_flags(groups, shared),
         f"Shared flags: {', '.join(shared_flags(groups, shared))}.\n",

@@ -19,6 +19,7 @@ JOBS = {
 }
 _RUN_SELECTORS = (
     ("RUN@latest", "The newest checkpoint in the folder RUN."),
+    ("RUN@valid", "The newest one that has no NaN and no damage."),
     ("RUN@best", "The best one. RUN@best:val_loss names the metric."),
     ("RUN@500", "The one of step 500. RUN@epoch:3 is that of epoch 3."),
 )

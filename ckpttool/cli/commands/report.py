@@ -45,8 +45,8 @@ _page = flag_group("The page")
 def command(output: Output, **arguments: Any) -> None:
     """Write one HTML file that works offline. It shows the run folder RUN, or how checkpoint B differs from A.
 
-    RUN defaults to the current folder. Exits 0 once the page is written, whatever it says. Needs the extra
-    ckpttool[report].
+    RUN defaults to the current folder. Exits 0 once the page is written, whatever it says. Needs the report
+    extra.
     """
     result = report(**arguments)
     output.result(result, show_report)
