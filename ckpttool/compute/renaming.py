@@ -123,6 +123,8 @@ def rename_tensors(tensors: Sequence[Tensor], renaming: Renaming, path: Path) ->
         name = renaming.apply(tensor.name) if tensor.role in ("model", "ema") else tensor.name
         if (other := first.setdefault((tensor.role, name), tensor.name)) != tensor.name:
             detail = f"{other} and {tensor.name} would both be named {name}"
-            raise RefusedError(path, "name_collision", detail, "Rename more narrowly, or leave one out with --exclude")
+            raise RefusedError(
+                path, "name_collision", detail, "Change the renaming flags, or leave one out with --exclude"
+            )
         renamed.append(tensor.placed(tensor.role, name, tensor.where))
     return tuple(renamed)

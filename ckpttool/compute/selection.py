@@ -34,7 +34,7 @@ class Selection:
                 object.__setattr__(self, name, (value,))
         for role in () if self.include in (None, "all") else self.include or ():
             if role not in ROLES:
-                raise usage(f"{role} is not a role", f"Choose from {', '.join(ROLES)}, or all")
+                raise usage(f"--include does not take {role}", f"Choose from {', '.join(ROLES)}, or all")
 
     def roles(self, default: Sequence[Role]) -> tuple[Role, ...]:
         return ROLES if self.include == "all" else tuple(default if self.include is None else self.include)

@@ -47,7 +47,7 @@ class Transform:
         if self.dtype is not None:
             object.__setattr__(self, "dtype", _float_type(str(self.dtype)))
         elif self.keep_dtype:
-            raise usage("--keep-dtype names exceptions to a cast, and there is no cast", "Add --dtype")
+            raise usage("--keep-dtype does nothing without --dtype", "Add --dtype")
 
     @property
     def decodes(self) -> bool:
@@ -159,7 +159,9 @@ def _transposed(tensor: Tensor, path: Path, max_memory: int) -> Tensor:
     if len(tensor.shape) < 2:
         return tensor
     if len(tensor.shape) > 2 or tensor.dtype.category == "bits":
-        detail = f"--transpose matches {tensor.name}, which is {tensor.dtype} {list(tensor.shape)} and no plain matrix"
+        detail = (
+            f"--transpose matches {tensor.name}, which is {tensor.dtype} {list(tensor.shape)} and not a plain matrix"
+        )
         raise RefusedError(path, "cannot_transpose", detail, "Narrow the glob")
     _require_dense(tensor, "transposed", path)
     return rearranged(tensor, Arrangement.permutation(tensor.shape, (1, 0)), max_memory)
@@ -182,6 +184,6 @@ def overflow_error(tensors: Sequence[Tensor], path: Path, resources: Resources) 
     if not found:
         return None
     names = some([tensor.name for tensor in found], 12)
-    detail = f"values too large for {found[0].dtype} are in {names}"
+    detail = f"some values are too large for {found[0].dtype}, in {names}"
     remedy = "Exempt them with --keep-dtype GLOB, choose a wider --dtype, or pass --on-overflow clamp or inf"
     return RefusedError(path, "overflow", detail, remedy)

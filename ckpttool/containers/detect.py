@@ -77,8 +77,8 @@ def diagnose(file: Blob) -> CheckpointError:
         if head.startswith(magic):
             return not_a_checkpoint(path, f"it is {what}")
     if not any(head):
-        return not_a_checkpoint(path, "it starts with zeros only, as an unfinished download or copy can")
-    kind = (
-        "text" if b"\0" not in head and "\ufffd" not in head.decode("utf-8", "replace")[:-1] else "in no known format"
-    )
-    return not_a_checkpoint(path, f"its contents are {kind} (they start {head[:24]!r})")
+        return not_a_checkpoint(path, "it starts with nothing but zeros, which suggests an unfinished download or copy")
+    text = head.decode("utf-8", "replace")
+    if "\0" not in text and "\ufffd" not in text[:-1]:
+        return not_a_checkpoint(path, f"it is a text file, which starts with {text[:24]!r}")
+    return not_a_checkpoint(path, f"its contents are in no known format (they start {head[:24]!r})")

@@ -118,9 +118,7 @@ def read(file: Blob, max_memory: int) -> Document:
 
 
 def _external(file: Blob, detail: str) -> UnreadableError:
-    remedy = (
-        "Other files are never opened on a checkpoint's word: copy the data into one file, for example with h5repack"
-    )
+    remedy = "For safety, links to other files are not followed: copy the data into one file, for example with h5repack"
     return UnreadableError(file.path, "external_reference", detail, remedy)
 
 

@@ -16,7 +16,7 @@ def open_inside(folder: Path, name: str) -> Blob | None:
     """None if there is no such file. The name is judged, and not where a link leads: the Hub's cache is all links."""
     parsed = PureWindowsPath(name)  # Its separators and roots include those of POSIX.
     if not parsed.parts or parsed.anchor or ".." in parsed.parts or not name.isprintable():
-        detail = f"the checkpoint names {name!r}, which is no file inside its folder"
+        detail = f"the checkpoint names {name!r}, which is not a file inside its folder"
         raise UnreadableError(folder, "external_reference", detail, "Save it again with its files beside it")
     try:
         file = open_file(folder / name)

@@ -154,7 +154,7 @@ def read_directory(archive: Blob) -> dict[str, Member]:
         if b"PK\x05\x06" in archive.read(max(archive.size - 65_557, 0))[:-18]:
             raise corrupt(path, f"its zip directory cannot be read ({error})") from error
         raise truncated(
-            path, f"the zip directory, which is written last, is not in its {archive.size:,} bytes"
+            path, f"it ends after {archive.size:,} bytes, before the zip directory that is written last"
         ) from error
     except NotImplementedError as error:
         raise unsupported(path, f"the zip needs a feature that is not supported ({error})") from error

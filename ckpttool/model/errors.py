@@ -58,4 +58,4 @@ def usage(detail: str, remedy: str, path: Path | None = None) -> RefusedError:
 def require_within(path: Path, what: str, end: int, size: int) -> None:
     """Check a declared size against the bytes that exist, before anything is allocated for it."""
     if end > size:
-        raise truncated(path, f"{what} needs {end:,} bytes and there are {size:,}")
+        raise truncated(path, f"{what} needs {end:,} bytes, but there are only {size:,}")

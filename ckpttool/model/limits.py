@@ -30,5 +30,7 @@ def over_limit(path: Path | None, what: str, limit: int) -> UnreadableError:
 def require_memory(path: Path, what: str, size: int, max_memory: int) -> None:
     """Guard the encodings that have no ranged reads and must be held whole."""
     if size > max_memory:
-        detail = f"{what} cannot be streamed and needs at least {size:,} bytes of memory; the cap is {max_memory:,}"
+        detail = (
+            f"{what} must be read whole, which needs at least {size:,} bytes of memory; the limit is {max_memory:,}"
+        )
         raise UnreadableError(path, "memory_limit", detail, "Raise --max-memory if this machine has that much")

@@ -192,11 +192,11 @@ def _plain_base(base: Checkpoint, may_dequantize: bool) -> tuple[list[Tensor], M
         raise usage("the base is itself an adapter", "Give the whole model that the adapter was trained on", base.path)
     if base.unfinished:
         raise RefusedError(
-            base.path, "incomplete", f"the base is an unfinished save: {base.unfinished}", "Give another"
+            base.path, "incomplete", f"the base is an unfinished save: {base.unfinished}", "Give a complete base model"
         )
     base.quantization.require_decodable()
     if not may_dequantize and (schemes := schemes_of(base)):
-        detail = f"the base is quantized ({some(schemes)}), and an update cannot be added to codes"
+        detail = f"the base is quantized ({some(schemes)}), and an adapter cannot be merged into quantized weights"
         raise RefusedError(base.path, "quantized_base", detail, "Add --dequantize, or give the unquantized model")
     translation = translation_of(base)
     config = without_settings(translation.config() if translation else model_config(base))

@@ -285,7 +285,7 @@ def require_sound_save(save: Entry, resources: Resources) -> None:
     flaw = Soundness(resources).read(replace(save, companions=()), _WEIGHTS)
     if flaw is not None:
         raise flaw.error or _unsound(
-            save.path, flaw, "Choose another, or give this path to `convert` to take it as it is"
+            save.path, flaw, "Choose another checkpoint, or run `ckpttool convert` on this path to export it anyway"
         )
 
 
@@ -299,7 +299,9 @@ def require_sound_weights(
         # A layer that is zero only in the first has not begun to train; anywhere else, it has been lost.
         found = replace(found, zeroed=()) if checkpoint is checkpoints[0] else found
         if flaw := flaw_in_values(checkpoint, found, others[:1], resources):
-            raise _unsound(checkpoint.path, flaw, "Leave it out, or leave those tensors out with --exclude")
+            raise _unsound(
+                checkpoint.path, flaw, "Leave this checkpoint out, or leave those tensors out with --exclude"
+            )
 
 
 def _unsound(path: Path, flaw: Flaw, remedy: str) -> RefusedError:

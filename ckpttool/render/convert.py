@@ -22,7 +22,7 @@ _BY_FLAG = {"include": "", "target": ""}
 _OUTCOMES = {
     "plain": "now plain data, so that loading runs no code (--keep-objects keeps them)",
     "kept": "kept as they were",
-    "recorded": "stored as inert records (--to torch --keep-objects restores them)",
+    "recorded": "stored as data that runs no code (--to torch --keep-objects restores them)",
 }
 
 
@@ -133,4 +133,4 @@ def _omissions(result: Conversion) -> Iterator[str]:
         if listed := [each.name for each in result.omitted if each.kind == kind]:
             yield f"the {kind}{'s' * (len(listed) > 1)} {some(listed, 8)}"
     if any(each.reason == "include" for each in result.omitted) and result.could_hold_state:
-        yield "--include all carries the whole training state"
+        yield "--include all keeps the whole training state"

@@ -86,7 +86,7 @@ def _show_duplicates(screen: Screen, groups: Sequence[Duplicates], most: int) ->
         screen.line("No two checkpoints have the same weights.")
         return
     spare = units.size(sum(group.bytes for group in groups))
-    screen.line(Styled("Same weights", "bold"), f": {plural(len(groups), 'group')}, {spare} beyond one of each")
+    screen.line(Styled("Same weights", "bold"), f": {plural(len(groups), 'group')}, {spare} in extra copies")
     rows = [[units.size(group.bytes), " = ".join(map(str, group.paths))] for group in groups[:most]]
     rows += [["", Styled(f"{len(groups) - most:,} more (--all)", "dim")]] * (len(groups) > most)
     screen.table(Table(None, rows, right=(0,), remark=True, indent=2))

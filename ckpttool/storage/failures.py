@@ -20,7 +20,9 @@ def from_os_error(path: Path, error: OSError) -> CheckpointError:
             return UnreadableError(path, "not_found", detail, "Restore the target, or give its new path")
         return UnreadableError(path, "not_found", "no such file or folder", "Check the path")
     if isinstance(error, PermissionError):
-        return UnreadableError(path, "permission_denied", "permission denied", "Check its owner and mode (ls -l)")
+        return UnreadableError(
+            path, "permission_denied", "permission denied", "Check its owner and permissions (ls -l)"
+        )
     if error.errno in DISK_FULL:
         return RefusedError(path, "no_space", "the disk is full", "Free some space, or write somewhere else")
     return UnreadableError(path, "io_error", error.strerror or str(error), "Check the path and the disk, and try again")
@@ -44,7 +46,7 @@ def already_exists(path: Path) -> RefusedError:
 
 
 def folder_in_the_way(path: Path) -> RefusedError:
-    return RefusedError(path, "exists", "it is a folder, and a file is to be written", "Name a file in it")
+    return RefusedError(path, "exists", "it is a folder, but the output is a file", "Give a file name")
 
 
 def outside_run(path: Path, run: Path) -> RefusedError:
@@ -52,7 +54,7 @@ def outside_run(path: Path, run: Path) -> RefusedError:
 
 
 def changed_since_plan(save: Path, name: str) -> RefusedError:
-    detail = f"it was to go, but {name} is not as it was when the plan was made"
+    detail = f"it was to be deleted, but {name} has changed since the plan was made"
     return RefusedError(save, "run_changed", detail, "Run prune again")
 
 

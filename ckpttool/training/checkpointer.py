@@ -86,7 +86,7 @@ class Checkpointer:
         )
         self._config, self._required = plain_config(config), _names(require)
         if self._required and not self._config:
-            raise usage("require names fields of a config", "Give that config with config=")
+            raise usage("require= needs a config to compare with", "Give that config with config=")
         self._folder = RunFolder(as_path(folder).absolute(), _RESOURCES)
         self._ranks, self._history, self._watch = Ranks(), MetricHistory(), BestWatch(self._rules, {})
         self._trainable_only, self._frozen = trainable_only, FrozenWeights(self._ranks)

@@ -59,7 +59,12 @@ def _best_first(folder: RunFolder, metric: str, rules: Rules, resources: Resourc
     if not paths:
         why = "only the runs in its subfolders have one" if picks.checkpoints else picks.notes[-1]
         detail = f"there is no best checkpoint: {why}"
-        raise RefusedError(folder.path, "no_checkpoint", detail, "Leave out source= to take the newest, or to begin")
+        raise RefusedError(
+            folder.path,
+            "no_checkpoint",
+            detail,
+            "Leave out source= to resume from the newest, or to start afresh if there is none",
+        )
     return paths
 
 

@@ -52,7 +52,9 @@ def _protect_sources(plan: Plan) -> None:
     sources = {blob.path for tensor in tensors if tensor.source for blob in tensor.source.blobs()}
     for path in filter(exists, (plan.folder / name for name in (*(file.name for file in plan.files), *plan.remove))):
         if any(is_same_file(path, source) for source in sources):
-            detail = "this is a file of the source, and here it could not be put back if the writing failed"
+            detail = (
+                "this is one of the input files, and on this storage it could not be restored if the writing failed"
+            )
             raise RefusedError(path, "would_lose_source", detail, "Write somewhere else")
 
 

@@ -140,7 +140,7 @@ class _Folder:
 
 def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
     if lexists(destination) and not is_dir(destination):
-        raise RefusedError(destination, "exists", "it is a file, and the hf target is a folder", "Name a folder")
+        raise RefusedError(destination, "exists", "it is a file, but --to hf writes a folder", "Name a folder")
     if not bundle.weights:
         raise RefusedError(bundle.path, "no_tensors", "there are no model weights to write", "Add model to --include")
     output, notes = _Folder(bundle, destination, packaging), []

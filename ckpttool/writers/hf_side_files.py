@@ -102,7 +102,9 @@ def find_sides(bundle: Bundle, packaging: Packaging) -> Sides:
     sides, folder = chosen_config(bundle, packaging)
     if sides.config_file is None and not {"model_type", "peft_type"} & sides.config.keys():
         detail = "there is no config.json for it, and from_pretrained needs one"
-        raise RefusedError(folder or bundle.path, "no_config", detail, "Give the model's with --config FILE")
+        raise RefusedError(
+            folder or bundle.path, "no_config", detail, "Give the model's config.json with --config FILE"
+        )
     _require_same_kind(bundle, sides)
     _add_model_files(sides, folder)
     if folder != (own_folder := source_folder(bundle)):  # Only what the source has can be left out.

@@ -124,7 +124,7 @@ def _problems(outer: Checkpoint, parts: Sequence[Part], inner: Sequence[Problem]
         inner = [_beside_the_model(problem) for problem in inner if problem.error.cause != "unsupported"]
     elif not inner and not any(part.has("model") for part in parts):
         detail = f"it holds {', '.join(part.name for part in parts)}, and no model weights"
-        inner = [Problem(DamagedError(outer.path, "missing_file", detail, "Copy all of it again"), ("model",))]
+        inner = [Problem(DamagedError(outer.path, "missing_file", detail, "Copy the whole folder again"), ("model",))]
     return (*own, *inner)
 
 

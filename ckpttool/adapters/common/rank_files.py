@@ -60,7 +60,7 @@ def read_ranks(draft: Draft, files: Sequence[Probe]) -> Any:
         joiner = RankJoiner(files[0].path)
         tree = joiner.join([document.tree for document in documents])
         if joiner.unjoined:
-            text = f"what is no DTensor is read from {files[0].name} alone: {some(joiner.unjoined)}"
+            text = f"values that are not DTensors are read from {files[0].name} alone: {some(joiner.unjoined)}"
             draft.notes.append(Note("lowest_rank_read", text))
         return tree
     if len(files) == 1:
@@ -73,7 +73,7 @@ def _require_every_rank(files: Sequence[Probe]) -> None:
     sizes = {world_size_of(file.name) for file in files}
     remedy = "Wait if it is still being saved; otherwise gather the files of every rank, from one save, in this folder"
     if len(sizes) > 1 or len(set(ranks)) < len(ranks):
-        detail = f"files of different saves lie together: {some([file.name for file in files])}"
+        detail = f"the folder mixes files of different saves: {some([file.name for file in files])}"
         raise DamagedError(files[0].path, "index_mismatch", detail, remedy)
     # Without a size in the names, a lone file may be the only rank that saves.
     size = sizes.pop() or (max(ranks) + 1 if len(ranks) > 1 else 0)

@@ -144,7 +144,7 @@ def _places(path: Path, tree: Any) -> list[Where]:
 
 
 def unknown_optimizer(path: Path) -> CheckpointError:
-    detail = f"{path.name} keeps optimizer state in a form that cannot be told from its other values for certain"
+    detail = f"{path.name} keeps optimizer state in a form that cannot be safely separated from its other values"
     return cannot_strip(path, "unknown_optimizer", detail)
 
 

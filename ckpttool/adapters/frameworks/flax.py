@@ -60,7 +60,12 @@ class Flax(Adapter):
                 alike = [name, *filter(numbered.fullmatch, folder.listing.files)][:3]
                 if name[:-3] and any(is_flax(folder / each) for each in alike):
                     path = folder.path / name
-                    yield Save(path, f"{name[:-3]}N", (path,), unfinished="it has the name that flax writes under")
+                    yield Save(
+                        path,
+                        f"{name[:-3]}N",
+                        (path,),
+                        unfinished="it still has the temporary name that flax uses while saving",
+                    )
 
 
 def is_flax(file: Probe) -> bool:

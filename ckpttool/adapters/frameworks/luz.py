@@ -193,7 +193,7 @@ def _csv_log(path: Path) -> Log:
             continue
         if (split := str(split).lower()) not in _SETS:
             detail = f"a row of epoch {epoch:g} has {split!r} for its set, which is neither train nor valid"
-            raise malformed(path, detail, "Mend or remove that row")
+            raise malformed(path, detail, "Fix or remove that row")
         scores = {f"{split}_{name}": value for name, value in record.items() if isinstance(value, float)}
         rows.setdefault(epoch, {}).update(scores)
     return Log(path, "epoch", rows)

@@ -180,7 +180,9 @@ def _read_index(draft: Draft) -> None:
             else:
                 _add_states(draft, solver, document)
     if "params_path" not in index:
-        text = "saved one file a solver: what no solver owns, such as batch-norm statistics, is in none"
+        text = (
+            "it was saved as one file for each solver, so it lacks what no solver trains, such as batch-norm statistics"
+        )
         draft.notes.append(Note("solver_files_only", text))
     if not any("model" in problem.roles for problem in draft.problems):
         _require_named_parameters(draft, index)

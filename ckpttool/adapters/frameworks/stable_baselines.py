@@ -41,7 +41,7 @@ class StableBaselines(Adapter):
     def read(self, probe: Probe) -> Checkpoint:
         draft, members = Draft(probe, self.name, files=[probe.path]), read_directory(probe.blob)
         if "policy.pth" not in members:
-            detail = "the archive has no policy.pth: it is closed properly even when saving fails"
+            detail = "the archive has no policy.pth, so the save probably failed"
             raise DamagedError(probe.path, "missing_file", detail, "Use an earlier checkpoint, or save the model again")
         if _VERSION not in members:
             draft.unfinished = f"it has no {_VERSION}, which is written after the optimizers"

@@ -129,7 +129,9 @@ class _Connection:
 
     def __init__(self, address: str, *, silence_dask: bool = False) -> None:
         if not isinstance(address, str) or not address.strip():  # Given nothing, Dask would start a cluster itself.
-            raise usage("the cluster's address is empty or not text", "Give a scheduler's, such as tcp://HOST:8786")
+            raise usage(
+                "the cluster's address is empty or not text", "Give a Dask scheduler's address, such as tcp://HOST:8786"
+            )
         try:
             distributed, dask = importlib.import_module("distributed"), importlib.import_module("dask")
         except ImportError as error:
@@ -174,7 +176,7 @@ class _Connection:
             self._staffed_at = now
         elif now - self._staffed_at >= self._patience:
             detail = f"the cluster at {self._address} has had no workers for {self._patience:g} s"
-            raise RefusedError(None, "cluster_no_workers", detail, "Start some, or wait until they leave the queue")
+            raise RefusedError(None, "cluster_no_workers", detail, "Start workers, or wait until their jobs start")
 
     def wait_for_workers(self) -> None:
         self.count_threads()

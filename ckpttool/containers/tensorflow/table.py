@@ -30,7 +30,7 @@ def read_table(file: Blob, budget: Budget) -> dict[bytes, bytes]:
     path = file.path
     footer = file.read(max(file.size - _FOOTER_BYTES, 0))
     if len(footer) < _FOOTER_BYTES or not footer.endswith(MAGIC):
-        missing = truncated(path, f"the footer, which is written last, is not in its {file.size:,} bytes")
+        missing = truncated(path, f"it ends after {file.size:,} bytes, before the footer that is written last")
         raise stand_in(file, file.read(0, HEAD_BYTES)) or missing
     if file.size > MAX_HEADER_BYTES:
         raise over_limit(path, "the size of the index", MAX_HEADER_BYTES)

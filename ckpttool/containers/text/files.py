@@ -64,7 +64,7 @@ def parse_json(path: Path, text: str) -> Any:
         if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
             raise truncated(path, "the JSON stops unfinished") from error
         detail = f"line {error.lineno}, column {error.colno} is not JSON ({error.msg})"
-        raise DamagedError(path, "corrupt", detail, "Mend it there, or restore it from another copy") from error
+        raise DamagedError(path, "corrupt", detail, "Fix it there, or restore it from another copy") from error
     except RecursionError as error:
         raise over_limit(path, "the nesting of the JSON", MAX_NESTING) from error
     except ValueError as error:

@@ -42,7 +42,7 @@ def read_mapping(path: Path) -> dict[Any, Any]:
         why = " ".join(str(error).split())[:200]
         if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark) is not None:
             why = f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}"
-        raise malformed(path, f"it is neither JSON nor YAML ({why})", "Mend the line that is named") from error
+        raise malformed(path, f"it is neither JSON nor YAML ({why})", "Fix the line that is named") from error
     if not isinstance(value, dict):
         raise malformed(path, "it holds no keys and values", "Give a JSON object or a YAML mapping")
     return value
@@ -57,7 +57,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return dict(tomllib.loads(_FENCE.sub("", read_text(path))))
     except (ValueError, RecursionError) as error:
-        raise malformed(path, f"it is not TOML ({error})", "Mend the line that is named") from error
+        raise malformed(path, f"it is not TOML ({error})", "Fix the line that is named") from error
 
 
 def _parse(text: str) -> Any:

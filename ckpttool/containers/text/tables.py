@@ -60,7 +60,7 @@ def _json_values(path: Path, text: str) -> Iterator[Any]:
             if "\n" not in text[start.start() :]:  # A line that is still being written.
                 return
             line = text.count("\n", 0, start.start()) + 1
-            raise malformed(path, f"line {line} is not JSON", "Mend or remove that line") from None
+            raise malformed(path, f"line {line} is not JSON", "Fix or remove that line") from None
         yield value
 
 
@@ -153,7 +153,7 @@ def _refuse_mixed_columns(path: Path, lines: list[int], records: list[Record]) -
     for line, record in zip(lines, records, strict=True):
         for name in numeric.intersection(record):
             if isinstance(value := record[name], str) and len(record) > 1 and any(map(str.isdigit, value)):
-                raise malformed(path, f"line {line} has {value!r} for {name}, which is no number", "Mend that cell")
+                raise malformed(path, f"line {line} has {value!r} for {name}, which is not a number", "Fix that cell")
 
 
 def _split(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -224,5 +224,5 @@ def read_series(path: Path) -> list[tuple[float, float]]:
         if len(values) == 2 and isinstance(values[0], float) and isinstance(values[1], float):
             series.append((values[0], values[1]))
         elif len(values) > 1 or line != rows[-1][0]:  # The last line may still be being written.
-            raise malformed(path, f"line {line} is not a count and a value", "Mend or remove that line")
+            raise malformed(path, f"line {line} is not a count and a value", "Fix or remove that line")
     return series

@@ -102,16 +102,19 @@ def _choose(
     resources: Resources,
 ) -> Sequence[PathLike | Checkpoint]:
     if best is None and (metric, mode, metrics_file) != (None, None, None):
-        raise usage("--metric, --mode and --metrics-file say how to rank for --best", "Add --best N, or leave them out")
+        raise usage("--metric, --mode and --metrics-file do nothing without --best", "Add --best N, or leave them out")
     if last is None and best is None:
         if patterns:
-            raise usage("--pattern says which files are a run's checkpoints", "Add --last N or --best N")
+            raise usage("--pattern does nothing without --last or --best", "Add --last N or --best N")
         if len(given) < 2:
             raise usage("an average needs several checkpoints", "Give two or more, or a run with --last N or --best N")
         return given
     count = last or best or 0
     if (last is not None and best is not None) or count < 1 or len(given) > 1:
-        raise usage("--last and --best each pick from one run", "Give one run folder, and one of them with a count")
+        raise usage(
+            "--last and --best need exactly one run folder, and cannot be combined",
+            "Write it as in `ckpttool average RUN --last 5`",
+        )
     run = given[0] if given else "."
     found = find_runs(run.path if isinstance(run, Checkpoint) else run, patterns, metrics_file, resources)
     return (
@@ -123,9 +126,9 @@ def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
     if weights is None:
         return [1.0] * count
     if len(weights) != count:
-        raise usage(f"there are {len(weights):,} weights for {count:,} checkpoints", "Give one for each, in order")
+        raise usage(f"--weights has {len(weights):,} numbers for {count:,} checkpoints", "Give one for each, in order")
     if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not 0 < sum(weights) < math.inf:
-        raise usage("weights must be finite, not negative, and not all zero", "Give numbers such as 1,2,3")
+        raise usage("--weights must be finite, not negative, and not all zero", "Give numbers such as 1,2,3")
     return [float(weight) for weight in weights]
 
 
@@ -153,7 +156,7 @@ def _plain(checkpoint: Checkpoint, transform: Transform, packaging: Packaging) -
 
 
 def _quantized(checkpoint: Checkpoint, weight: Tensor) -> RefusedError:
-    detail = f"{weight.name} is quantized ({weight.scheme}), and codes cannot be averaged"
+    detail = f"{weight.name} is quantized ({weight.scheme}), and quantized weights cannot be averaged as they are"
     return RefusedError(checkpoint.path, "cannot_average", detail, "Add --dequantize to average the values")
 
 
@@ -178,7 +181,9 @@ def _weights_of(checkpoint: Checkpoint, selection: Selection, renaming: Renaming
             raise RefusedError(checkpoint.path, "cannot_average", detail, remedy)
         if found.setdefault((tensor.role, renaming.apply(tensor.name)), tensor) is not tensor:
             detail = f"two tensors would both be named {renaming.apply(tensor.name)}"
-            raise RefusedError(checkpoint.path, "name_collision", detail, "Rename more narrowly")
+            raise RefusedError(
+                checkpoint.path, "name_collision", detail, "Change the renaming flags so that the names stay distinct"
+            )
     if not found:
         detail, remedy = "it has no weights to average", "See what it holds with `ckpttool inspect`"
         raise RefusedError(checkpoint.path, "no_tensors", detail, remedy)
@@ -186,7 +191,7 @@ def _weights_of(checkpoint: Checkpoint, selection: Selection, renaming: Renaming
 
 
 def _require_alike(checkpoint: Checkpoint, model: _Weights, newest: Checkpoint, reference: _Weights) -> None:
-    remedy = "Average checkpoints of one model, or leave it out with --exclude"
+    remedy = "Average checkpoints of one model, or leave that tensor out with --exclude"
     if odd := sorted(model.keys() ^ reference.keys()):
         holder = checkpoint if odd[0] in model else newest
         detail = f"{len(odd):,} of its names differ from those of {newest.path}: only {holder.path} has {odd[0][1]}"
@@ -195,8 +200,8 @@ def _require_alike(checkpoint: Checkpoint, model: _Weights, newest: Checkpoint, 
     for key, wanted in reference.items():
         tensor = model[key]
         if tensor.shape != wanted.shape:
-            detail = f"{tensor.name} has the shape {list(tensor.shape)}, and {list(wanted.shape)} in {newest.path}"
+            detail = f"{tensor.name} has the shape {list(tensor.shape)} here, but {list(wanted.shape)} in {newest.path}"
             raise RefusedError(checkpoint.path, "shape_mismatch", detail, remedy)
         if tensor.dtype.category != wanted.dtype.category:
-            detail = f"{tensor.name} is {tensor.dtype}, and {wanted.dtype} in {newest.path}"
+            detail = f"{tensor.name} is {tensor.dtype} here, but {wanted.dtype} in {newest.path}"
             raise RefusedError(checkpoint.path, "dtype_mismatch", detail, remedy)

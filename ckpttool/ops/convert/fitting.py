@@ -203,7 +203,7 @@ def _require_enough(source: Checkpoint, reference: Checkpoint, kept: int, total:
             f"only {100 * kept // max(total, 1)}% of its weights would remain in the model of {reference.path},"
             f" which has other names or shapes{f' for {lost}' if lost else ''}"
         )
-        remedy = "Mend the names with --rename or --mapping, or choose the part to carry over with --select"
+        remedy = "Fix the names with --rename or --mapping, or choose the part to carry over with --select"
         raise RefusedError(source.path, "too_little_fits", detail, remedy)
 
 

@@ -32,7 +32,10 @@ class Mapped:
 
     def notes(self, *, is_fitted: bool) -> Iterator[Note]:
         if self.is_backwards:
-            yield Note("mapping_reversed", 'the source has the names under "to", so the mapping is applied backwards')
+            yield Note(
+                "mapping_reversed",
+                'the source has the names that the mapping lists under "to", so the mapping is applied backwards',
+            )
         if self.guessed:
             text = (
                 f"warning: the mapping guesses at {some(self.guessed)}, whose values did not tell the tensors apart;"
@@ -55,7 +58,7 @@ def apply_mapping(
 ) -> Mapped:
     """The mapping may know the tensors by the names that they have after the renaming flags, or before."""
     if schemes := stored_schemes(checkpoint):
-        detail = f"it is quantized ({some(schemes)}), and a mapping is of the weights that the codes stand for"
+        detail = f"it is quantized ({some(schemes)}), and a mapping applies only to plain weights"
         raise RefusedError(checkpoint.path, "cannot_hold", detail, "Add --dequantize")
     namings = {t.name: t for t in tensors}, dict(zip(former_names, tensors, strict=True))
     choices = [(each, have) for each in (mapping, mapping.reversed()) for have in namings]

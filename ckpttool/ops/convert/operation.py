@@ -79,7 +79,11 @@ def convert(
     job = Job(path, target, selection, renaming, transform, packaging, force, verify, dry_run, resources)
     merge = merge_adapter(checkpoint, base, merge_lora, resources, may_dequantize=transform.decodes)
     if merge is not None and (_is_whole(selection) or selection.ema):
-        raise usage("a merged model has only weights", "Leave out --include and --ema", checkpoint.path)
+        raise usage(
+            "merging a LoRA adapter gives only model weights, with no EMA or training state",
+            "Leave out --include and --ema",
+            checkpoint.path,
+        )
     return job.aimed_at(mapping, fit_to).run(merge.checkpoint if merge else checkpoint, merge=merge, notes=notes)
 
 

@@ -26,7 +26,10 @@ def as_original(
     if builds_config:
         dtypes = Counter(str(tensor.dtype) for tensor in tensors if len(tensor.shape) > 1)
         config = {**translation.config(), "torch_dtype": max(dtypes, key=dtypes.__getitem__, default="float32")}
-        text = "config.json is built from the file's keys, and there is no tokenizer; --config FOLDER takes both"
+        text = (
+            "config.json is built from the file's metadata, and there is no tokenizer; "
+            "to take both from the original model, add --config FOLDER"
+        )
         notes.append(Note("built_config", text))
     return (
         replace(checkpoint, tensors=tensors, config=config, state={"model": {t.name: t for t in tensors}}),

@@ -19,9 +19,12 @@ _BY_SUFFIX = {suffix: target for target, traits in TARGETS.items() for suffix in
 def choose_target(to: Target | None, destination: Path | None, fallback: Target | None = None) -> Target:
     if to is None and destination is not None:
         to = _BY_SUFFIX.get(destination.suffix.lower(), fallback)
+    remedy = f"Choose one with --to {'|'.join(TARGETS)}"
+    if to is None and destination is not None:
+        raise usage("its extension names no format that can be written", remedy, destination)
     if to not in TARGETS:
         detail = "the format to write is not given" if to is None else f"{to} is not a format that can be written"
-        raise usage(detail, f"Choose one with --to {'|'.join(TARGETS)}")
+        raise usage(detail, remedy)
     return to
 
 
@@ -30,7 +33,9 @@ def require_file_name(destination: PathLike, target: Target) -> None:
     if TARGETS[target].is_one_file and str(destination).endswith(("/", os.sep)):
         path = as_path(destination)
         raise usage(
-            f"the {target} target is one file", f"Name it, such as {path / 'model'}{TARGETS[target].ending}", path
+            f"the {target} format is a single file, but this names a folder",
+            f"Give a file name, such as {path / 'model'}{TARGETS[target].ending}",
+            path,
         )
 
 
@@ -67,5 +72,5 @@ def protect_sources(plan: Plan, sources: Iterable[Path], loss: str) -> None:
     sources = list(sources)
     for path in filter(exists, taken):
         if any(is_same_file(path, source) for source in sources):
-            detail = f"this is a file of the source, and the output {loss}, so even --force does not replace it"
+            detail = f"this is one of the input files, and the output {loss}, so it is not replaced, even with --force"
             raise RefusedError(path, "would_lose_source", detail, "Write somewhere else")

@@ -64,5 +64,8 @@ def quantization_notes(
     if split := [each.values.name for each in weights if any(part.memory not in chosen for part in each.parts)]:
         yield Note("quantized_split", f"the selection leaves out parts of {some(split)}, so the rest cannot be decoded")
     if weights and checkpoint.quantization.declared and not keeps_config:
-        text = "the weights stay quantized, without the config that describes them; add --dequantize, or use --to hf"
+        text = (
+            "the weights stay quantized, but the config needed to decode them is not written; "
+            "add --dequantize, or use --to hf"
+        )
         yield Note("quantized_without_config", text)

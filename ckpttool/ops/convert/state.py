@@ -148,7 +148,7 @@ class Shaper:
                 key = tensor.name.removeprefix(self._new_prefix(holder))
                 where = (*holder.where, key)
             if (holder is None and slot is not None) or (holder and holder.of_module and key not in holder.node):
-                detail = f"{tensor.name} has no place in the checkpoint's own structure under that name"
+                detail = f"{tensor.name} cannot be put back into the training state under that name"
                 remedy = "Convert the model by itself, without --include, or keep the first part of each name"
                 raise RefusedError(self.checkpoint.path, "cannot_hold", detail, remedy)
             if holder is None:

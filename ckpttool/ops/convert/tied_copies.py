@@ -23,7 +23,10 @@ def with_copies_tied(bundle: Bundle, packaging: Packaging, resources: Resources)
             if origins and all(origin.memory != head.memory for origin in origins):
                 ties[head] = replace(head, source=_equal_origin(head, origins, bundle, resources).source)
     if not ties and not tied_groups(bundle.tensors):
-        text = "--tied once changes nothing: no tensors share memory, and no config ties a head that is stored"
+        text = (
+            "--tied once changes nothing: no tensors share memory, "
+            "and the config ties no stored output head to the embedding"
+        )
         return bundle, [Note("nothing_tied", text)]
     tensors = (*(t for t in bundle.tensors if t not in ties), *ties.values())  # Of tied names, the first is stored.
     return replace(bundle, tensors=tensors, state=_with(bundle.state, ties)), []

@@ -163,10 +163,15 @@ def _changed_fields(a: Checkpoint, b: Checkpoint, sides: Sequence[Side], selecti
     with_state = everything and same_layout(a, b)
     if any(side.aliases for side in sides):  # Their configs have no key in common.
         a, b = replace(a, config=None), replace(b, config=None)
-        notes.append(Note("configs_not_compared", "the configs are of two conventions, and are not compared"))
+        notes.append(
+            Note(
+                "configs_not_compared",
+                "the two formats name their settings differently, so the configs are not compared",
+            )
+        )
     fields, saw_all = changed_fields(a, b, state=with_state)
     if everything and not with_state:
-        text = "the layouts differ, so of the state besides tensors only step, metrics and config are compared"
+        text = "the two are laid out differently, so only their tensors, step, metrics and config are compared"
         notes.append(Note("layouts_differ", text))
     elif (
         not everything
@@ -243,9 +248,9 @@ def _require_matching(match: str, save_mapping: PathLike | None, force: bool) ->
     if match not in get_args(Matching):
         raise usage(f"--match does not take {match!r}", "Choose names or values")
     if save_mapping is not None and match != "values":
-        raise usage("--save-mapping writes the pairs that --match values finds", "Add --match values")
+        raise usage("--save-mapping needs --match values", "Add --match values")
     if force and save_mapping is None:
-        raise usage("--force replaces the file of --save-mapping", "Leave it out")
+        raise usage("--force does nothing without --save-mapping", "Leave it out")
 
 
 def _readable(pair: Pair) -> tuple[Tensor, Tensor] | None:

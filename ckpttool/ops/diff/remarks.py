@@ -43,13 +43,15 @@ def _other_roles(a: Side, b: Side) -> Iterator[Note]:
 def _of_matching(tensors: Sequence[TensorDiff], match: Matching) -> Iterator[Note]:
     if names := [entry.name for entry in tensors if entry.ambiguous]:
         text = (
-            f"the values of {plural(len(names), 'tensor')} fit several partners or arrangements, so each is paired"
-            f" once, by a guess: {FULL.some(names, 2)}"
+            f"the values of {plural(len(names), 'tensor')} match in more than one way, so their pairing is"
+            f" a guess: {FULL.some(names, 2)}"
         )
         yield Note("ambiguous_pairs", text)
     removed, added = ([entry for entry in tensors if entry.status == status] for status in ("removed", "added"))
     if match == "names" and _share_sizes(removed, added) > len(tensors) / 5:
-        yield Note("try_match_values", "many tensors have no namesake; --match values pairs tensors by their values")
+        yield Note(
+            "try_match_values", "many tensor names are on one side only; --match values pairs tensors by their values"
+        )
 
 
 def _share_sizes(removed: Sequence[TensorDiff], added: Sequence[TensorDiff]) -> int:
@@ -59,7 +61,7 @@ def _share_sizes(removed: Sequence[TensorDiff], added: Sequence[TensorDiff]) -> 
 
 def _lacking(label: str, own: Sequence[tuple[TensorDiff, Tensor]]) -> Iterator[Note]:
     if ties := [f"{e.name} (tied to {t.name})" for e, t in own if e.matched_by == "tie" and t.name != e.name]:
-        yield Note("tie_left_out", f"{label} leaves out {FULL.some(ties, 2)}, which is no difference")
+        yield Note("tie_left_out", f"{label} leaves out {FULL.some(ties, 2)}, which does not count as a difference")
     if empty := [entry.name for entry, tensor in own if not tensor.has_data]:
         yield Note("no_data", f"{label} has no values for {FULL.some(empty, 2)}")
 
@@ -67,7 +69,7 @@ def _lacking(label: str, own: Sequence[tuple[TensorDiff, Tensor]]) -> Iterator[N
 def _stored_otherwise(entries: Sequence[Entry]) -> Iterator[Note]:
     equal = [(entry, distance) for entry, distance in entries if entry.status in ("same", "renamed")]
     if bits := [e.name for e, distance in equal if distance and not distance.changed]:
-        text = f"{FULL.some(bits, 2)}: equal values in other bits (the sign of a zero, or a NaN's payload)"
+        text = f"{FULL.some(bits, 2)}: equal values, but different bits (the sign of a zero, or a NaN's payload)"
         yield Note("other_bits", text)
     if layouts := [e.name for e, _ in entries if e.a and e.b and e.compared and e.a.layout != e.b.layout]:
         yield Note("other_layout", f"{FULL.some(layouts, 2)}: stored in another layout, and compared by value")

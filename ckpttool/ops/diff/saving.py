@@ -26,7 +26,7 @@ def require_can_save(path: Path, sides: Sequence[Side], force: bool) -> None:
     require_room(plan, force=force)
     for side in sides:
         if side.aliases:
-            detail = "its converter's names and row order are undone by rule, which a mapping cannot record"
+            detail = "its converter renamed tensors and reordered their rows, which a mapping cannot record"
             remedy = "Convert it with `--to hf --dequantize` first"
             raise RefusedError(side.checkpoint.path, "cannot_hold", detail, remedy)
 

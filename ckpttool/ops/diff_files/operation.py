@@ -29,7 +29,9 @@ def diff_files(a: PathLike, b: PathLike, *, resources: Resources = DEFAULT_RESOU
     """
     first, second = as_path(a), as_path(b)
     if is_folder(first) != is_folder(second):
-        raise usage("--files compares two folders or two files, and only one is a folder", "Give two of a kind")
+        raise usage(
+            "--files compares two folders or two files, and only one is a folder", "Give two folders, or two files"
+        )
     ours, theirs = _Tree(first), _Tree(second)
     comparison = _Comparison(ours, theirs)
     comparison.compare(resources)
@@ -97,7 +99,7 @@ class _Comparison:
             if isinstance(outcome, CheckpointError):
                 self._unchecked(name, outcome)
             elif outcome is not None:
-                why = f"the same size, and other bytes from byte {outcome:,} on"
+                why = f"the same size, but different from byte {outcome:,} on"
                 self.differences.setdefault(name, FileDifference(name, "different", why))
 
     def _by_name_and_size(self, name: str) -> None:
@@ -109,7 +111,7 @@ class _Comparison:
             if not (_leads_to_no_file(a) and _leads_to_no_file(b) and a.readlink() == b.readlink()):
                 self.differences[name] = FileDifference(name, "different", "one is a link that leads to no file")
         elif self._leads_to_the_original(b):
-            self.differences[name] = FileDifference(name, "different", "it is no copy, but a link into the original")
+            self.differences[name] = FileDifference(name, "different", "it is a link into the original, not a copy")
         else:
             self._by_size(name, a, b)
 

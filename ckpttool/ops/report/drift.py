@@ -120,7 +120,9 @@ def drift_section(drift: Drift) -> Section:
     rest = f" {left:,} checkpoint{' is' if left == 1 else 's are'} left out; the table says why." if left else ""
     rows = _rows(name for column in drift.columns for name in column.changes)
     if not rows:
-        return Section(_TITLE, f"There are not two whole checkpoints of one series with weights to compare.{rest}")
+        return Section(
+            _TITLE, f"Nothing to compare: this needs two complete checkpoints with weights in one series.{rest}"
+        )
     axis, labels = _headings(drift.columns)
     lines = {label: [_heat(label, names, column) for column in drift.columns] for label, names in rows.items()}
     caption = (

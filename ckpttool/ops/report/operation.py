@@ -129,7 +129,7 @@ def _run_folder(given: PathLike | Checkpoint, resources: Resources) -> Path:
     path = given.path if isinstance(given, Checkpoint) else locate(given, resources)
     if isinstance(given, Checkpoint) or path != as_path(given) or not is_folder(path):
         remedy = "Give a run folder, or a second checkpoint to compare it with; `ckpttool inspect` shows one"
-        raise usage("this is one checkpoint", remedy, path)
+        raise usage("a report needs a run or two checkpoints, and this is a single checkpoint", remedy, path)
     return path
 
 
@@ -139,5 +139,5 @@ def _protect(path: Path, sources: Iterable[Path]) -> None:
         with os_errors(path), path.open("rb") as file:
             start = file.read(200)
         if not (start.startswith(b"<!DOCTYPE html>") and _SIGNATURE in start):
-            detail = "this is one of the files that the report is about, so even --force does not replace it"
+            detail = "this is one of the input files, so it is not replaced, even with --force"
             raise RefusedError(path, "would_lose_source", detail, "Write somewhere else")

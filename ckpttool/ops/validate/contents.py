@@ -58,7 +58,7 @@ def check_digests(checkpoint: Checkpoint, quick: bool, resources: Resources) -> 
     if faults:
         yield from map(outcomes.error, faults)
     elif digests and quick:
-        yield outcomes.skipped("quick", "--quick hashes no files")
+        yield outcomes.skipped("quick", "--quick does not hash files")
     elif digests:
         files, keepers = {digest.file for digest in digests}, list(dict.fromkeys(digest.keeper for digest in digests))
         with_weights = {blob.path for tensor in checkpoint.tensors if tensor.source for blob in tensor.source.blobs()}
@@ -81,7 +81,7 @@ def check_values(
     clean = [_sound_crcs(crcs, checkpoint), _sound_values(values, checkpoint, tensors)]
     if quick:
         for outcomes, check in zip((crcs, values), clean, strict=True):
-            yield check if check.cause == NOT_APPLICABLE else outcomes.skipped("quick", "--quick reads no values")
+            yield check if check.cause == NOT_APPLICABLE else outcomes.skipped("quick", "--quick does not read values")
         return
     try:
         found = scan(checkpoint, tensors, resources)
@@ -119,9 +119,9 @@ def _nonfinite(outcomes: Outcomes, checkpoint: Checkpoint, found: Scan, allowed:
         return clean
     excused = {
         "that --allow-nonfinite names": len(unmeant),
-        "with Inf by design, as a bound or a mask has": len(found.nonfinite) - len(unmeant),
+        "with Inf by design, such as a mask or a bound": len(found.nonfinite) - len(unmeant),
     }
-    message = f"{clean.message}, but for {' and '.join(f'{count:,} {why}' for why, count in excused.items() if count)}"
+    message = f"{clean.message}, except {' and '.join(f'{count:,} {why}' for why, count in excused.items() if count)}"
     return replace(
         clean, message=message, details=(*clean.details, *(_counts(checkpoint, each) for each in found.nonfinite))
     )

@@ -44,7 +44,7 @@ def check_layers(checkpoint: Checkpoint) -> Iterator[Check | Note]:
 def _flat_pieces(outcomes: Outcomes, weights: Sequence[Tensor]) -> Iterator[Check]:
     if flat := [t for t in weights if len(t.shape) == 1 and t.dtype.category == "float" and is_matrix_name(t.name)]:
         message = (
-            f"a flat piece lies where a matrix belongs, in {_folded([tensor.name for tensor in flat])}. "
+            f"a flattened shard was saved in place of the matrix {_folded([tensor.name for tensor in flat])}. "
             "Gather the shards of all ranks before saving."
         )
         yield outcomes.failed("shape_mismatch", message, (f"{t.name} is {list(t.shape)}" for t in flat))
@@ -53,7 +53,7 @@ def _flat_pieces(outcomes: Outcomes, weights: Sequence[Tensor]) -> Iterator[Chec
 def _evenness(outcomes: Outcomes, stacks: Sequence[tuple[Scope, Stack]]) -> Iterator[Check]:
     """The pass, if any layers were compared."""
     if count := sum(len(stack.numbers) for scope, stack in stacks if stack.numbers - {0} and not _shares(scope.config)):
-        yield outcomes.passed(f"none of {plural(count, 'layer')} lacks a part that its siblings have")
+        yield outcomes.passed(f"no tensor is missing from any of {plural(count, 'layer')}")
 
 
 def _folded(names: Sequence[str]) -> str:

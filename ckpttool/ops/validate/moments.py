@@ -44,7 +44,10 @@ def negative_squares(states: Sequence[Tensor]) -> Iterator[str]:
             starts = {0, max(tensor.numel // 2 - _SAMPLED, 0)}
             samples = (tensor.read(start, min(start + _SAMPLED, tensor.numel)) for start in sorted(starts))
             if any((decode(memoryview(sample), tensor.dtype) < 0).any() for sample in samples):
-                yield f"{tensor.name} has negative values, which no mean of squares has: the moments are swapped"
+                yield (
+                    f"{tensor.name} has negative values, which a mean of squares cannot have: "
+                    "the optimizer's moments are swapped"
+                )
 
 
 def swapped_places(shapes: Mapping[Any, tuple[int, ...]], weights: Sequence[Tensor]) -> Iterator[str]:

@@ -57,7 +57,7 @@ def validate(
     if not targets:
         raise usage("no path was given", "Give at least one checkpoint or run folder")
     if require and config is None:
-        raise usage("--require names fields of a config to compare", "Give that config with --config")
+        raise usage("--require needs a config to compare with", "Add --config FILE")
     if fingerprint is not None and not fingerprint.strip():
         raise usage("the fingerprint is an empty string", "Check that the variable is set")
     plan = Plan(

@@ -37,7 +37,10 @@ def check_strays(folders: Iterable[Path], claimed: Collection[Path], resources: 
                     elif lexists(path):  # A live job may have rotated it away.
                         yield Outcomes(path, "structure").error(error)
         if others:
-            text = f"{folder}: not taken for checkpoints, and checked only if given by name: {some(others)}"
+            text = (
+                f"{folder}: these do not look like checkpoints, and are checked only if you give their paths: "
+                f"{some(others)}"
+            )
             yield Note("not_checked", text)
 
 
@@ -61,7 +64,9 @@ def check_other_weights(checkpoint: Checkpoint, resources: Resources) -> Iterato
             yield from check_calls(other)
             unchecked.append(name)
     if unchecked:
-        text = f"{top}: the values in these files were not checked; give one's own path to do so: {some(unchecked, 12)}"
+        text = (
+            f"{top}: the values in these files were not checked; to check one, give its own path: {some(unchecked, 12)}"
+        )
         yield Note("not_checked", text)
 
 

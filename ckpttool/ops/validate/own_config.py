@@ -33,12 +33,12 @@ class Reading(NamedTuple):
 
 
 _AGREES = Reading("pass")
-_UNKNOWN = Reading("skipped", "which the names and shapes of this architecture do not show")
+_UNKNOWN = Reading("skipped", "which cannot be checked from this architecture's names and shapes")
 _NOT_SHOWN = Reading("skipped")  # Of a field that shapes seldom show, which is left out of the report.
 
 
 def _unused(why: str) -> Reading:
-    return Reading("skipped", f"which shapes no weight, as {why}", NOT_APPLICABLE)
+    return Reading("skipped", f"which affects no weight's shape, as {why}", NOT_APPLICABLE)
 
 
 def check_own_config(checkpoint: Checkpoint) -> Iterator[Check]:
@@ -52,7 +52,9 @@ def check_own_config(checkpoint: Checkpoint) -> Iterator[Check]:
         checks = [*_check_sizes(checkpoint, checkpoint.config, weights), *check_lora(checkpoint, weights)]
         checks += check_head(checkpoint, weights)
         if not checks and "model_type" in checkpoint.config:
-            checks = [outcomes.skipped("not_derivable", "the config sets no size that these weights are known to show")]
+            checks = [
+                outcomes.skipped("not_derivable", "the config sets no size that can be checked against these weights")
+            ]
         yield from checks or [outcomes.skipped(NOT_APPLICABLE, "the config sets no layer count, width or vocabulary")]
 
 
@@ -207,7 +209,7 @@ def _read_kv_heads(scope: Scope, meaning: Meaning, value: int) -> Reading:
         head_size = stated or widths[0] // heads
         keys = stack.key_widths(heads * head_size)
         if any(width <= 0 or width % head_size for width in keys):
-            return Reading("skipped", f"and the keys are no whole number of heads of size {head_size}")
+            return Reading("skipped", f"and the key matrices do not divide into heads of size {head_size}")
         reading = _compare(value, {width // head_size: name for width, name in keys.items()})
         return Reading("fail", f"{reading.text} at a head size of {head_size}") if reading.status == "fail" else reading
 

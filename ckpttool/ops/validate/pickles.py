@@ -29,7 +29,9 @@ def check_weights_only(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
             raise problem.error
     if not checkpoint.pickles:
         return outcomes.passed("no pickle was read")
-    return outcomes.passed(f"torch.load(weights_only=True) allows all in {plural(len(checkpoint.pickles), 'pickle')}")
+    return outcomes.passed(
+        f"torch.load(weights_only=True) accepts everything in {plural(len(checkpoint.pickles), 'pickle')}"
+    )
 
 
 def _details(refused: Sequence[PickleUse]) -> Iterator[str]:

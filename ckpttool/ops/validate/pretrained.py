@@ -27,7 +27,7 @@ def check_lora(checkpoint: Checkpoint, weights: Sequence[Tensor]) -> Iterator[Ch
         return
     claim = f"{key} is {config[key]}"
     if config.get("peft_type", "LORA") != "LORA" or not halves:
-        yield outcomes.skipped("not_derivable", f"{claim}, and the weights are no plain LoRA matrices")
+        yield outcomes.skipped("not_derivable", f"{claim}, and the weights are not plain LoRA matrices")
         return
     wrong = []
     for match, tensor in halves:
@@ -90,7 +90,10 @@ def check_wrappers(checkpoint: Checkpoint) -> Iterator[Check]:
         del found["module."]
     if found:
         amount = f"{max(found.values()):,} of {plural(len(names), 'name')}"
-        message = f"{some(list(found))} is in {amount}, so from_pretrained would leave those weights random"
+        message = (
+            f"{some(list(found))} is in {amount}, so from_pretrained would not load those weights, "
+            "and would start them at random"
+        )
         yield outcomes.failed("key_mismatch", f"{message}. `ckpttool convert --unwrap` removes it.")
     elif names:
         yield outcomes.passed("no name has a wrapper prefix")
@@ -100,7 +103,8 @@ def _left_by_peft(names: Collection[str]) -> str | None:
     if wrapped := [name for name in names if name.startswith("base_model.model.") or ".base_layer." in name]:
         return (
             f"{len(wrapped):,} of {plural(len(names), 'name')} are those of a PEFT model, such as {wrapped[0]}, so "
-            "from_pretrained would leave those weights random. Save the model that merge_and_unload() returns."
+            "from_pretrained would not load those weights, and would start them at random. "
+            "Save the model that merge_and_unload() returns."
         )
     return None
 

@@ -30,7 +30,7 @@ def check_against(outcomes: Outcomes, tensors: Sequence[Tensor], reference: Sequ
     }
     if any(faults.values()):
         shapes = [{name: tensor.shape for name, tensor in side.items()} for side in (have, want)]
-        return key_mismatch(outcomes, f"not the layout of {label}", faults, *shapes)
+        return key_mismatch(outcomes, f"the tensors do not match {label}", faults, *shapes)
     tied = sorted(left_out[0] | left_out[1])
     aside = f" ({some(tied)}: tied, and stored on one side only)" if tied else ""
     return outcomes.passed(f"the names, shapes and dtypes of {plural(len(shared), 'tensor')} match {label}{aside}")
@@ -61,5 +61,5 @@ def check_fingerprint(outcomes: Outcomes, tensors: Sequence[Tensor], expected: s
     if found is None:
         return outcomes.not_run("some weights have no values to hash" if weights else "there are no weights")
     if expected.strip().lower() in (found, found.partition(":")[2]):
-        return outcomes.passed(f"the weights are {found}")
-    return outcomes.failed("fingerprint_mismatch", f"the weights are {found}, not {expected}")
+        return outcomes.passed(f"the fingerprint is {found}")
+    return outcomes.failed("fingerprint_mismatch", f"the fingerprint is {found}, not {expected}")

@@ -33,7 +33,7 @@ _MAX_DEPTH = 4
 def check_resumable(checkpoint: Checkpoint) -> Check:
     outcomes = Outcomes(checkpoint.path, "resumable")
     if obstacle := checkpoint.resume_obstacle:
-        return outcomes.failed("not_resumable", f"training cannot go on from it: {obstacle}")
+        return outcomes.failed("not_resumable", f"training cannot resume from it: {obstacle}")
     model = checkpoint.by_role("model")
     weights = untied(tensor for tensor in model.values() if not tensor.name.endswith(_STATISTICS))
     weights = [tensor for tensor in weights if tensor.dtype.category in ("float", "complex")] or weights
@@ -72,7 +72,7 @@ def _check_shapes(
     for state in optimizers:
         misfits += swapped_places({key: _parameter_shapes(slots)[0] for key, slots in state.items()}, weights)
     if misfits:
-        return _mismatch(outcomes, "the optimizer state is not that of these weights", misfits)
+        return _mismatch(outcomes, "the optimizer state does not belong to these weights", misfits)
     if optimizers:
         covered, sized = sum(map(len, optimizers)), sum(tensor.numel > 1 for tensor in weights)
         return outcomes.passed(f"the optimizer state fits, and covers {covered:,} of {plural(sized, 'weight tensor')}")

@@ -116,7 +116,9 @@ def _note_scan(scans: list[Scan], _: Checkpoint, found: Scan) -> None:
 def _excused(check: Check) -> Check:
     if check.cause not in ("nonfinite", "zeroed"):
         return check
-    return replace(check, status="pass", cause=None, message=f"{check.message}, as in every save: a constant")
+    return replace(
+        check, status="pass", cause=None, message=f"{check.message}, as in every save, so it is taken to be intended"
+    )
 
 
 def _of_unfinished(save: Entry, later: Sequence[Entry]) -> Check | Note:

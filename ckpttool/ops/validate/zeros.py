@@ -22,7 +22,7 @@ def check_zeros(checkpoint: Checkpoint, found: Scan) -> Iterator[Check | Note]:
     holes, blocks = holes_in(found), zeroed_blocks(checkpoint, found)
     if holes:
         names = list(dict.fromkeys(described(checkpoint, hole.tensor) for hole in holes))
-        message = f"a hole of zeros, as an unfinished download or copy leaves, in {some(names)}. {_REMEDY}"
+        message = f"a hole of zeros, typical of an unfinished download or copy, in {some(names)}. {_REMEDY}"
         yield outcomes.failed("zeroed", message, (f"{described(checkpoint, h.tensor)}: {_extent(h)}" for h in holes))
     elif blocks:
         places = some([block.prefix or "the model" for block in blocks])
@@ -41,7 +41,7 @@ def _notes(checkpoint: Checkpoint, found: Scan) -> Iterator[Note]:
         yield Note("zero_matrix", f"{checkpoint.path}: only zeros, as in a layer that starts at zero, in {matrices}")
     if padded := _folded(stretch.tensor for stretch in zeroed_rows(found)):
         yield Note(
-            "zero_rows", f"{checkpoint.path}: a long stretch of zeros, as padding or pruning leaves, in {padded}"
+            "zero_rows", f"{checkpoint.path}: a long stretch of zeros, typical of padding or pruning, in {padded}"
         )
 
 

@@ -43,7 +43,10 @@ class LocalStage(Stage):
 
     def _require_intact(self, files: Sequence[Path]) -> None:
         if not self._claim.is_held or not all(map(os.path.lexists, files)):
-            detail = "files were deleted while they were being written, as another node does after a long silence"
+            detail = (
+                "files were deleted while they were being written, "
+                "perhaps by another machine that took this write for dead"
+            )
             raise RefusedError(self._folder, "stage_lost", detail, "Write it again")
 
 

@@ -56,7 +56,7 @@ class LocalStore:
         with os_errors(path):
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise not_a_checkpoint(path, "it is not a regular file, and a pipe or device cannot be read by range")
+            raise not_a_checkpoint(path, "it is a pipe or a device, and only regular files can be read")
         return FileBlob(path, status.st_size, status.st_mtime_ns, os.path.abspath(path))
 
     def afresh(self, path: Path) -> Path:

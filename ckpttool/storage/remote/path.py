@@ -96,7 +96,7 @@ def parse(text: str) -> RemotePath:
     scheme = text.partition("://")[0].lower()
     if scheme not in _STORES:
         remedy = f"Give a local path, or a URL that starts with {', '.join(f'{each}://' for each in _STORES)}"
-        raise usage(f"{scheme}:// is not a kind of store that is known", remedy)
+        raise usage(f"{scheme}:// URLs are not supported", remedy)
     origin, key = _split_web(scheme, text) if scheme.startswith("http") else _split_bucket(scheme, text)
     if not origin.host:
         raise usage(f"{scheme}:// is followed by no bucket or host", "Check that the variable is set")

@@ -60,4 +60,4 @@ def _points(file: Path) -> Iterator[tuple[float, float, int]]:
                 yield int(cells[0]) / 1000, float(cells[1]), int(cells[2]) if len(cells) > 2 else 0
             except (ValueError, IndexError, OverflowError):
                 detail = f"line {number} is not a time, a value and a step"
-                raise malformed(file, detail, "Mend or remove that line") from None
+                raise malformed(file, detail, "Fix or remove that line") from None

@@ -73,7 +73,9 @@ class LoraAdapter:
                 if re.fullmatch(rf"(.*\.)?({pattern})", module):
                     return value
             except re.error as error:
-                raise self.refusal(f"{pattern} in {patterns} is no pattern", f"Correct {CONFIG_FILE}") from error
+                raise self.refusal(
+                    f"{pattern} in {patterns} is not a valid pattern", f"Correct {CONFIG_FILE}"
+                ) from error
         return self.config.get(default, 8)  # peft's default for both.
 
     def trains_whole(self, tensor_name: str) -> bool:
@@ -102,7 +104,7 @@ def has_lora_layers(names: Iterable[str]) -> bool:
 def read_adapter(checkpoint: Checkpoint) -> LoraAdapter:
     config = adapter_config(checkpoint)
     if config is None:
-        detail = f"it is no adapter that can be merged: it has no {CONFIG_FILE}"
+        detail = f"it is not an adapter that can be merged: it has no {CONFIG_FILE}"
         raise RefusedError(checkpoint.path, "not_an_adapter", detail, "Give a folder that peft's save_pretrained wrote")
     if checkpoint.parts:
         detail = f"it holds several adapters ({', '.join(checkpoint.parts)})"
@@ -137,6 +139,6 @@ def _require_plain_lora(adapter: LoraAdapter) -> None:
             raise adapter.refusal(f"its config sets {key}, which cannot be merged here")
     for name in adapter.saved:
         if re.search(r"(^|\.)(lora_|token_adapter\.|trainable_tokens)", name):
-            raise adapter.refusal(f"{name} is no tensor of a plain LoRA adapter")
+            raise adapter.refusal(f"{name} is not part of a plain LoRA adapter")
     if not adapter.updates:
         raise adapter.refusal("it holds no LoRA matrices", "Check that the save was gathered from all processes")

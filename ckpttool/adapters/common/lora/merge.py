@@ -200,7 +200,7 @@ class Merger:
         if missing := sorted(wanted - update.parts.keys()):
             raise self.adapter.refusal(f"{update.module} has no lora_{missing[0]}", "Copy the adapter again")
         if unused := sorted(update.parts.keys() - wanted - {"B.bias"}):
-            raise self.adapter.refusal(f"its config has no use for {update.parts[unused[0]].name}")
+            raise self.adapter.refusal(f"its config does not account for {update.parts[unused[0]].name}")
         down, up = (update.parts[kind] for kind in kinds)
         is_matrices = all(len(each.shape) > 1 and each.numel and each.dtype in _FLOATS for each in (down, up))
         if not is_matrices or up.numel != up.shape[0] * down.shape[0]:

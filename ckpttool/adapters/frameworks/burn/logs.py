@@ -65,7 +65,7 @@ def epoch_value(path: Path) -> float | None:
     if entries and None in matches:
         number, line = lines[matches.index(None)]
         detail = f"line {number} has {line[:40]!r}, not a value and a count"
-        raise malformed(path, detail, "Mend or remove that line")
+        raise malformed(path, detail, "Fix or remove that line")
     return _weighted_mean([(value, int(count)) for value, count in entries if count != "final"])
 
 

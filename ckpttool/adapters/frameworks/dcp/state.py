@@ -75,7 +75,7 @@ class StateReader:
                 file = open_file(path)
                 self.draft.files.append(path)
                 if file.size < end:
-                    cut = truncated(path, f"the metadata needs {end:,} bytes of it and there are {file.size:,}")
+                    cut = truncated(path, f"the metadata needs {end:,} bytes of it, but there are only {file.size:,}")
                     raise stand_in(file, file.read(0, HEAD_BYTES)) or cut
                 self._files[name] = file
             except CheckpointError as error:

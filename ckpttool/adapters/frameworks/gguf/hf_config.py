@@ -46,8 +46,8 @@ class Keys:
         return self.count("attention.head_count_kv", self.heads)
 
     def cannot_say(self, why: str) -> RefusedError:
-        detail = f"no config.json can be built from its keys: {why}"
-        return RefusedError(self.path, "no_config", detail, "Give the original model's with --config")
+        detail = f"no config.json can be built from its metadata: {why}"
+        return RefusedError(self.path, "no_config", detail, "Give the original model's config.json with --config")
 
 
 def build_config(keys: Keys) -> dict[str, Any]:

@@ -161,7 +161,7 @@ def read_shards(draft: Draft, index: Probe) -> OrderedState:
                 name for name in held if weight_map.get(name) != shard and isinstance(resolve(held[name]), Tensor)
             ]
             if extra := [name for name in unlisted if name not in weight_map and name not in merged]:
-                text = f"{shard} holds {some(extra)}, which the index does not list; from_pretrained loads such too"
+                text = f"{shard} holds {some(extra)}, which the index does not list; from_pretrained loads them anyway"
                 draft.notes.append(Note("not_in_index", text))
                 unlisted = sorted({*unlisted} - {*extra})
             if absent:

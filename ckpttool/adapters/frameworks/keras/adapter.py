@@ -150,7 +150,7 @@ def _read_archive(draft: Draft) -> None:
     if "model.weights.npz" in members:
         raise unsupported(path, "its weights are in the npz form, which cannot be read")
     if _WEIGHTS not in members:
-        detail = f"the archive has no {_WEIGHTS}: Keras closes it properly even when saving the weights fails"
+        detail = f"the archive has no {_WEIGHTS}, so saving the weights probably failed"
         raise DamagedError(path, "missing_file", detail, "Use an earlier checkpoint, or save the model again")
     if members[_WEIGHTS].sequential:  # It is about to be held in memory, out of its checksum's reach.
         members[_WEIGHTS].verify()

@@ -73,7 +73,7 @@ def _require_known_layout(checkpoint: Checkpoint) -> None:
         raise _refusal(checkpoint.path, "it was saved with expert parallelism")
     among_experts = settings.get("expert_tensor_parallel_size") if settings.get("num_experts") else None
     if among_experts not in (None, settings.get("tensor_model_parallel_size")):
-        raise _refusal(checkpoint.path, "its experts are split otherwise than its other layers")
+        raise _refusal(checkpoint.path, "its experts are split differently from its other layers")
     version = number_in(lookup(next(iter(checkpoint.state.values())), "checkpoint_version"))
     if version is not None and version < 2:
         raise _refusal(checkpoint.path, f"version {version} orders the attention heads in another way")

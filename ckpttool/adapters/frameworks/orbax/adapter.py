@@ -39,7 +39,7 @@ class Orbax(Adapter):
         for save, probe in found:
             is_later = last_commit is not None and (save.step or 0) > last_commit
             if layout.TEMPORARY.search(probe.name):
-                yield replace(save, unfinished="it has the name that Orbax writes under")
+                yield replace(save, unfinished="it still has the temporary name that Orbax uses while saving")
             elif is_later and not {COMMITTED, CHECKPOINT_METADATA} & probe.files:
                 yield replace(save, unfinished=f"it has no {COMMITTED}, which is written last")
             else:

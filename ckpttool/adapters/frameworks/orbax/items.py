@@ -50,7 +50,7 @@ def read_folder(draft: Draft) -> None:
 
 def _why_unfinished(folder: Probe, about: dict[str, Any]) -> str | None:
     if layout.TEMPORARY.search(folder.name):
-        return "it has the name that Orbax writes under"
+        return "it still has the temporary name that Orbax uses while saving"
     if COMMITTED in folder.files:
         return None
     if about.get("init_timestamp_nsecs") and about.get("commit_timestamp_nsecs") is None:
@@ -85,7 +85,9 @@ def _read_items(draft: Draft, handlers: dict[str, Any]) -> dict[str, Any]:
     if not trees and not handlers:
         draft.problems.append(Problem(missing_file(folder.path / layout.TREE_METADATA, "the checkpoint")))
     if unread:
-        draft.notes.append(Note("items_not_read", f"not read, being neither a tree nor JSON: the item {some(unread)}"))
+        draft.notes.append(
+            Note("items_not_read", f"these items are neither trees nor JSON, and are not read: {some(unread)}")
+        )
     draft.state = _one_tree(trees)
     return values
 

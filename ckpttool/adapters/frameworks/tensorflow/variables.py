@@ -49,7 +49,11 @@ def read_variables(draft: Draft, index: Probe, *, root_is_model: bool) -> None:
         if not isinstance(value, Tensor):
             draft.state.setdefault("strings", {})["/".join(places[key].route)] = _as_text(value)
     _learn_progress(draft, arrays)
-    notes = (Note("values_not_read", f"not read, being no numbers: {some(bundle.unread)}"),) if bundle.unread else ()
+    notes = (
+        (Note("values_not_read", f"these are not numbers, and are not read: {some(bundle.unread)}"),)
+        if bundle.unread
+        else ()
+    )
     draft.documents.append(Document(index.path, "tensorflow", None, checksummed=tuple(bundle.records), notes=notes))
 
 
