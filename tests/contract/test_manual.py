@@ -1,17 +1,18 @@
 """The manual is true of the product: its examples run, its links lead somewhere and its reference is current.
 
-With UPDATE_MANUAL=1, output that has changed is written into the pages. Read the result before you commit it.
+test_guides.py runs the README and the guides. With UPDATE_MANUAL=1, both write output that has changed into the pages.
+Read the result before you commit it.
 """
 
-import os
 import re
 import runpy
 
 import pytest
 from support import FIXTURES, ROOT, copy_of
-from support.manual import Terminal, command_lines, examples, exchanges, fits, refreshed
+from support.manual import PRACTICE_PAGES, Terminal, check_console, command_lines, examples, fits
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+REFERENCE = [page for page in PAGES if page not in PRACTICE_PAGES]
 # Their examples need a model, a store or a cluster, and are run by the tests of those areas.
 ELSEWHERE = {"recipes.md", "training.md", "training-on-ranks.md", "remote.md", "cluster.md"}
 STAND_INS = {
@@ -23,7 +24,7 @@ STAND_INS = {
 
 
 def blocks(language):
-    for page in PAGES:
+    for page in REFERENCE:
         for number, block in enumerate(examples(page, language) if page.name not in ELSEWHERE else ()):
             yield pytest.param(block, id=f"{page.name}-{number}")
 
@@ -50,18 +51,7 @@ def test_python_examples(workspace, block):
     assert len(namespace) > 1
 
 
-def check_console(page, block, terminal):
-    for command, shown in exchanges(block):
-        printed = terminal.enter(command)
-        if os.environ.get("UPDATE_MANUAL") and not fits(shown, printed):
-            old, new = (f"$ {command}\n{output}" for output in (shown, refreshed(shown, printed)))
-            text = re.sub(rf"{re.escape(old)}(?=\$ |```)", new.replace("\\", r"\\"), page.read_text("utf-8"), count=1)
-            page.write_text(text, "utf-8")
-        else:
-            assert fits(shown, printed), f"{page.name} shows\n$ {command}\n{shown}\nbut it prints\n{printed}"
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "console")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in REFERENCE if examples(page, "console")], ids=lambda page: page.name)
 def test_pages_show_real_output(workspace, page):
     terminal = Terminal()
     for block in examples(page, "console"):
@@ -87,7 +77,11 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
-    assert all(f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    readme = PAGES[0].read_text(encoding="utf-8")
+    pages = [
+        page.relative_to(ROOT).as_posix() for glob in ("docs/*.md", "docs/guides/*.md") for page in ROOT.glob(glob)
+    ]
+    assert [page for page in pages if f"({page})" not in readme] == []
 
 
 def test_the_command_reference_is_current():

@@ -11,8 +11,11 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from ckpttool.cli.main import run
+from support import ROOT
 
 SKIPPED = "..."
+# Their examples run in the folder that scripts/practice.py makes.
+PRACTICE_PAGES = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
 
 
 def fenced_blocks(page):
@@ -89,3 +92,15 @@ class Terminal:
         )
         self.code = done.returncode
         return done.stdout
+
+
+def check_console(page, block, terminal):
+    for command, shown in exchanges(block):
+        printed = terminal.enter(command)
+        assert terminal.code in (0, 1) or "error:" in shown, f"{page.name}: {command}\n{printed}"
+        if os.environ.get("UPDATE_MANUAL") and not fits(shown, printed):
+            old, new = (f"$ {command}\n{output}" for output in (shown, refreshed(shown, printed)))
+            text = re.sub(rf"{re.escape(old)}(?=\$ |```)", new.replace("\\", r"\\"), page.read_text("utf-8"), count=1)
+            page.write_text(text, "utf-8")
+        else:
+            assert fits(shown, printed), f"{page.name} shows\n$ {command}\n{shown}\nbut it prints\n{printed}"
