@@ -1,4 +1,4 @@
-"""SHA-256 of tensors, and the fingerprint of a model. docs/inspect.md defines both."""
+"""SHA-256 of tensors, and the fingerprint of a model. docs/stored-formats.md defines both."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The manifest: what `convert` adds to a file so that roles, ties and the state tree can be read back.
 
 It is the `ckpttool` entry of a safetensors file's metadata, or a record in a torch file that torch never looks at.
-docs/convert.md defines it.
+docs/stored-formats.md defines it.
 """
 
 from __future__ import annotations

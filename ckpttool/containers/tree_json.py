@@ -1,6 +1,6 @@
 """A state tree as JSON and back, with its key types, tuples, shared references and inert objects.
 
-docs/convert.md defines the encoding. Files keep it for good: only add to it, under a new manifest version.
+docs/stored-formats.md defines the encoding. Files keep it for good: only add to it, under a new manifest version.
 """
 
 from __future__ import annotations

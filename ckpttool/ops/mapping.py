@@ -1,4 +1,7 @@
-"""The mapping file, which `diff --save-mapping` writes and `convert --mapping` applies. docs/porting.md defines it."""
+"""The mapping file, which `diff --save-mapping` writes and `convert --mapping` applies.
+
+docs/stored-formats.md defines it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs the recipes in docs/recipes.md as they are printed."""
+"""Runs the recipes that take other frameworks' weights into PyTorch, as their pages in docs/formats/ print them."""
 
 import json
 import re
@@ -13,9 +13,9 @@ from torch import nn
 
 @pytest.fixture
 def follow(cli, tmp_path, monkeypatch):
-    def run(title, source, model, **replacements):
-        section = (ROOT / "docs/recipes.md").read_text().split(f"\n## {title}\n")[1]
-        command, code = (re.search(f"```{kind}\n(.*?)```", section, re.DOTALL)[1] for kind in ("sh", "python"))
+    def run(page, source, model, **replacements):
+        section = (ROOT / f"docs/formats/{page}.md").read_text(encoding="utf-8").split("\n## Into PyTorch\n")[1]
+        command, code = (re.search(f"```{kind}\n(.*?)```", section, re.DOTALL)[1] for kind in ("bash", "py"))
         _, verb, _, *rest = shlex.split(command.replace("\\\n", ""))
         monkeypatch.chdir(tmp_path)
         outcome = cli(verb, source, *(replacements.get(word, word) for word in rest))
@@ -57,7 +57,7 @@ class Tokens(nn.Module):
 
 
 def test_burn(follow):
-    model, x = follow("Burn", f"{FIXTURES / 'burn/run'}@best", Tokens()), torch.arange(24).reshape(4, 6) ** 2 % 5
+    model, x = follow("burn", f"{FIXTURES / 'burn/run'}@best", Tokens()), torch.arange(24).reshape(4, 6) ** 2 % 5
     torch.testing.assert_close(model(x), trained(Tokens(), "burn")(x), atol=2e-3, rtol=0)  # It is at half precision.
 
 
@@ -85,7 +85,7 @@ def drawn(*strokes):
 
 
 def test_weights_that_burn_trained_read_digits(follow, corpus):
-    model = follow("Burn", corpus / "burn/burnpack_v0_22/data/model.bpk", Mnist(), **{"fc.*.weight": "fc?.weight"})
+    model = follow("burn", corpus / "burn/burnpack_v0_22/data/model.bpk", Mnist(), **{"fc.*.weight": "fc?.weight"})
     top, middle, bottom, right = (5, 8, 8, 20), (12, 8, 15, 20), (20, 8, 23, 20), (5, 17, 23, 20)
     digits = {
         0: drawn(top, bottom, right, (5, 8, 23, 11)),

@@ -1,7 +1,7 @@
 """The mark of a stripped save: it says that what is missing was taken out on purpose, and keeps what went with it.
 
 A save of one file carries the mark inside, where its framework never looks. Any other has it as a hidden file, which is
-written before anything is changed and counts only once something has been. docs/keep-optimizer.md defines it.
+written before anything is changed and counts only once something has been. docs/stored-formats.md defines it.
 """
 
 from __future__ import annotations

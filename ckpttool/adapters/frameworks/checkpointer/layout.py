@@ -1,4 +1,4 @@
-"""The names in the folders that `Checkpointer` writes. docs/training.md defines the layout."""
+"""The names in the folders that `Checkpointer` writes. docs/stored-formats.md defines the layout."""
 
 from __future__ import annotations
 
