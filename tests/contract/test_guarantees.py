@@ -2,13 +2,14 @@
 
 import os
 import pickle
+import re
 import sys
 import tarfile
 
 import numpy as np
 import pytest
 import torch
-from support import FIXTURES, copy_of, flip_bit_in, raw_bytes, samples
+from support import FIXTURES, ROOT, copy_of, flip_bit_in, raw_bytes, samples
 from support.trainings import Walk, write
 
 import ckpttool
@@ -113,6 +114,17 @@ def test_no_command_runs_what_a_file_names(cli, tmp_path, hide):
     assert os.path.exists("marker")
 
 
+@pytest.mark.parametrize("name", ["hf/llama", "flax/hf", "keras/sharded"])
+@pytest.mark.parametrize("absolute", [False, True], ids=["above", "absolute"])
+def test_an_index_leads_to_no_file_outside_its_folder(cli, tmp_path, name, absolute):
+    folder = copy_of(FIXTURES / name, tmp_path / "model")
+    (index,) = (file for file in folder.glob("*.json") if "weight_map" in file.read_text())
+    shard = next(file for file in sorted(folder.iterdir()) if f'"{file.name}"' in index.read_text())
+    outside = shard.rename(tmp_path / shard.name)
+    index.write_text(index.read_text().replace(shard.name, outside.as_posix() if absolute else f"../{shard.name}"))
+    assert cli("inspect", index, "--json").json["error"]["cause"] == "external_reference"
+
+
 def test_no_command_hands_on_a_value_that_fails_its_checksum(cli, tmp_path):
     walk = Walk()
     for epoch in (1, 2):
@@ -175,3 +187,11 @@ def test_no_command_sends_a_control_character_from_a_file_to_the_terminal(cli, t
         shown[" ".join(map(str, command))] = done.out + done.err
     assert [command for command, text in shown.items() if set(text) & set("\x1b\x9b\u202e")] == []
     assert sum("\\x1b" in text for text in shown.values()) > len(shown) / 2
+
+
+def test_each_promise_names_tests_that_exist():
+    promises = (ROOT / "docs/guarantees.md").read_text(encoding="utf-8").split("\n## ")[1]
+    rows = [row for row in promises.splitlines() if row.startswith("| ") and not row.startswith("| promise")]
+    named = [re.findall(r"`([^`]+)`", row.split(" | ")[1]) for row in rows]
+    assert named and all(named)
+    assert [name for names in named for name in names if not (ROOT / "tests" / name).is_file()] == []

@@ -32,3 +32,15 @@ def test_the_journal(tmp_path):
     folder = copy_of(STORED / "journal-v1", tmp_path / "folder")
     assert "undone" in recover(folder)[0]
     assert snapshot(folder) == {"index.txt": b"old index\n"}
+
+
+@pytest.mark.parametrize("run", ["one-file", "folders", "companions"])
+def test_the_mark_of_a_stripped_save(cli, run):
+    saves = cli("ls", STORED / "stripped-v1" / run, "--json").json["checkpoints"]
+    found = [(save["step"], save["status"], save["stripped"], save["resumable"]) for save in saves]
+    assert found == [(1, "complete", True, False), (2, "complete", False, True)]
+
+
+def test_the_fingerprint():
+    recorded = "v1:450d6b733fb99921748869b1787326de739a19dd52aabdf6b0250fef32276b44"
+    assert ckpttool.inspect(FIXTURES / "hf/lora", hash=True).fingerprint == recorded
