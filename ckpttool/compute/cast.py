@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,7 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.numbers import decode, float8_table
-from ckpttool.model.tensor import Source, Tensor
+from ckpttool.model.tensor import CHUNK_BYTES, Source, Tensor
 from ckpttool.storage.scratch import scratch
 
 if TYPE_CHECKING:
@@ -32,12 +33,21 @@ _FIRST_TOO_LARGE = {
     DType.FLOAT8_E4M3FN: 464.0 + 2.0**-15, DType.FLOAT8_E4M3FNUZ: 248.0, DType.FLOAT8_E5M2: 61440.0,
     DType.FLOAT8_E5M2FNUZ: 61440.0, DType.FLOAT8_E8M0FNU: 1.5 * 2.0**127,
 }  # fmt: skip
-_BLOCK = 1 << 16  # Elements at a time, so that the temporaries stay in the processor's cache.
-_WORTH_SIMD = 1 << 12
+_BLOCK = 1 << 18  # Elements at a time, so that the temporaries stay in the processor's cache.
 
 
 class Overflowed(RefusedError):
     """Raised by a cast that refuses overflow, on reading the first value that does not fit."""
+
+
+class RoundsItself(Source):
+    """Computed values that may have a shorter way to a narrow type than through their own."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def read_rounded(self, start: int, target: DType, out: memoryview) -> bool:
+        """Fill `out` with exactly what a cast would. False if there is no such way, or a value is not finite."""
 
 
 def cast_into(raw: memoryview, source: DType, target: DType, out: memoryview) -> None:
@@ -48,7 +58,9 @@ def cast_into(raw: memoryview, source: DType, target: DType, out: memoryview) ->
     wide, narrow = source.itemsize, target.itemsize
     for first in range(0, len(raw) // wide, _BLOCK):
         last = first + _BLOCK
-        _encode(decode(raw[first * wide : last * wide], source), target, out[first * narrow : last * narrow])
+        block, result = raw[first * wide : last * wide], out[first * narrow : last * narrow]
+        if not _cast_in_range(block, source, target, result):
+            _encode(decode(block, source), target, result)
 
 
 def cast_tensor(tensor: Tensor, dtype: DType, *, on_overflow: Overflow = "inf") -> Tensor:
@@ -101,9 +113,14 @@ class Cast(Source):
 
     @property
     def chunk_bytes(self) -> int:
-        return max(self.stored.chunk_bytes * self.target.itemsize // max(self.source.itemsize, self.target.itemsize), 8)
+        wanted = self.stored.chunk_bytes
+        if wanted == CHUNK_BYTES:  # Which several reads may fill, so that writes are no smaller than others.
+            return wanted
+        return max(wanted * self.target.itemsize // max(self.source.itemsize, self.target.itemsize), 8)
 
     def read_into(self, start: int, out: memoryview) -> None:
+        if isinstance(self.stored, RoundsItself) and self.stored.read_rounded(start, self.target, out):
+            return
         wide, narrow = self.source.itemsize, self.target.itemsize
         count, step = len(out) // narrow, max(self.stored.chunk_bytes // wide, 1)
         for first in range(0, count, step):
@@ -113,8 +130,9 @@ class Cast(Source):
             self.stored.read_into(start + first, raw)
             for begin in range(0, size, _BLOCK):
                 end = min(begin + _BLOCK, size)
-                values = self._fitted(decode(raw[begin * wide : end * wide], self.source))
-                _encode(values, self.target, out[(first + begin) * narrow : (first + end) * narrow])
+                block, result = raw[begin * wide : end * wide], out[(first + begin) * narrow : (first + end) * narrow]
+                if not _cast_in_range(block, self.source, self.target, result):
+                    _encode(self._fitted(decode(block, self.source)), self.target, result)
 
     def _fitted(self, values: NDArray[Any]) -> NDArray[Any]:
         import numpy as np
@@ -131,7 +149,29 @@ class Cast(Source):
         return values
 
 
-def _encode(values: NDArray[Any], target: DType, out: memoryview) -> None:
+def _cast_in_range(raw: memoryview, source: DType, target: DType, out: memoryview) -> bool:
+    """The usual case, which allocates nothing. False if a value is NaN or too large, or there are only a few."""
+    import numpy as np
+
+    from ckpttool.sources import simd_casts
+
+    count = len(raw) // source.itemsize
+    if count < simd_casts.WORTH_SIMD:
+        return False
+    with np.errstate(all="ignore"):
+        if source is DType.FLOAT32:
+            values = np.frombuffer(raw, "<f4")
+        else:
+            room = out if target is DType.FLOAT32 else scratch("cast values", 4 * count)
+            values = simd_casts.widen(raw, source, np.frombuffer(room, "<f4"))
+        if not -LARGEST[target] <= float(values.min()) <= float(values.max()) <= LARGEST[target]:
+            return False
+    if target is not DType.FLOAT32:
+        _encode(values, target, out, may_be_nan=False)
+    return True
+
+
+def _encode(values: NDArray[Any], target: DType, out: memoryview, *, may_be_nan: bool = True) -> None:
     import numpy as np
 
     from ckpttool.sources import simd_casts
@@ -146,25 +186,15 @@ def _encode(values: NDArray[Any], target: DType, out: memoryview) -> None:
             return
         if target is DType.BFLOAT16:
             words = np.frombuffer(out, "<u2")
-            if len(values) < _WORTH_SIMD or not simd_casts.to_bfloat16(values, words):
-                words[:] = _rounded_upper_halves(values.view(np.uint32))
-            if np.isnan(values.max()):
+            if len(values) < simd_casts.WORTH_SIMD or not simd_casts.to_bfloat16(values, words):
+                words[:] = simd_casts.rounded_upper_halves(values.view(np.uint32))
+            if may_be_nan and np.isnan(values.max()):
                 words[np.isnan(values)] = 0x7FC0
             return
         bits = values.view(np.uint32)
         upper = bits >> 16
         upper |= (bits & 0xFFFF) != 0  # The lower half matters only in whether it is zero, which this bit can say.
         np.frombuffer(out, np.uint8)[:] = _float8_codes(target).take(upper)
-
-
-def _rounded_upper_halves(bits: NDArray[Any]) -> NDArray[Any]:
-    """To the nearest, and ties to even."""
-    upper: NDArray[Any] = bits >> 16
-    upper &= 1
-    upper += 0x7FFF
-    upper += bits
-    upper >>= 16
-    return upper
 
 
 @cache

@@ -23,11 +23,10 @@ if TYPE_CHECKING:
 
     Array = NDArray[Any]
 
-TILE_VALUES = 1 << 17  # A tile and its temporaries stay in the processor's cache.
+TILE_VALUES = 1 << 18  # A tile and its temporaries stay in the processor's cache.
 _HELD_BYTES = 10 * MIB
 _ALWAYS_HELD = 6  # All that one tile needs, whatever its size.
 _BAND_BYTES = 4 * MIB
-_WORTH_SIMD = 1 << 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +49,13 @@ class Decoded(Source):
         return self.shape[-1] if self.shape else 1
 
     @property
+    def tile_values(self) -> int:
+        return TILE_VALUES
+
+    @property
     def tile_rows(self) -> int:
         """A multiple of 8, so that a tile of packed columns begins at a whole word."""
-        return max(TILE_VALUES // self.width // 8, 1) * 8 if self.width <= TILE_VALUES else 1
+        return max(self.tile_values // self.width // 8, 1) * 8 if self.width <= self.tile_values else 1
 
     @property
     def scheme(self) -> str | None:
@@ -144,8 +147,7 @@ def read_floats(tensor: Tensor, start: int, out: Array) -> Array:
         return out
     raw = scratch("stored numbers", len(flat) * tensor.dtype.itemsize)
     tensor.read_into(start, raw)
-    if len(flat) < _WORTH_SIMD or not simd_casts.cast(raw, tensor.dtype, flat):
-        flat[:] = decode(raw, tensor.dtype)
+    simd_casts.widen(raw, tensor.dtype, flat)
     return out
 
 

@@ -29,6 +29,11 @@ class Updated(Decoded):
     def width(self) -> int:
         return math.prod(self.shape[1:])
 
+    @property
+    def tile_values(self) -> int:
+        """The last bits of a product depend on how many rows BLAS is given, so another size would give other files."""
+        return min(super().tile_values, 1 << 17)
+
     def inputs(self) -> Iterable[Tensor]:
         return self.weight, self.down, self.up, *filter(None, [self.magnitudes])
 

@@ -10,7 +10,7 @@ from ckpttool.model.dtypes import DType
 from ckpttool.model.limits import MIB
 from ckpttool.model.numbers import float8_table
 from ckpttool.model.tensor import Tensor
-from ckpttool.sources.decoded import TILE_VALUES, Decoded, buffer, read_columns
+from ckpttool.sources.decoded import Decoded, buffer, read_columns
 from ckpttool.sources.scaled import fields, fp4_pairs, misfit, spread
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class _ByColumns(Decoded):
     @property
     def tile_rows(self) -> int:
         """A multiple of 32, which begins at a whole word whatever the number of bits."""
-        return max(TILE_VALUES // self.width // 32, 1) * 32
+        return max(self.tile_values // self.width // 32, 1) * 32
 
     @property
     def chunk_bytes(self) -> int:

@@ -56,7 +56,6 @@ def edit_tensors(path, edit):
 def use_tiny_tiles(monkeypatch):
     """So that a small tensor takes the paths of a large one: many tiles, and several bands of columns."""
     monkeypatch.setattr("ckpttool.sources.decoded.TILE_VALUES", 200)
-    monkeypatch.setattr("ckpttool.sources.transposed_codes.TILE_VALUES", 200)
     monkeypatch.setattr("ckpttool.sources.decoded._BAND_BYTES", 100)
 
 
