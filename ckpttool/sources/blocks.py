@@ -133,12 +133,19 @@ def _bits(octets: Array, width: int, run: int) -> Array:
     if run == 1 and width == 1:
         return np.unpackbits(_gathered(octets), bitorder="little").reshape(len(octets), -1)
     # Shifting whole words, and moving whole runs, takes a fraction of the steps that single bytes would.
-    words = _gathered(octets).reshape(-1).view(f"<u{min(run, 8)}")
-    mask = words.dtype.type(int.from_bytes(bytes([(1 << width) - 1]) * words.itemsize, "little"))
-    runs = np.empty((octets.size // run, 8 // width), f"V{run}")
-    for index in range(8 // width):
-        runs[:, index] = ((words >> words.dtype.type(index * width)) & mask).view(f"V{run}")
-    return runs.view(np.uint8).reshape(len(octets), -1)
+    runs = _gathered(octets).view(f"V{run}").repeat(8 // width, axis=1)
+    words = runs.view(f"<u{min(run, 8)}")
+    words >>= _shifts(width, run, words.shape[1])
+    words &= words.dtype.type(int.from_bytes(bytes([(1 << width) - 1]) * words.itemsize, "little"))
+    return words.view(np.uint8)
+
+
+@cache
+def _shifts(width: int, run: int, count: int) -> Array:
+    """For each of a block's words, once its runs have been repeated: how far down its bits must move."""
+    import numpy as np
+
+    return np.resize(np.arange(0, 8, width, dtype=f"<u{min(run, 8)}").repeat(max(run // 8, 1)), count)
 
 
 def _joined(low: Array, high: Array, shift: int, centre: int = 0) -> Array:
@@ -211,13 +218,16 @@ def _six_bit_scales(b: Array) -> tuple[Array, Array]:
     """The eight scales and eight offsets of a Q4_K or Q5_K block."""
     import numpy as np
 
-    x, y, z = _gathered(b[:, 4:16]).view("<u4").T
-
-    def unpacked(own: Array, shared: Array) -> Array:
-        later = (shared & 0x0F0F0F0F) | ((own >> 2) & 0x30303030)
-        return np.stack([own & 0x3F3F3F3F, later], axis=1).view(np.uint8)
-
-    return _half(b, 0) * unpacked(x, z), -_half(b, 2) * unpacked(y, z >> 4)
+    # Both at once, scales above offsets, so that each step is one long pass.
+    words = np.ascontiguousarray(b[:, 4:16].view("<u4").T)
+    own, shared = words[:2], words[2] >> np.array([[0], [4]], "<u4")
+    unpacked = np.empty((2, len(b), 2), "<u4")
+    unpacked[..., 0] = own & 0x3F3F3F3F
+    unpacked[..., 1] = (shared & 0x0F0F0F0F) | ((own >> 2) & 0x30303030)
+    both = unpacked.view(np.uint8).astype("<f4")
+    both[0] *= _half(b, 0)
+    both[1] *= -_half(b, 2)
+    return both[0], both[1]
 
 
 def _q4_k(b: Array, out: Array) -> None:
