@@ -16,6 +16,11 @@ def plural(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
+def counter(value: int | float) -> str:
+    """A step or an epoch: every whole digit, and four of a fraction, as in Trainer's epoch 33.3333."""
+    return str(value) if isinstance(value, int) else f"{round(value, 4):.12g}" if abs(value) >= 1 else f"{value:.4g}"
+
+
 def some(names: Sequence[object], most: int = 3) -> str:
     rest = len(names) - most
     return ", ".join(map(str, names[:most])) + (f" and {rest:,} more" if rest > 0 else "")

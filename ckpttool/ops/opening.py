@@ -12,7 +12,7 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_for, all_adapters, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, RefusedError, not_a_checkpoint
-from ckpttool.model.phrases import plural
+from ckpttool.model.phrases import counter, plural
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.storage.files import PathLike, as_path, is_dir, is_seen, lexists, splits_at
 from ckpttool.storage.outages import stops_at_outage
@@ -144,7 +144,9 @@ def _at_count(path: Path, run: Run | None, axis: str, count: float) -> Path:
     if axis == "step" and all(entry.step is None for entry in entries):
         found = [entry for entry in entries if entry.number == count]
     else:
-        found = [entry for entry in entries if getattr(entry, axis) == count]
+        counted = [(entry, value) for entry in entries if (value := getattr(entry, axis)) is not None]
+        found = [entry for entry, value in counted if value == count]
+        found = found or [entry for entry, value in counted if float(counter(value)) == count]  # As `ls` shows it.
     found = [entry for entry in found if entry.resumable] or [entry for entry in found if entry.has_weights] or found
     if len(found) == 1:
         return found[0].path
@@ -157,5 +159,5 @@ def _at_count(path: Path, run: Run | None, axis: str, count: float) -> Path:
 def _nothing_at(path: Path, entries: list[Entry], axis: str, count: float) -> RefusedError:
     known = sorted({value for entry in entries if (value := getattr(entry, axis)) is not None})
     near = sorted(sorted(known, key=lambda value: abs(value - count))[:4])
-    remedy = f"The nearest are {', '.join(f'{value:.12g}' for value in near)}" if near else f"See `ckpttool ls {path}`"
+    remedy = f"The nearest are {', '.join(map(counter, near))}" if near else f"See `ckpttool ls {path}`"
     return RefusedError(path, "no_checkpoint", f"it has no checkpoint at {axis} {count:.12g}", remedy)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ckpttool.model import phrases
+
 
 def _scaled(value: float, units: Sequence[str]) -> str:
     index = 0
@@ -28,8 +30,7 @@ def number(value: int | float | None, digits: int = 4) -> str:
 
 
 def counter(value: int | float | None) -> str:
-    """A step or epoch, in full."""
-    return number(value, 12)
+    return "-" if value is None else phrases.counter(value)
 
 
 def shape(sizes: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ckpttool.model.phrases import plural, some
+from ckpttool.model.phrases import counter, plural, some
 from ckpttool.model.run import Entry
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, RunHealth, Validation
 from ckpttool.render import markdown
@@ -51,7 +51,7 @@ def _other_answers(result: Validation) -> list[str]:
 
 def _place(save: Entry) -> str:
     axis = next((axis for axis in ("step", "epoch") if getattr(save, axis) is not None), None)
-    return f"{axis} {getattr(save, axis):.12g} ({save.name})" if axis else save.name
+    return f"{axis} {counter(getattr(save, axis))} ({save.name})" if axis else save.name
 
 
 def show_validation(screen: Screen, result: Validation, everything: bool = False) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Mode
 from ckpttool.model.notes import Note
+from ckpttool.model.phrases import counter
 from ckpttool.model.run import Entry, Run
 from ckpttool.runs import ranking
 from ckpttool.runs.ranking import Objective
@@ -96,7 +97,7 @@ def _ranked(entries: Sequence[Entry], objective: Objective, min_step: float | No
 
 
 def _lost_note(lost: ranking.LostBest, objective: Objective, names_run: bool, has_copy: bool) -> Note:
-    where = f"at {lost.axis} {lost.count:.12g}" + f" of {lost.run.path}" * names_run
+    where = f"at {lost.axis} {counter(lost.count)}" + f" of {lost.run.path}" * names_run
     lack = "has no numbered checkpoint, so the file named best is chosen" if has_copy else "has no checkpoint"
     return Note("best_not_saved", f"the best logged {objective.metric}, {lost.value:g} {where}, {lack}")
 

@@ -247,3 +247,11 @@ def test_a_subfolder_that_cannot_be_listed_is_mentioned(tmp_path, cli, monkeypat
     for command in ("ls", "validate"):
         done = cli(command, tmp_path)
         assert "closed: permission denied" in done.out + done.err
+
+
+def test_a_fractional_epoch_is_shown_short_and_can_be_typed_as_shown(tmp_path, cli):
+    for step in (100, 200):
+        save(tmp_path / f"step_{step}.pt", step=step, epoch=step / 3)
+    assert " 33.3333 " in cli("ls", tmp_path).out
+    assert ckpttool.open(f"{tmp_path}@epoch:33.3333").step == 100
+    assert ckpttool.open(f"{tmp_path}@epoch:{200 / 3}").step == 200
