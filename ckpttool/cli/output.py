@@ -45,7 +45,8 @@ class Output:
     def notes(self, notes: Iterable[str]) -> None:
         screen = Screen(sys.stderr)
         for note in notes:
-            screen.labelled(Styled("note:", "warn"), note)
+            label = "warning:" if note.startswith("warning: ") else "note:"
+            screen.labelled(Styled(label, "warn"), note.removeprefix("warning: "))
 
 
 def _with_note_codes(fields: Mapping[str, Any]) -> Mapping[str, Any]:

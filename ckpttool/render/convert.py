@@ -60,6 +60,9 @@ def _details(result: Conversion) -> Iterator[tuple[str, str]]:
         yield "base", str(result.base)
     if result.dequantized:
         yield "decoded", some(result.dequantized, 6)
+    if result.renamed:
+        old, new = next(iter(result.renamed.items()))
+        yield "renamed", f"{old} -> {new}" + f" and {len(result.renamed) - 1:,} more" * (len(result.renamed) > 1)
     if result.mapping:
         yield "mapping", str(result.mapping)
     if result.reference:

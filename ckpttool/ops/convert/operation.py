@@ -166,7 +166,8 @@ class Job:
         omitted += plan.omitted
         computed = "is an average" if made_from else "is merged" if merge else "is dequantized" if decoded else None
         self._protect(sources, plan, computed or _loss(checkpoint, plan, omitted, weights))
-        remarks += [*self._unused_rules(selected, made_from), *weights.notes]
+        old_names = self._names_to_rename(selected, made_from)
+        remarks += [*unused_rules(self.renaming, old_names), *weights.notes]
         self._write(plan, bundle)
         return Conversion(
             sources=tuple(each.path for each in sources),
@@ -179,6 +180,7 @@ class Job:
             objects=tuple(plan.objects),
             removed=tuple(plan.folder / name for name in plan.remove),
             cast=weights.cast,
+            renamed={old: new for old in old_names if (new := self.renaming.apply(old)) != old},
             notes=(*notes, *_unfinished(sources), *checkpoint.notes, *remarks, *plan.notes),
             verified=self.verify and not self.dry_run,
             dry_run=self.dry_run,
@@ -196,10 +198,10 @@ class Job:
         if self.reference is not None:
             convert_paths.protect_sources(plan, self.reference.files, "has other weights than the reference")
 
-    def _unused_rules(self, selected: Selected, made_from: Sequence[Checkpoint]) -> list[Note]:
+    def _names_to_rename(self, selected: Selected, made_from: Sequence[Checkpoint]) -> list[str]:
         """A rule may be there for only one of the checkpoints of an average."""
         tensors = [*selected.tensors, *(tensor for each in made_from for tensor in each.tensors)]
-        return unused_rules(self.renaming, [t.name for t in tensors if self.renaming and t.role in ("model", "ema")])
+        return [t.name for t in tensors if self.renaming and t.role in ("model", "ema")]
 
     def _decoded_schemes(self, sources: Sequence[Checkpoint]) -> tuple[str, ...]:
         schemes = (scheme for each in sources if self.transform.decodes for scheme in schemes_of(each))

@@ -283,3 +283,10 @@ def test_memory_is_bounded_whatever_the_tensor(tmp_path):
         assert peak_memory(*arguments, "--jobs", "16") < MEMORY_BOUND
     for path in tmp_path.iterdir():
         path.unlink()
+
+
+def test_it_says_what_was_renamed_and_warns_of_a_rule_that_renames_nothing(cli, source, tmp_path):
+    outcome = cli("convert", source, tmp_path / "out.pt", "--rename", "weight$=w", "--strip-prefix", "absent.")
+    assert "renamed   embed.weight -> embed.w and 1 more\n" in outcome.out
+    assert outcome.err.startswith("warning: `--strip-prefix absent.` matches no name")
+    assert "\nrenamed" not in cli("convert", source, tmp_path / "same.pt", "--unwrap").out
