@@ -5,10 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import click
-from click.core import ParameterSource
-
-from ckpttool.cli.options import Command, flag_group, with_options
+from ckpttool.cli.options import Command, flag_group, typed_flag, with_options
 from ckpttool.model.errors import usage
 
 comparing = flag_group("How to compare")
@@ -29,10 +26,8 @@ def _compare_files(arguments: dict[str, Any]) -> int:
     from ckpttool.ops.diff_files import diff_files
     from ckpttool.render.diff_files import show_files_diff
 
-    context = click.get_current_context()
-    for each in context.command.params:
-        if each.name not in _SHARED and context.get_parameter_source(each.name or "") is ParameterSource.COMMANDLINE:
-            raise usage(f"{each.opts[0]} does not go with --files, which compares bytes", "Leave one of them out")
+    if flag := typed_flag(except_for=_SHARED):
+        raise usage(f"{flag} cannot be used with --files, which compares bytes", "Leave one of them out")
     result = diff_files(arguments["a"], arguments["b"], resources=arguments["resources"])
     arguments["output"].result(result, partial(show_files_diff, everything=arguments["everything"]))
     arguments["output"].notes(result.notes)

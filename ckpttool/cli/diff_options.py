@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from ckpttool.cli.options import Command, comma_separated, flag_group
+from ckpttool.cli.options import comma_separated, flag_group, together
 
-sameness = flag_group("What counts as the same")
-_FLAGS = (
-    sameness(
+_sameness = flag_group("What counts as the same")
+tolerance_options = together(
+    _sameness(
         "--allow",
         multiple=True,
         callback=comma_separated,
         metavar="rename,cast",
         help="Accept the same weights under other names (rename), in another dtype (cast), or both.",
     ),
-    sameness("--atol", type=float, default=0.0, metavar="X", help="Accept floats that differ by up to X (default: 0)."),
-    sameness(
+    _sameness(
+        "--atol", type=float, default=0.0, metavar="X", help="Accept floats that differ by up to X (default: 0)."
+    ),
+    _sameness(
         "--rtol",
         type=float,
         default=0.0,
         metavar="X",
         help="Accept floats that differ by up to X times the value in B, on top of --atol (default: 0).",
     ),
-    sameness(
+    _sameness(
         "--max-rel-l2",
         type=float,
         metavar="X",
@@ -29,10 +31,3 @@ _FLAGS = (
         "Use it for a quantized model: 0.1 accepts a change of 10%.",
     ),
 )
-
-
-def tolerance_options(command: Command) -> Command:
-    """Passes `allow`, `atol`, `rtol` and `max_rel_l2`."""
-    for flag in reversed(_FLAGS):
-        command = flag(command)
-    return command

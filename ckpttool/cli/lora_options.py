@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from ckpttool.cli.options import Command, flag_group
+from ckpttool.cli.options import flag_group, together
 
 _lora = flag_group("LoRA adapters")
-_base = _lora("--base", metavar="CKPT", help="Merge the adapter into this base model, and use the result.")
-_merge = _lora(
-    "--merge-lora",
-    is_flag=True,
-    help="Like --base, with the base model that the adapter names. "
-    "It must be in a local folder or the Hugging Face cache.",
+lora_options = together(
+    _lora("--base", metavar="CKPT", help="Merge the adapter into this base model, and use the result."),
+    _lora(
+        "--merge-lora",
+        is_flag=True,
+        help="Like --base, with the base model that the adapter names. "
+        "It must be in a local folder or the Hugging Face cache.",
+    ),
 )
-
-
-def lora_options(command: Command) -> Command:
-    """Passes `base` and `merge_lora`."""
-    return _base(_merge(command))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ckpttool.cli.output import Output
 from ckpttool.compute.renaming import Renaming
@@ -82,12 +83,30 @@ def comma_separated(context: click.Context, parameter: click.Parameter, values: 
     return tuple(word.strip() for listed in values for word in listed.split(","))
 
 
+def together(*options: Decorator) -> Decorator:
+    """One decorator that adds these options in this order."""
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
 def with_options(command: Command, wrapper: Command, *options: Decorator) -> Command:
-    """`wrapper` in the command's place, with these options added in this order."""
-    result: Command = functools.wraps(command)(wrapper)
-    for option in reversed(options):
-        result = option(result)
-    return result
+    """`wrapper` in the command's place, with these options."""
+    return together(*options)(functools.wraps(command)(wrapper))
+
+
+def typed_flag(except_for: Container[str]) -> str | None:
+    """The first flag that is on the command line, if its parameter has none of these names."""
+    context = click.get_current_context()
+    for each in context.command.params:
+        name = each.name or ""
+        if name not in except_for and context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            return each.opts[0]
+    return None
 
 
 def common_options(command: Command) -> Command:

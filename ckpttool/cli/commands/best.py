@@ -3,11 +3,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
 from ckpttool.cli.convert_options import conversion_options, writing
 from ckpttool.cli.lora_options import lora_options
-from ckpttool.cli.options import Subcommand, common_options
+from ckpttool.cli.options import Subcommand, common_options, typed_flag
 from ckpttool.cli.output import Output
 from ckpttool.cli.run_options import (
     metric_option,
@@ -17,6 +16,7 @@ from ckpttool.cli.run_options import (
     ranking,
     run_argument,
 )
+from ckpttool.model.errors import usage
 from ckpttool.model.history import Mode
 from ckpttool.model.resources import Resources
 from ckpttool.ops.latest_best import Picks, best
@@ -78,8 +78,8 @@ def command(
 
     RUN defaults to the current folder. Exits 1 if there is no best checkpoint.
     """
-    if out is None:
-        _refuse_conversion_flags(click.get_current_context())
+    if out is None and (flag := typed_flag(except_for=_WITHOUT_OUT)):
+        raise usage(f"{flag} does nothing without --out", "Add --out DST to export the best checkpoint")
     picks = best(
         run,
         metric=metrics,
@@ -96,13 +96,6 @@ def command(
     else:
         _extract(picks, out, output, resources=resources, **conversion)
     return 0 if picks.found else 1
-
-
-def _refuse_conversion_flags(context: click.Context) -> None:
-    for option in context.command.params:
-        is_given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
-        if is_given and option.name not in _WITHOUT_OUT:
-            raise click.UsageError(f"{option.opts[0]} does nothing without --out", context)
 
 
 def _extract(picks: Picks, out: str, output: Output, **arguments: Any) -> None:
