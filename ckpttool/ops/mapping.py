@@ -67,8 +67,10 @@ def read_mapping(path: Path) -> NameMapping:
     fields = parse_json(path, strict_json(read_text(path)))
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise _malformed(path, f'it lacks "format": "{FORMAT}"')
-    if fields.get("version") != VERSION:
-        detail = f"it is a mapping of version {fields.get('version')}, and this ckpttool reads version {VERSION}"
+    if not isinstance(fields.get("version"), (int, float)):
+        raise _malformed(path, f'its "version" is not a number, such as {VERSION}')
+    if fields["version"] != VERSION:
+        detail = f"it is a mapping of version {fields['version']}, and this ckpttool reads version {VERSION}"
         raise UnreadableError(path, "unsupported", detail, "Upgrade ckpttool")
     if not isinstance(listed := fields.get("pairs"), list) or not listed:
         raise _malformed(path, 'it has no list of "pairs"')

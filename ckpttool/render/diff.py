@@ -92,7 +92,10 @@ def _footer(diff: Diff, tables: Sequence[_Part], everything: bool) -> Iterator[t
     if diff.needs and not diff.ok:
         yield "hint", f"--allow {','.join(diff.needs)} accepts this"
     if hidden := sum(part.hidden for part in tables):
-        yield "hint", f"--all lists every tensor; {hidden:,} that differ {'is' if hidden == 1 else 'are'} not shown"
+        yield (
+            "hint",
+            f"--all lists every tensor; {hidden:,} that {'differs is' if hidden == 1 else 'differ are'} not shown",
+        )
 
 
 def _field(field: FieldDiff, longest: int) -> str:

@@ -25,8 +25,7 @@ def by_rules(line: Sequence[Entry], policy: Policy, objectives: Sequence[Objecti
     if policy.delete_all or not line:
         return
     if not policy.has_counting_rule and (policy.delete_broken or policy.keep_optimizer is not None):
-        reason = "not broken, and no --keep rule was given" if policy.delete_broken else "no rule deletes it"
-        yield from (Keep(entry, reason) for entry in line)
+        yield from (Keep(entry, "no rule deletes it") for entry in line)
         return
     yield from _newest(line, policy.keep or 0, "newest")
     for objective in objectives:

@@ -146,6 +146,7 @@ GOOD = {"from": "a", "to": "b", "shape": [2, 3]}
     ("change", "cause"),
     [
         ({"version": 2}, "unsupported"),
+        ({"version": "1"}, "malformed_mapping"),
         ({"format": None}, "malformed_mapping"),
         ({"pairs": []}, "malformed_mapping"),
         ({"pairs": [3]}, "malformed_mapping"),

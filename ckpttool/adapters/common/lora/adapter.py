@@ -59,7 +59,7 @@ class LoraAdapter:
     def scale(self, module: str, rank: int) -> float:
         stated = self._for_module(module, "rank_pattern", "r")
         if stated != rank:
-            detail = f"its config gives {module} the rank {stated}, and its weights have {rank}"
+            detail = f"its config gives {module} the rank {stated!r}, and its weights have {rank}"
             raise RefusedError(self.path, "config_mismatch", detail, f"Use the {CONFIG_FILE} that was saved with them")
         alpha = self._for_module(module, "alpha_pattern", "lora_alpha")
         if not isinstance(alpha, (int, float)) or not math.isfinite(alpha):
@@ -126,7 +126,7 @@ def read_adapter(checkpoint: Checkpoint) -> LoraAdapter:
 def _require_plain_lora(adapter: LoraAdapter) -> None:
     config = adapter.config
     if config.get("peft_type") != "LORA":
-        raise adapter.refusal(f"its peft_type is {config.get('peft_type')}, and only LORA can be merged")
+        raise adapter.refusal(f"its peft_type is {config.get('peft_type')!r}, and only 'LORA' can be merged")
     start = str(config.get("init_lora_weights", True)).lower()
     if _CHANGES_BASE.fullmatch(start):
         detail = f"its init_lora_weights is {start}, which changed the base before training"
