@@ -89,7 +89,7 @@ def _quantization(summary: QuantizedSummary, most: int) -> Iterator[tuple[str, s
             f": {summary.bits_per_weight:.3g} bits a weight with the scales, {summary.bits_overall:.3g} over the model"
         )
     yield "quantized", text
-    yield "unquantized", some([name for name, _ in fold(summary.plain, str)], most) or "no matrix"
+    yield "unquantized", some([name for name, _ in fold(summary.plain, str)], most) or "none of the matrices"
 
 
 def _dtypes(model: Sequence[Tensor]) -> str:
