@@ -14,7 +14,7 @@ from support.manual import PRACTICE_PAGES, Terminal, check_console, command_line
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 REFERENCE = [page for page in PAGES if page not in PRACTICE_PAGES]
 # Their examples need a model, a store or a cluster, and are run by the tests of those areas.
-ELSEWHERE = {"recipes.md", "training.md", "training-on-ranks.md", "remote.md", "cluster.md"}
+ELSEWHERE = {"training.md", "remote.md", "cluster.md"}
 STAND_INS = {
     "last.pt": "torch/training.pt",
     "run": "torch/timm",
@@ -73,10 +73,20 @@ def test_shown_output_may_leave_out_only_what_it_marks(shown, fitting):
     assert fits(shown, "a 1\n\nb 2\nc 3\n") is fitting
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     pages = [
         page.relative_to(ROOT).as_posix() for glob in ("docs/*.md", "docs/guides/*.md") for page in ROOT.glob(glob)
