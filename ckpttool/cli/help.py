@@ -8,8 +8,6 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from ckpttool.cli.options import Flag
-
 JOBS = {
     "Look inside": ("inspect", "ls", "report"),
     "Compare and check": ("diff", "validate"),
@@ -66,7 +64,7 @@ def flag_groups(command: click.Command, context: click.Context) -> dict[str, lis
     """Each heading with its flags and their texts. Click's own --help joins the last group."""
     groups: dict[str, list[Row]] = {}
     for option in _options(command.get_params(context)):
-        heading = option.heading if isinstance(option, Flag) else next(reversed(groups))
+        heading = getattr(option, "heading", None) or next(reversed(groups))
         groups.setdefault(heading, []).append(_row(option, context))
     return groups
 
