@@ -111,7 +111,7 @@ def _why_none(path: Path, run: Run | None, valid: bool) -> Note:
     if run is not None and (whole := ranking.contenders(run)):
         return Note(
             "no_order",
-            f"{path} has {some([entry.name for entry in whole])}, but no step or epoch shows which is the newest",
+            f"no step or epoch shows which checkpoint in {path} is the newest: {some([entry.name for entry in whole])}",
         )
     return Note("no_checkpoint", f"{path} has no {'sound' if valid else 'complete'} checkpoint")
 
