@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +18,53 @@ from ckpttool.model.errors import CheckpointError
 from ckpttool.storage.files import Listing, is_folder, list_folder, open_file
 
 T = TypeVar("T")
+
+_MEDIA = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".dcm",
+    ".xml",
+    ".wav",
+    ".flac",
+    ".mp3",
+    ".ogg",
+    ".mp4",
+)
+_MEDIA_IN_ANY_CASE = (*_MEDIA, *map(str.upper, _MEDIA))
+_CROWD = 16
+_shared: ContextVar[dict[Path, Probe] | None] = ContextVar("shared", default=None)
+
+
+@contextmanager
+def sharing_folders() -> Iterator[None]:
+    """For a job that reads many saves and changes nothing. Ten thousand saves would each list their folder."""
+    known = _shared.get()
+    token = _shared.set({} if known is None else known)
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+def shared(folder: Path, max_memory: int) -> Probe:
+    """Within `sharing_folders`, always the same probe, with its listing and all that was worked out `once`."""
+    probe, known = Probe(folder, max_memory), _shared.get()
+    return probe if known is None else known.setdefault(folder, probe)
+
+
+def _without_crowds_of_media(listing: Listing) -> Listing:
+    """One of them stays, so that the folder does not seem empty."""
+    others = [name for name in listing.files if not name.endswith(_MEDIA_IN_ANY_CASE)]
+    if len(listing.files) - len(others) <= _CROWD:
+        return listing
+    first = next(name for name in listing.files if name.endswith(_MEDIA_IN_ANY_CASE))
+    return Listing(tuple(sorted([*others, first])), listing.folders)
 
 
 class Probe:
@@ -44,7 +93,7 @@ class Probe:
 
     @cached_property
     def parent(self) -> Probe:
-        return Probe(self.path.parent if self.path.name not in ("", "..") else self.path / "..", self.max_memory)
+        return shared(self.path.parent if self.path.name not in ("", "..") else self.path / "..", self.max_memory)
 
     @cached_property
     def is_folder(self) -> bool:
@@ -52,8 +101,8 @@ class Probe:
 
     @cached_property
     def listing(self) -> Listing:
-        """Empty for a file."""
-        return list_folder(self.path) if self.is_folder else Listing((), ())
+        """Empty for a file. Pictures and recordings are left out where there are many: every adapter scans this."""
+        return _without_crowds_of_media(list_folder(self.path)) if self.is_folder else Listing((), ())
 
     @cached_property
     def files(self) -> frozenset[str]:

@@ -90,7 +90,12 @@ def adapter_of(checkpoint: Checkpoint) -> Adapter:
 
 
 def declared_suffixes() -> tuple[str, ...]:
-    return tuple(suffix for adapter in all_adapters() for suffix in adapter.suffixes)
+    return _suffixes_of(all_adapters())
+
+
+@cache
+def _suffixes_of(adapters: tuple[Adapter, ...]) -> tuple[str, ...]:
+    return tuple(suffix for adapter in adapters for suffix in adapter.suffixes)
 
 
 def declared_pointers() -> list[Pointer]:

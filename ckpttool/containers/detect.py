@@ -10,8 +10,8 @@ from ckpttool.model.errors import CheckpointError, DamagedError, not_a_checkpoin
 
 HEAD_BYTES = 512
 ZIP_MAGIC = b"PK\x03\x04"
-_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _OLD_PICKLE_STARTS = (b"(dp", b"(lp", b"}q", b"]q", b"ccollections\n", b"ccopy_reg\n")  # Protocols 0 and 1.
+PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", *_OLD_PICKLE_STARTS)
 _OTHER_FILES = {
     b"\x1f\x8b": "gzip data; unpack it first",
     b"BZh": "bzip2 data; unpack it first",
@@ -41,7 +41,7 @@ def read_document(file: Blob, max_memory: int) -> Document:
         raise not_a_checkpoint(file.path, "it is a zip archive that torch.save did not write; unpack it first")
     if torch_file.is_legacy(head):
         return torch_file.read_legacy(file, max_memory)
-    if head.startswith(_PICKLE_STARTS + _OLD_PICKLE_STARTS):
+    if head.startswith(PICKLE_STARTS):
         return torch_file.read_plain(file, max_memory)
     raise diagnose(file)
 

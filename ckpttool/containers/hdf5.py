@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from ckpttool.containers.document import Document
@@ -115,6 +117,18 @@ def read(file: Blob, max_memory: int) -> Document:
             if len(tree) > MAX_TENSORS:
                 raise over_limit(file.path, "the number of tensors", MAX_TENSORS)
     return Document(file.path, "hdf5", tree, notes=tuple(notes))
+
+
+def has_many_names_unlike(file: Blob, pattern: re.Pattern[bytes], many: int) -> bool:
+    """Whether it has more groups and datasets than this, and the pattern is in neither the first nor the top ones."""
+    seen = count(1)
+
+    def is_alike(name: bytes) -> bool | None:
+        return True if pattern.search(name) else None  # Anything but None ends h5py's walk.
+
+    with _opened(file) as root:
+        ending = root.id.links.visit(lambda name: is_alike(name) or ("many" if next(seen) > many else None))
+        return ending == "many" and not root.id.links.iterate(is_alike)[0]
 
 
 def _external(file: Blob, detail: str) -> UnreadableError:

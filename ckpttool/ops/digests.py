@@ -10,12 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ckpttool.adapters.probe import Probe, shared
 from ckpttool.compute.meter import advance
 from ckpttool.compute.pool import run_units
 from ckpttool.containers.text.files import read_text
 from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
+from ckpttool.model.limits import DEFAULT_MAX_MEMORY
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import CHUNK_BYTES
 from ckpttool.storage.files import exists, is_link, list_folder, open_file
@@ -49,7 +51,12 @@ def recorded_digests(checkpoint: Checkpoint) -> list[Digest]:
 def listed_digests(files: Collection[Path], inside: Sequence[Path] = ()) -> list[Digest]:
     """Those that a list beside one of these files, or in a folder of `inside`, has for them."""
     folders = dict.fromkeys([*inside, *(file.parent for file in files)])
-    return [digest for folder in folders for digest in _listed_in(folder) if digest.file in files]
+    known = [shared(folder, DEFAULT_MAX_MEMORY).once(_by_file) for folder in folders]
+    return [by_file[file] for by_file in known for file in files if file in by_file]
+
+
+def _by_file(folder: Probe) -> dict[Path, Digest]:
+    return {digest.file: digest for digest in _listed_in(folder.path)}
 
 
 def _listed_in(folder: Path) -> Iterator[Digest]:

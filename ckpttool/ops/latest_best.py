@@ -66,7 +66,7 @@ def latest(
     """
     if not lexists(as_path(run)):
         return Picks((), (Note("not_found", f"{as_path(run)} does not exist"),), found=False)
-    found = find_runs(run, patterns, None, resources, read_logs=False)
+    found = find_runs(run, patterns, None, resources, need="saves" if valid else "newest")
     only = found.only_run(ONE_RUN)
     notes = [*found.notes, *found.doubt_notes]
     if only is not None and valid:

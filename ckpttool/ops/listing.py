@@ -15,7 +15,7 @@ from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.run import Entry, Run, Stamp
 from ckpttool.runs import ranking
 from ckpttool.runs.best import choose_best
-from ckpttool.runs.survey import Survey, main_runs, survey
+from ckpttool.runs.survey import Need, Survey, main_runs, survey
 from ckpttool.storage.files import PathLike, as_path, is_link
 from ckpttool.storage.outages import stops_at_outage
 
@@ -68,11 +68,11 @@ def find_runs(
     metrics_file: PathLike | None,
     resources: Resources,
     *,
-    read_logs: bool = True,
+    need: Need = "scores",
 ) -> Survey:
     patterns = (patterns,) if isinstance(patterns, str) else patterns
     scores = None if metrics_file is None else as_path(metrics_file)
-    return survey(Probe(as_path(run), resources.max_memory), patterns, scores, read_logs=read_logs)
+    return survey(Probe(as_path(run), resources.max_memory), patterns, scores, need=need)
 
 
 def notes_of(runs: Sequence[Run], general: Sequence[Note]) -> list[Note]:

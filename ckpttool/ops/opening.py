@@ -124,7 +124,7 @@ def _select(run: Path, selector: str, resources: Resources) -> Path:
             run, "usage", f"@{selector} is not a way to choose a checkpoint", f"Write {_FORMS.format(run)}"
         )
     if match["count"]:
-        only = survey(Probe(run, resources.max_memory), read_logs=False).only_run(latest_best.ONE_RUN)
+        only = survey(Probe(run, resources.max_memory), need="saves").only_run(latest_best.ONE_RUN)
         return _at_count(run, only, "epoch" if match["axis"] == "epoch:" else "step", float(match["count"]))
     if selector in ("latest", "valid"):
         picks = latest_best.latest(run, valid=selector == "valid", resources=resources)

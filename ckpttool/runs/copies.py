@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from ckpttool.storage.files import is_link, real_path
 _COMPARED_WHOLE_BYTES = 32 * MIB
 _SAMPLE_ELEMENTS = 1024
 _GLANCED_TENSORS = 4
+_AXES = ("step", "epoch")
 
 
 def with_copies_marked(candidates: Sequence[Candidate], max_memory: int) -> list[Candidate]:
@@ -37,7 +39,8 @@ def with_copies_marked(candidates: Sequence[Candidate], max_memory: int) -> list
             marked[entry.path] = _as_copy(candidate, marked[original.path].entry)
         elif is_special and entry.kind != "final":
             marked[entry.path] = candidate.having(series=originals.series_for(entry))
-            originals.entries += [marked[entry.path].entry] * (entry.kind == "last")
+            if entry.kind == "last":
+                originals.add(marked[entry.path].entry)
     return list(marked.values())
 
 
@@ -56,34 +59,54 @@ class _Originals:
     """The saves that another file may repeat. Each is glanced at once at most, however many files are asked about."""
 
     def __init__(self, entries: Sequence[Entry], max_memory: int) -> None:
-        self.entries = sorted(entries, key=lambda entry: (entry.resumable, entry.position or 0), reverse=True)
         self._max_memory = max_memory
-        self._glances: dict[Path, int | None] = {}
+        self._ranks: dict[Path, int] = {}  # The likeliest first.
+        self._by_count: dict[tuple[str, float | None], list[Entry]] = {}
+        self._series: dict[tuple[object, ...], set[str]] = {}  # By what their saves are, and what they count.
+        self._folders: set[Path] = set()
+        self._glances: dict[Path, int] = {}
+        self._searches: dict[tuple[object, ...], tuple[Iterator[Entry], dict[int, list[Entry]]]] = {}
+        for entry in sorted(entries, key=lambda entry: (entry.resumable, entry.position or 0), reverse=True):
+            self.add(entry)
+
+    def add(self, entry: Entry) -> None:
+        self._ranks[entry.path] = len(self._ranks)
+        self._folders.add(entry.path.parent)
+        self._searches.clear()
+        for axis in _AXES:
+            self._by_count.setdefault((axis, getattr(entry.contents, axis)), []).append(entry)
+            if getattr(entry, axis) is not None:
+                self._series.setdefault((*_kind(entry), axis), set()).add(entry.series)
+        self._by_count.setdefault(("any", None), []).append(entry)
 
     def series_for(self, entry: Entry) -> str:
         """A best or last file of its own takes its place among the saves that it could stand in for."""
-        axes = [axis for axis in ("step", "epoch") if getattr(entry.contents, axis) is not None]
-        kind = (entry.contents.structure, entry.was_resumable, entry.format)
-        kin = {
-            other.series
-            for other in self.entries
-            if (other.contents.structure, other.was_resumable, other.format) == kind
-            and any(getattr(other, axis) is not None for axis in axes)
-        }
+        axes = [axis for axis in _AXES if getattr(entry.contents, axis) is not None]
+        kin = {series for axis in axes for series in self._series.get((*_kind(entry), axis), ())}
         # One in a subfolder fills no slot of the series, lest it be another training's.
-        is_beside = any(other.path.parent == entry.path.parent for other in self.entries)
-        return kin.pop() if len(kin) == 1 and is_beside else entry.name
+        return kin.pop() if len(kin) == 1 and entry.path.parent in self._folders else entry.name
 
     def repeated_by(self, entry: Entry) -> Entry | None:
         with suppress(CheckpointError):  # Rotated away or rewritten by a live job.
-            for other in self._possible(entry):
-                if self._glance(other) == self._glance(entry) and _same(self._weights(entry), self._weights(other)):
-                    return other
+            return next((e for e in self._alike(entry) if _same(self._weights(entry), self._weights(e))), None)
         return None
+
+    def _alike(self, entry: Entry) -> Iterator[Entry]:
+        """Those that look the same at a glance. Files that record the same counts go on with one search."""
+        ours = entry.contents
+        key = ours.structure, entry.resumable, ours.step, ours.epoch
+        unseen, seen = self._searches.setdefault(key, (self._possible(entry), {}))
+        yield from seen.get(self._glance(entry), ()) if seen else ()
+        for other in unseen:
+            seen.setdefault(self._glance(other), []).append(other)
+            if self._glance(other) == self._glance(entry):
+                yield other
 
     def _possible(self, entry: Entry) -> Iterator[Entry]:
         ours = entry.contents
-        for other in self.entries:
+        axis = next((axis for axis in _AXES if getattr(ours, axis) is not None), "any")
+        pools = (self._by_count.get((axis, count), ()) for count in {getattr(ours, axis, None), None})
+        for other in heapq.merge(*pools, key=lambda each: self._ranks[each.path]):
             theirs = other.contents
             # A copy that can be resumed from, of a save that cannot, must count by itself.
             if theirs.structure == ours.structure and (other.resumable or not entry.resumable):
@@ -91,7 +114,7 @@ class _Originals:
                 if all(a is None or b is None or a == b for a, b in pairs):
                     yield other
 
-    def _glance(self, entry: Entry) -> int | None:
+    def _glance(self, entry: Entry) -> int:
         if entry.path not in self._glances:
             last = [tensor for tensor in self._weights(entry).values() if tensor.has_data][-_GLANCED_TENSORS:]
             self._glances[entry.path] = hash(frozenset(t.read(0, min(t.numel, _SAMPLE_ELEMENTS)) for t in last))
@@ -100,6 +123,10 @@ class _Originals:
     def _weights(self, entry: Entry) -> dict[str, Tensor]:
         """By sorted name, since two formats may store one model in different orders."""
         return dict(sorted(read_checkpoint(Probe(entry.path, self._max_memory)).by_role("model").items()))
+
+
+def _kind(entry: Entry) -> tuple[object, ...]:
+    return entry.contents.structure, entry.was_resumable, entry.format
 
 
 def _same(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> bool:

@@ -36,6 +36,7 @@ _DATA = {
     "buffer", "data", "dataset", "labels", "targets", "scores", "results", "metrics", "history", "masks",
     "eval", "maps", "probs",
 }  # fmt: skip
+_SPLITS = {"train", "val", "valid", "validation", "dev", "test"}
 _TEMPORARY = {"tmp", "temp", "partial", "incomplete", "crdownload"}
 _VERSION_SUFFIX = re.compile(r"-v\d+(?=\.\w+$)")
 
@@ -76,6 +77,15 @@ def names_data(name: str) -> bool:
     """`logits_step500.pt` does, but `features_model_step500.pt` names a model."""
     subject = _subject(name)
     return bool(subject) and subject[-1] in _DATA
+
+
+def names_a_data_set(name: str) -> bool:
+    """`train.pkl` and `cifar_test_0.pt` do. A small file of such a name may be a model, as its contents will show."""
+    return names_data(name) or not _SPLITS.isdisjoint(_subject(name)[-1:])
+
+
+def names_a_model(name: str) -> bool:
+    return special_kind(name) is not None or not (_ROLLING | _MODEL).isdisjoint(words(stem_of(name)))
 
 
 def names_length(name: str, is_folder: bool) -> bool:

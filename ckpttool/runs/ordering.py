@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from ckpttool.adapters.common.filenames import parse_name
@@ -63,33 +64,67 @@ def in_order(entries: Sequence[Entry]) -> list[Entry]:
     else:  # Series that count different things.
         lines = [_sorted(members, _axis_for(members) or ()) for members in _by_series(backbone)]
         ordered = list(heapq.merge(*lines, key=lambda entry: entry.modified))
-    axes = (axis, *_AXES) if backbone and axis else _AXES
+    return _with_others_fitted_in(ordered, others, (axis, *_AXES) if backbone and axis else _AXES)
+
+
+def _with_others_fitted_in(backbone: Sequence[Entry], others: Sequence[Entry], axes: Sequence[_Axis]) -> list[Entry]:
+    """Each goes just after the last save that it follows."""
+    line = _Backbone(backbone, axes)
+    placed: list[tuple[int, Entry]] = []  # In order, each with the number of the backbone's saves before it.
     for entry in sorted(
         others, key=lambda e: (e.kind == "last", e.kind == "final", e.position or 0, e.modified, e.name)
     ):
-        ordered.insert(_place(entry, ordered, axes), entry)
-    return ordered
+        count, index = line.count_before(entry), len(placed)
+        while index and placed[index - 1][0] >= count:
+            if _follows(entry, placed[index - 1][1], axes):
+                count = placed[index - 1][0]
+                break
+            index -= 1
+        placed.insert(index, (count, entry))
+    return [entry for _, entry in heapq.merge(placed, enumerate(backbone), key=lambda pair: pair[0])]
 
 
-def _place(entry: Entry, ordered: Sequence[Entry], axes: Sequence[_Axis]) -> int:
+class _Backbone:
+    """Finds a place among the numbered saves by halving, as thousands of best files may each need one."""
+
+    def __init__(self, saves: Sequence[Entry], axes: Sequence[_Axis]) -> None:
+        self._saves, self._axes = saves, axes
+        self._places = {save.path: index for index, save in enumerate(saves)}
+        self._count_alike = len({(e.step is None, e.epoch is None, e.number is None) for e in saves}) == 1
+        self._least: dict[_Axis, list[tuple[Any, ...]]] = {}  # By axis: the least value from each save on.
+
+    def count_before(self, entry: Entry) -> int:
+        count = self._most_before(entry) if self._count_alike and entry.kind != "final" else len(self._saves)
+        while count and not _follows(entry, self._saves[count - 1], self._axes):
+            count -= 1
+        return count
+
+    def _most_before(self, entry: Entry) -> int:
+        axis = _shared_axis(entry, self._saves[0], self._axes) or ("modified",)
+        if axis not in self._least:
+            self._least[axis] = list(accumulate((_along(e, axis) for e in reversed(self._saves)), min))[::-1]
+        original = self._places.get(entry.copy_of or entry.path, -1)
+        return max(bisect_right(self._least[axis], _along(entry, axis)), original + 1)
+
+
+def _shared_axis(entry: Entry, other: Entry, axes: Sequence[_Axis]) -> _Axis | None:
+    return next((axis for axis in axes if None not in _along(entry, axis) + _along(other, axis)), None)
+
+
+def _follows(entry: Entry, other: Entry, axes: Sequence[_Axis]) -> bool:
     if entry.kind == "final":
-        return len(ordered)
-    for index in reversed(range(len(ordered))):
-        other = ordered[index]
-        if other.kind == "final" or (other.position is None and entry.position is not None):
-            continue
-        shared = next((axis for axis in axes if None not in _along(entry, axis) + _along(other, axis)), None)
-        if other.path == entry.copy_of:
-            return index + 1
-        if shared == ("epoch",) and entry.kind == "best" and other.epoch == entry.epoch and entry.copy_of is None:
-            shared = None  # It may be from any point of that epoch.
-        if shared is None and (entry.kind, other.kind) == ("last", "best"):  # Whichever was written later.
-            return index + 1
-        if shared is not None and _along(other, shared) <= _along(entry, shared):
-            return index + 1
-        if shared is None and entry.copy_of is None and other.modified <= entry.modified:
-            return index + 1
-    return 0
+        return True
+    if other.kind == "final" or (other.position is None and entry.position is not None):
+        return False
+    if other.path == entry.copy_of:
+        return True
+    shared = _shared_axis(entry, other, axes)
+    if shared == ("epoch",) and entry.kind == "best" and other.epoch == entry.epoch and entry.copy_of is None:
+        shared = None  # It may be from any point of that epoch.
+    if shared is not None:
+        return _along(other, shared) <= _along(entry, shared)
+    is_last_after_best = (entry.kind, other.kind) == ("last", "best")  # Whichever was written later.
+    return is_last_after_best or (entry.copy_of is None and other.modified <= entry.modified)
 
 
 def written_later(entries: Sequence[Entry]) -> list[Entry]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 
 from ckpttool.adapters.common.companions import label_of, plays_its_part, with_companions
@@ -16,7 +17,7 @@ from ckpttool.adapters.common.strip_files import (
     without_optimizer,
 )
 from ckpttool.adapters.common.strip_marks import mark_of, mark_text
-from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.probe import Probe, shared
 from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import Checkpoint
@@ -50,14 +51,15 @@ class Preview(Probe):
 
     @cached_property
     def parent(self) -> Probe:
-        return self.at(super().parent.path)
+        return self.at(super().parent.path) if self._changes else super().parent
 
     @cached_property
     def listing(self) -> Listing:
-        real = super().listing
+        real = shared(self.path, self.max_memory).listing
         here = {path.name: blob for path, blob in self._changes.items() if path.parent == self.path}
-        files, folders = ({*real.files, *here}, real.folders)
-        return Listing(*(tuple(sorted(n for n in names if here.get(n, n) is not None)) for names in (files, folders)))
+        gone = {name for name, blob in here.items() if blob is None}
+        files, folders = dict.fromkeys((*real.files, *here)), real.folders
+        return Listing(*(tuple(sorted(filterfalse(gone.__contains__, names))) for names in (files, folders)))
 
     @cached_property
     def blob(self) -> Blob:

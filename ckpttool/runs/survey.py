@@ -5,24 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
-from ckpttool.adapters.common.logs.finding import given_logs
-from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.common.logs.finding import given_logs, without_large_logs
+from ckpttool.adapters.probe import Probe, sharing_folders
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Log
 from ckpttool.model.notes import Note, code_of
 from ckpttool.model.run import Doubt, Entry, Run
 from ckpttool.runs.completeness import NEW_NORM, judged_by_siblings, read_pointers
 from ckpttool.runs.copies import with_copies_marked
+from ckpttool.runs.data_files import notes_on
 from ckpttool.runs.examine import Candidate
 from ckpttool.runs.naming import Pattern
 from ckpttool.runs.ordering import in_order
 from ckpttool.runs.scores import score_run
+from ckpttool.runs.shortlist import settle_the_newest
 from ckpttool.runs.walk import Folder, Walk
 
 # These are plainly no series, so only `prune`, which must account for all that it leaves, mentions them.
 _QUIET_DOUBTS = ("labelled", "no_model", "exports")
 _DOUBTS_NOTED = 3
+
+# What the caller will use, from least to most. Nothing more is read. newest: each run's newest save, and what lies
+# after it. saves: every save. records: also which of them the run recorded as best. scores: also its logs.
+Need = Literal["newest", "saves", "records", "scores"]
 
 
 def main_runs(runs: Sequence[Run]) -> tuple[Run, ...]:
@@ -61,32 +68,38 @@ class Survey:
         return runs[0] if runs else None
 
 
+@sharing_folders()
 def survey(
-    root: Probe, patterns: Sequence[str] = (), metrics_file: Path | None = None, *, read_logs: bool = True
+    root: Probe, patterns: Sequence[str] = (), metrics_file: Path | None = None, *, need: Need = "scores"
 ) -> Survey:
     if not root.is_folder:
         remedy = "Give the folder that holds the checkpoints; `ckpttool inspect` shows one file"
         raise RefusedError(root.path, "not_a_folder", "this is a file, not a run folder", remedy)
     given = given_logs(metrics_file) if metrics_file is not None else []
-    walk = Walk([Pattern.parse(text) for text in patterns])
+    walk = Walk([Pattern.parse(text) for text in patterns], needs_only_newest=need == "newest")
     folders = walk.folders_under(root)
-    runs = tuple(_as_run(each, given, read_logs) for each in folders if each.members)
+    runs = tuple(_as_run(each, given, need) for each in folders if each.members)
     doubts = tuple(doubt for each in folders for doubt in each.doubts)
-    result = Survey(root.path, runs, tuple(walk.unfinished_prunes), tuple(walk.notes), doubts)
+    noted = {entry.path for doubt in doubts if doubt.cause not in _QUIET_DOUBTS for entry in doubt.entries}
+    if walk.shortlists and not settle_the_newest(walk.shortlists, runs, noted):
+        return survey(Probe(root.path, root.max_memory), patterns, metrics_file, need="saves")
+    result = Survey(root.path, runs, tuple(walk.unfinished_prunes), (*walk.notes, *notes_on(walk.data_files)), doubts)
     if given:
         result.only_run("Give the folder of the run that --metrics-file belongs to")
     return result
 
 
-def _as_run(found: Folder, given: Sequence[Log], read_logs: bool) -> Run:
+def _as_run(found: Folder, given: Sequence[Log], need: Need) -> Run:
     folder, pointers = found.probe, read_pointers(found.probe)
     members = with_copies_marked(judged_by_siblings(_ordered(found.members), pointers), folder.max_memory)
     entries = _with_earlier_saves(in_order([each.entry for each in members]))
     pointed = {entry.path: each.file for each in pointers for entry in entries if each.names(entry)}
-    # An unnumbered checkpoint counts as one of the run's only by its records, so those are needed to place it.
-    if not read_logs and all(entry.kind != "unnumbered" for entry in entries):
+    if need in ("newest", "saves") and not _needs_records(entries, need):
         return Run(folder.path, tuple(entries), pointed=pointed)
-    scored = score_run(folder, entries, {each.entry.path: each.summary for each in members}, given)
+    # Scores also show which of several series a save stays with, whatever the rules are.
+    is_one_series = len({entry.series for entry in entries if entry.is_own}) < 2
+    with without_large_logs(need == "records" and is_one_series):
+        scored = score_run(folder, entries, {each.entry.path: each.summary for each in members}, given)
     best = {**dict.fromkeys(pointed, ""), **scored.recorded_best}
     return Run(
         folder.path,
@@ -97,6 +110,17 @@ def _as_run(found: Folder, given: Sequence[Log], read_logs: bool) -> Run:
         tuple(Note(code_of(note), note) for note in scored.notes),
         pointed,
     )
+
+
+def _needs_records(entries: Sequence[Entry], need: Need) -> bool:
+    """An unnumbered checkpoint with a step of its own counts as one of the run's if the records say so."""
+    steps = {entry.step for entry in entries if entry.is_own and entry.status == "complete" and entry.has_weights}
+    for entry in reversed(entries):
+        if entry.kind == "unnumbered" and steps and entry.step is not None and entry.step not in steps:
+            return True
+        if need == "newest" and entry.kind == "numbered" and entry.is_own and entry.resumable and entry.has_weights:
+            break
+    return False
 
 
 def _ordered(members: Sequence[Candidate]) -> list[Candidate]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from ckpttool.model.run import Doubt, Entry, Run
 from ckpttool.runs.evidence import Evidence, Line, Sampled, are_related, evidence_for, split
 from ckpttool.runs.samples import Sample, Sampler
 
+_LONG, _NEIGHBOURS = 32, 4
 _DECLARED = Evidence("declared", "pattern", "--pattern says that they are one series")
 _WITNESSED = Evidence("declared", "witnessed", "they were written or resumed from by this training")
 
@@ -100,16 +102,27 @@ def _assigned(
     members: Sequence[Entry], sampled: Sequence[Sampled], trainings: Sequence[Training]
 ) -> dict[Path, Training]:
     found = {save.path: training for training in trainings for save in training.saves}
-    numbered = [each for each in sampled if each.entry.path in found]
-    for entry, sample in (each for each in sampled if each.entry.path not in found):
-        if (nearest := _nearest(entry, sample, numbered)) is not None:  # A best or last file of its own.
-            found[entry.path] = found[nearest.path]
+    places: dict[Training, list[int]] = {}
+    for index, each in enumerate(sampled):
+        if each.entry.path in found:
+            places.setdefault(found[each.entry.path], []).append(index)
+    for index, (entry, sample) in enumerate(sampled):
+        if entry.path not in found:  # A best or last file of its own.
+            around = sorted(place for own in places.values() for place in _around(own, index))
+            if (nearest := _nearest(entry, sample, [sampled[place] for place in around])) is not None:
+                found[entry.path] = found[nearest.path]
     # A broken save has no values to go by. It goes with the save before it, or else with the first.
     current = next((found[entry.path] for entry in members if entry.path in found), trainings[0])
     for entry in members:
         if entry.kind == "numbered":
             current = found.setdefault(entry.path, current)
     return found
+
+
+def _around(places: Sequence[int], place: int) -> Sequence[int]:
+    """Along a path, the nearest save is among those next in order. Only a long training is cut down to them."""
+    middle = bisect_left(places, place)
+    return places[max(middle - _NEIGHBOURS, 0) : middle + _NEIGHBOURS] if len(places) > _LONG else places
 
 
 def _nearest(entry: Entry, sample: Sample, saves: Sequence[Sampled]) -> Entry | None:

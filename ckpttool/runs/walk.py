@@ -17,10 +17,12 @@ from ckpttool.model.notes import Note
 from ckpttool.model.run import Doubt, Entry
 from ckpttool.runs import naming
 from ckpttool.runs.completeness import with_markers
+from ckpttool.runs.data_files import DataFile, as_data_file, named_as_saves
 from ckpttool.runs.examine import Candidate, examine
 from ckpttool.runs.naming import Pattern
 from ckpttool.runs.saves import as_saves
 from ckpttool.runs.series import sort_into_series
+from ckpttool.runs.shortlist import Shortlist, shortlists
 from ckpttool.storage import removal
 from ckpttool.storage.files import Listing, is_link, lexists
 from ckpttool.storage.store import store_of
@@ -29,6 +31,9 @@ INSTALLED_CODE = frozenset({"__pycache__", "node_modules", "site-packages"})
 _NEVER_RUNS = INSTALLED_CODE | {"wandb", "lost+found", "superseded"}
 _NOT_ENTERED_IF_IT_HAS = {"pyvenv.cfg", removal.TRASH_MARK}
 _MAX_DEPTH = 100
+
+# What may be or hold a checkpoint, with its framework's word on it, and whether it is a folder to enter.
+_Item = tuple[Probe, Save | None, bool]
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,9 @@ class Folder:
 @dataclass
 class Walk:
     patterns: Sequence[Pattern]
+    needs_only_newest: bool = False  # Then a very long series is opened only in part.
+    shortlists: list[Shortlist] = field(default_factory=list)
+    data_files: list[DataFile] = field(default_factory=list)
     unfinished_prunes: list[Path] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
 
@@ -58,18 +66,37 @@ class Walk:
         """The folder, and those below it. `itself` is the folder read as a checkpoint, if an adapter claims it."""
         candidates: list[Candidate] = []
         below: list[Folder] = []
-        for inner, save, is_folder in _contents(folder, itself):
+        data: list[DataFile] = []
+        for inner, save, is_folder in self._wanted(list(_contents(folder, itself))):
             if is_folder:
                 found, runs = self._subfolder(inner, folder, save, depth + 1)
                 candidates += found
                 below += runs
+            elif save is None and (data_file := self._as_data_file(inner)):
+                data.append(data_file)
             else:
                 candidates.append(examine(inner, folder.path, save))
+        saves_after_all = named_as_saves(data, candidates)
+        candidates += [examine(folder / each.path.name, folder.path) for each in saves_after_all]
+        self.data_files += [each for each in data if each not in saves_after_all]
         files = with_markers(_without_parts_of_others(candidates), folder)
         saves, below = _with_parts_in_subfolders(folder.path, files, below)
         sorting = sort_into_series(saves, self.patterns, folder.path)
         here = Folder(folder, sorting.members, sorting.doubts, files if names_a_part(folder.name) else ())
         return _with_best_subfolders(here, below) if here.members or here.doubts or here.files else below
+
+    def _wanted(self, contents: list[_Item]) -> Iterator[_Item]:
+        """Each is let go as it is given, and with it all that was read of it."""
+        lists = shortlists([(probe, is_folder) for probe, _, is_folder in contents]) if self.needs_only_newest else []
+        self.shortlists += lists
+        left_out = {path for each in lists for path in each.left_out}
+        contents.reverse()
+        while contents:
+            if (item := contents.pop())[0].path not in left_out:
+                yield item
+
+    def _as_data_file(self, file: Probe) -> DataFile | None:
+        return None if any(pattern.match(file.name) for pattern in self.patterns) else as_data_file(file)
 
     def _subfolder(
         self, folder: Probe, parent: Probe, save: Save | None, depth: int
@@ -110,15 +137,14 @@ def _is_numbered(name: str) -> bool:
     return bool(parse_name(name).numbers) or name.isdigit() or any(n.meaning == "date" for n in numbers_in(name))
 
 
-def _contents(folder: Probe, itself: Candidate | None) -> Iterator[tuple[Probe, Save | None, bool]]:
-    """What may be or hold a checkpoint, with its framework's word on it, and whether it is a folder to enter."""
+def _contents(folder: Probe, itself: Candidate | None) -> Iterator[_Item]:
     own = set(itself.summary.files) if itself and itself.summary else set()
     own |= {parent for file in own for parent in file.parents}
     saves = {save.path: save for adapter in reversed(all_adapters()) for save in adapter.saves(folder)}
     taken = {path.relative_to(folder.path).parts[0] for save in saves.values() for path in (save.path, *save.files)}
     for path, save in saves.items():
         if path not in own:
-            yield Probe(path, folder.max_memory), save, not save.files
+            yield folder / path.relative_to(folder.path).as_posix(), save, not save.files
     for name in folder.listing.files:
         if name not in taken and naming.may_hold_tensors(name) and folder.path / name not in own:
             yield folder / name, None, False

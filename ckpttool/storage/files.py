@@ -113,10 +113,12 @@ class Listing:
 
 
 def list_folder(folder: Path) -> Listing:
+    files: list[str] = []
+    folders: list[str] = []
     with os_errors(folder):
-        entries = sorted(store_of(folder).entries(folder))
-    files = tuple(name for name, is_subfolder in entries if not is_subfolder)
-    return Listing(files, tuple(name for name, is_subfolder in entries if is_subfolder))
+        for name, is_subfolder in store_of(folder).entries(folder):
+            (folders if is_subfolder else files).append(name)
+    return Listing(tuple(sorted(files)), tuple(sorted(folders)))
 
 
 def files_under(folder: Path) -> list[Path]:

@@ -55,7 +55,7 @@ class RunFolder:
 
     def listed(self, *, read_logs: bool = True) -> Run:
         """As `ls` sees it, without the runs in its subfolders."""
-        runs = find_runs(self.path, (), None, self._resources, read_logs=read_logs).runs
+        runs = find_runs(self.path, (), None, self._resources, need="scores" if read_logs else "saves").runs
         return next((each for each in runs if each.path == self.path), Run(self.path, ()))
 
     def run(self) -> Run:
@@ -126,7 +126,7 @@ class RunFolder:
                 del cache[stamps]
         self._witnessed &= {entry.path for entry in run.entries}
         trainings = trainings_of(run, self._sampler, self._witnessed)
-        links = links_into(self.path, links_around(self.path))
+        links = links_into([self.path], links_around(self.path))[self.path]
         case = Case(
             run=run, trainings=trainings.of_save, policy=policy, objectives=objectives, now=time.time(), links=links
         )

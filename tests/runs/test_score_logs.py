@@ -12,6 +12,7 @@ from support.log_files import events, mlflow_run, table, wandb_run
 from support.run_folders import loop, save
 
 import ckpttool
+from ckpttool.adapters.common.logs import places
 from ckpttool.adapters.common.logs.finding import given_logs
 
 OURS = {100: 0.5, 200: 0.25, 300: 0.75}
@@ -441,3 +442,18 @@ def test_the_logs_of_other_experiments_next_door_add_no_note(tmp_path, run, coun
 def test_a_log_next_door_that_has_the_recorded_scores_is_used(tmp_path):
     events(tmp_path / "tb_sweep", {"val_loss": OURS, "acc": THEIRS})
     assert scores(loop(tmp_path / "bert", SCORED), "acc") == list(THEIRS.values())
+
+
+def test_every_run_of_a_sweep_has_its_log_though_the_search_has_to_stop(tmp_path, monkeypatch):
+    monkeypatch.setattr(places, "_MOST_LISTINGS", 10)
+    for index in range(40):
+        loop(tmp_path / f"checkpoints/exp{index}", [None])
+        table(tmp_path / f"runs/exp{index}/metrics.csv", {100: index + 0.5})
+    assert sorted(scores(tmp_path)) == [index + 0.5 for index in range(40)]
+
+
+def test_a_log_above_a_large_sweep_is_no_run_s(tmp_path):
+    table(tmp_path / "metrics.csv", OURS)
+    for index in range(15):
+        loop(tmp_path / f"checkpoints/exp{index}", [None])
+    assert set(scores(tmp_path)) == {None}

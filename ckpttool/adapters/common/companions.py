@@ -5,6 +5,7 @@ Their names suggest the parts, as in `G_900.pth` and `D_900.pth`, and their cont
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from ckpttool.adapters.common.filenames import Number, numbers_in, stem_of
+from ckpttool.adapters.common.filenames import NAMES_REMEMBERED, Number, numbers_in, stem_of
 from ckpttool.adapters.common.role_hints import hint_of
 from ckpttool.adapters.common.vocabulary import COUNTING_WORDS, is_score_name, words
 from ckpttool.adapters.probe import Probe
@@ -59,11 +60,10 @@ class Label:
         return self.counter is not None or is_best or not self.subject.isdisjoint(("last", "latest"))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=NAMES_REMEMBERED)
 def label_of(name: str) -> Label:
     numbers = numbers_in(name)
-    counters = (n for meaning in ("step", "epoch", "count", "integer") for n in numbers[::-1] if n.meaning == meaning)
-    counter = next(counters, None)
+    counter = counter_in(numbers)
     text, declared = stem_of(name), [word for each in all_adapters() for word in each.companions if word in name]
     for word in declared:
         text = text.replace(word, " ")
@@ -71,6 +71,12 @@ def label_of(name: str) -> Label:
     part = "state" if declared else _part_of(name, words(text), pieces)
     others = [number for number in numbers if number != counter and number not in pieces]
     return Label(name, counter, _subject(words(text), others, part), part, bool(declared))
+
+
+def counter_in(numbers: Sequence[Number]) -> Number | None:
+    """The one of a name's numbers that the files of a save share."""
+    counters = (n for meaning in ("step", "epoch", "count", "integer") for n in numbers[::-1] if n.meaning == meaning)
+    return next(counters, None)
 
 
 def _part_of(name: str, found: Sequence[str], pieces: Sequence[Number]) -> Part | None:
@@ -187,9 +193,13 @@ def _places_beside(folder: Probe) -> dict[str, Probe]:
     places = {"": folder}
     with suppress(CheckpointError):  # The folder may be closed to listing, and the file still readable.
         for above in (folder, folder.parent) if names_a_part(folder.name) else (folder,):
-            names = (name for name in above.listing.folders if name[0].isalpha() and name != folder.name)
-            places |= {f"{name}/": above / name for name in names if names_a_part(name) and label_of(name).part}
+            names = (name for name in above.once(_folders_of_parts) if name != folder.name)
+            places |= {f"{name}/": above / name for name in names}
     return places
+
+
+def _folders_of_parts(folder: Probe) -> list[str]:
+    return [name for name in folder.listing.folders if name[0].isalpha() and names_a_part(name) and label_of(name).part]
 
 
 def _named_companions(leader: Probe) -> Iterator[tuple[Label, Probe]]:
@@ -197,7 +207,7 @@ def _named_companions(leader: Probe) -> Iterator[tuple[Label, Probe]]:
     found: dict[Label, Probe] = {}
     for prefix, folder in _places_beside(leader.parent).items():
         with suppress(CheckpointError):
-            names = (name for name in (*folder.listing.files, *folder.listing.folders) if _may_have(name, count))
+            names = _that_may_have(count, (*folder.listing.files, *folder.listing.folders))
             found |= {label: folder / name for name in names if (label := label_of(prefix + name)).count == count}
     leaders = [label for label in found if label.part is None and _is_weights_name(label, found[label], leader)]
     for label, file in found.items():
@@ -206,9 +216,12 @@ def _named_companions(leader: Probe) -> Iterator[tuple[Label, Probe]]:
             yield label, file
 
 
-def _may_have(name: str, count: float | None) -> bool:
+def _that_may_have(count: float | None, names: Sequence[str]) -> Sequence[str]:
     """A quick test, which spares parsing every name in a large folder."""
-    return count is None or any(str(int(count) // unit) + mark in name.lower() for mark, unit in _UNITS.items())
+    if count is None:
+        return names
+    spellings = "|".join(f"{int(count) // unit}{mark}" for mark, unit in _UNITS.items())
+    return list(filter(re.compile(rf"(?i)(?:{spellings})(?!\d)").search, names))
 
 
 def _is_weights_name(label: Label, file: Probe, leader: Probe) -> bool:

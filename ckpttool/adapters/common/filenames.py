@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from ckpttool.adapters.common.vocabulary import direction_of, is_score_name, is_setting_name, words
 from ckpttool.adapters.registry import declared_suffixes
 
+NAMES_REMEMBERED = 1 << 14  # Each step of a listing goes through all the names again.
 _WRAPPINGS = (".json", ".gz")  # They may follow an ending, or stand for one, and say nothing of what is inside.
 _START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
 _JOIN = r"[-_=. ]?"
@@ -65,7 +66,7 @@ class NameFacts:
     step: int | float | None = None
     epoch: int | float | None = None
     count: int | float | None = None  # After a word such as "checkpoint": it orders saves, in a unit that is not said.
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
     numbers: tuple[Number, ...] = ()  # Those that the facts come from, from left to right.
 
     @property
@@ -102,7 +103,11 @@ def date_number(text: str) -> int:
 
 
 def parse_name(name: str) -> NameFacts:
-    stem = stem_of(name)
+    return _facts_in(stem_of(name))
+
+
+@lru_cache(maxsize=NAMES_REMEMBERED)
+def _facts_in(stem: str) -> NameFacts:
     numbers: list[Number] = []
 
     def find(patterns: tuple[re.Pattern[str], ...], meaning: Meaning) -> int | float | None:
@@ -127,7 +132,7 @@ def parse_name(name: str) -> NameFacts:
     return NameFacts(step, epoch, count, metrics, tuple(sorted(numbers)))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=NAMES_REMEMBERED)
 def numbers_in(name: str) -> tuple[Number, ...]:
     """Every number in a name, from left to right, whether or not the name says what it is."""
     stem = stem_of(name)

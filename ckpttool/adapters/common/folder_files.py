@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from ckpttool.adapters.common.filenames import has_checkpoint_ending, parse_name, stem_of
@@ -109,8 +110,8 @@ def is_usual(folder: Probe, name: str) -> bool:
     """Whether the nearest saves all have a file or subfolder of this name, so that their trainer wrote it."""
     pattern = re.sub(r"\d+", "", folder.name)
     with suppress(CheckpointError):
-        kin = [n for n in folder.parent.listing.folders if n != folder.name and re.sub(r"\d+", "", n) == pattern]
-        listings = [(folder.parent / other).listing for other in kin[:_NEIGHBOURS]]
+        kin = (n for n in folder.parent.listing.folders if n != folder.name and re.sub(r"\d+", "", n) == pattern)
+        listings = [(folder.parent / other).listing for other in islice(kin, _NEIGHBOURS)]
         held = sum(name in (*listing.files, *listing.folders) for listing in listings)
         return held * 2 > len(listings) and not names_a_keepsake(name)
     return False

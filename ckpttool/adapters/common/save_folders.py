@@ -119,10 +119,12 @@ def is_one_of_a_series(folder: Probe, kind: NameKind, checkpoint: Checkpoint | N
 
 def _is_evenly_spaced(folder: Probe) -> bool:
     """Saves come every so many steps. Seeds and jobs are counted one by one, or have any number."""
-    if int(folder.name) >= 100 and folder.name.endswith("0"):
-        return True
+    return (int(folder.name) >= 100 and folder.name.endswith("0")) or folder.parent.once(_has_evenly_spaced_folders)
+
+
+def _has_evenly_spaced_folders(parent: Probe) -> bool:
     with suppress(CheckpointError):
-        numbers = sorted(int(name) for name in folder.parent.listing.folders if name.isascii() and name.isdigit())
+        numbers = sorted(int(name) for name in parent.listing.folders if name.isascii() and name.isdigit())
         gaps = [later - earlier for earlier, later in itertools.pairwise(numbers)]
         # The last save may come at the end of training, between two usual ones.
         return math.gcd(*numbers) >= 5 or (len(gaps) > 1 and gaps[0] >= 5 and gaps[0] == gaps[1])

@@ -56,7 +56,7 @@ def _under(root: Path, name: str) -> Path:
 
 def _owners(root: Path, resources: Resources) -> dict[str, str]:
     with suppress(CheckpointError):
-        saves = [entry for run in find_runs(root, (), None, resources, read_logs=False).runs for entry in run.entries]
+        saves = [entry for run in find_runs(root, (), None, resources, need="saves").runs for entry in run.entries]
         return {
             file.relative_to(root).as_posix(): save.path.relative_to(root).as_posix()
             for save in saves

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.probe import Probe, sharing_folders
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
@@ -25,6 +25,7 @@ from ckpttool.storage.outages import stops_at_outage
 
 
 @stops_at_outage
+@sharing_folders()
 def du(
     paths: PathLike | Sequence[PathLike] = ".",
     *,

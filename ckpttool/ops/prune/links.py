@@ -37,14 +37,18 @@ def _may_link_to_saves(entry: os.DirEntry[str]) -> bool:
     return is_named and entry.is_dir(follow_symlinks=False) and not os.path.exists(Path(entry, "pyvenv.cfg"))
 
 
-def links_into(run: Path, links: Sequence[Link]) -> list[Link]:
-    """With the paths that lie in the run spelt as its entries' are."""
-    real = run.resolve() if links else run
+def links_into(runs: Sequence[Path], links: Sequence[Link]) -> dict[Path, list[Link]]:
+    """By run, with the paths that lie in it spelt as its entries' are."""
+    into: dict[Path, list[Link]] = {}
+    for link in links:
+        for place in (link.target, *link.target.parents):
+            into.setdefault(place, []).append(link)
+    return {run: _as_listed(run, into.get(run.resolve(), [])) if links else [] for run in runs}
 
-    def as_listed(place: Path) -> Path:
-        return run / place.relative_to(real) if place.is_relative_to(real) else place
 
-    return [Link(as_listed(link), as_listed(target)) for link, target in links if target.is_relative_to(real)]
+def _as_listed(run: Path, links: Sequence[Link]) -> list[Link]:
+    real = run.resolve()
+    return [Link(*(run / p.relative_to(real) if p.is_relative_to(real) else p for p in link)) for link in links]
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ckpttool.adapters.probe import sharing_folders
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
@@ -59,7 +60,7 @@ def prune(
             detail,
             "Leave it out. To be able to undo a prune, turn on the bucket's versioning",
         )
-    found = find_runs(run, patterns, metrics_file, resources)
+    found = find_runs(run, patterns, metrics_file, resources, need="scores" if policy.keep_best else "records")
     if not recursive:
         found.only_run("Give the folder of one of them, or --recursive to prune each by itself")
     trash_path = None if trash is None else _checked_trash(as_path(trash), found.path, found.main_runs)
@@ -67,8 +68,9 @@ def prune(
     def strip_of(save: Entry) -> Strip | None:
         return plan_strip(save, trash_path and trash_path / save.run.relative_to(found.path), resources.max_memory)
 
-    planner = Planner(found, resources, strip_of, None if quick else Soundness(resources))
-    plan = replace(planner.plan(policy, recursive=recursive), trash=trash_path)
+    with sharing_folders():
+        planner = Planner(found, resources, strip_of, None if quick else Soundness(resources))
+        plan = replace(planner.plan(policy, recursive=recursive), trash=trash_path)
     return plan.apply() if apply else plan
 
 
@@ -77,7 +79,7 @@ class Planner:
 
     def __init__(self, found: Survey, resources: Resources, strip_of: StripPlanner, soundness: Soundness | None):
         self._found, self._resources, self._strip_of, self._soundness = found, resources, strip_of, soundness
-        self._links = links_around(found.path)
+        self._links = links_into([run.path for run in found.main_runs], links_around(found.path))
         self._trainings = {run.path: trainings_of(run, Sampler(resources.max_memory)) for run in found.main_runs}
         self._doubted = frozenset(entry.path for doubt in found.doubts for entry in doubt.entries)
 
@@ -112,7 +114,7 @@ class Planner:
             policy=policy,
             objectives=ranked_by,
             now=time.time(),
-            links=links_into(run.path, self._links),
+            links=self._links[run.path],
             doubted=self._doubted,
         )
         case, decision = (case, decide(case)) if self._soundness is None else verified(case, self._soundness)

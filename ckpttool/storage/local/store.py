@@ -50,7 +50,8 @@ class LocalStore:
 
     def entries(self, folder: Path) -> Iterable[tuple[str, bool]]:
         with os.scandir(folder) as entries:
-            return [(entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()) for entry in entries]
+            for entry in entries:
+                yield entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
     def open(self, path: Path) -> Blob:
         with os_errors(path):

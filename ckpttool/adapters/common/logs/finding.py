@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,21 +13,39 @@ from ckpttool.adapters.common.logs.evaluations import add_evaluations, evaluatio
 from ckpttool.adapters.common.logs.events import add_events, event_log, is_event_file
 from ckpttool.adapters.common.logs.folder_names import is_generated, label_of, says_checkpoints, says_logs
 from ckpttool.adapters.common.logs.mlflow import add_mlflow, is_mlflow_run
-from ckpttool.adapters.common.logs.places import Place, Search, holds_saves
+from ckpttool.adapters.common.logs.places import Place, Search, log_bytes
 from ckpttool.adapters.common.logs.reader import LogKind, LogReader, of_split
 from ckpttool.adapters.common.logs.series import ENDING, add_series, series_log
 from ckpttool.adapters.common.logs.starts import as_one_training
+from ckpttool.adapters.common.logs.surroundings import labels_in, surroundings_of
 from ckpttool.adapters.common.logs.tables import add_tables, table_logs
 from ckpttool.adapters.common.logs.wandb import add_wandb, wandb_logs
-from ckpttool.adapters.probe import Probe
+from ckpttool.adapters.probe import Probe, shared
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, UnreadableError
 from ckpttool.model.history import STANDINGS, History, Log, Standing
-from ckpttool.model.limits import DEFAULT_MAX_MEMORY
+from ckpttool.model.limits import DEFAULT_MAX_MEMORY, MIB
 from ckpttool.model.notes import Note
 
 KINDS: tuple[LogKind, ...] = (add_series, add_tables, add_events, add_evaluations, add_mlflow, add_wandb)
 _MOST_DOUBTFUL_PLACES = 4  # Each run of a sweep would otherwise read the logs of all the others.
+
+_LARGE_BYTES = MIB
+_skips_large_logs = ContextVar("skips_large_logs", default=False)
+
+
+class _LargeLog(Exception):
+    """A search has met logs that take long to read, and no score is needed."""
+
+
+@contextmanager
+def without_large_logs(is_asked: bool) -> Iterator[None]:
+    """For a caller that asks the adapters for a run's history, and has no use for scores."""
+    token = _skips_large_logs.set(is_asked)
+    try:
+        yield
+    finally:
+        _skips_large_logs.reset(token)
 
 
 @dataclass(frozen=True)
@@ -52,6 +72,15 @@ class _Found:
 
 
 def search(
+    folder: Probe, checkpoints: Sequence[Checkpoint], own_kind: LogKind | None, skips: Callable[[str], bool]
+) -> History:
+    try:
+        return _search(folder, checkpoints, own_kind, skips)
+    except _LargeLog:  # The other logs are judged against it, so none is used.
+        return History()
+
+
+def _search(
     folder: Probe, checkpoints: Sequence[Checkpoint], own_kind: LogKind | None, skips: Callable[[str], bool]
 ) -> History:
     finder = _Finder(folder, checkpoints, KINDS if own_kind is None else (own_kind, *KINDS), skips)
@@ -88,14 +117,12 @@ class _Finder:
         """The logs in the folder above and in its other subfolders, which may be the experiment's or many's."""
         # The run may have been given as `.`, and so have another path when it is reached from above.
         way = [self._folder.name] if home is self._folder.parent else [self._folder.parent.name, self._folder.name]
-        search = Search({home.path / "/".join(way)}, self._skips, enters_any=says_checkpoints(way[0]))
-        if not (places := search.places(home)):
-            return []
-        is_shared = bool(search.other_runs) or search.is_cut_short or self._has_neighbours(home, search)
-        if named := [place for place in places if any(map(self._is_named, place.parts))]:
-            return self._claimed([each for p in named for each in _read(self.reader, p, self._kinds)], [], is_shared)
-        next_door = [place for place in places if any(map(label_of, way)) and _is_labelled(place)]
-        near = [place for place in places if place not in next_door]
+        around = surroundings_of(self._folder, home, way, self._skips)
+        if named := around.named(self._label):
+            return self._claimed(self._in_shared(self.reader, named), [], around.is_shared)
+        is_experiment = any(map(label_of, way))  # Otherwise the folder above is the experiment's, whatever lies there.
+        near = around.unlabelled if is_experiment else [*around.unlabelled, *around.labelled]
+        next_door, is_shared = around.labelled if is_experiment else [], around.is_shared
         if is_shared and len(near) > _MOST_DOUBTFUL_PLACES:
             text = (
                 f"the logs in {home.path} are not used: other runs keep their logs there too; "
@@ -103,33 +130,24 @@ class _Finder:
             )
             self.reader.notes.append(Note("log_unowned", text))
             return []
-        found = [each for place in near for each in _read(self.reader, place, self._kinds)]
-        next_door = next_door if len(next_door) <= _MOST_DOUBTFUL_PLACES else []
         # A reader of their own keeps their faults and goals out of this run's.
-        return self._claimed(found, [each for p in next_door for each in _read(LogReader(), p, self._kinds)], is_shared)
+        others = self._in_shared(LogReader(), next_door) if len(next_door) <= _MOST_DOUBTFUL_PLACES else []
+        return self._claimed(self._in_shared(self.reader, near), others, is_shared)
+
+    def _in_shared(self, reader: LogReader, places: Sequence[Place]) -> list[_Found]:
+        """Many runs may look into these, and the usual kinds of log are read there only once."""
+        if self._kinds is not KINDS:
+            return [each for place in places for each in _read(reader, place, self._kinds)]
+        return [each for place in places for each in _read(reader, place, (_add_shared,))]
 
     def _claimed(self, found: Sequence[_Found], next_door: Sequence[_Found], is_shared: bool) -> list[_Found]:
-        if ours := [each for each in (*found, *next_door) if any(map(self._is_named, each.names))]:
+        if ours := [
+            each for each in (*found, *next_door) if any(self._label in labels_in(name) for name in each.names)
+        ]:
             return _without_rivals([each.at_most("possible") for each in ours], self._counts)
         found = [each.at_most("doubtful" if is_shared else self._standing_by_names(each)) for each in found]
         others = [each.at_most("next_door") for each in _without_rivals(next_door, self._counts)]
         return [*_without_rivals(found, self._counts), *others]
-
-    def _has_neighbours(self, home: Probe, search: Search) -> bool:
-        """Whether the folder above has saves of its own, or experiments beside what may itself be one."""
-        if holds_saves(home, at_least=2 if search.enters_any else 1):  # One may be a copy, as `last.pt` is.
-            return True
-        if search.enters_any:
-            return False
-        shape = re.sub(r"\d+", "", self._folder.name)
-        is_one_of_many = sum(re.sub(r"\d+", "", name) == shape for name in home.listing.folders) > 1
-        return is_one_of_many or Search(search.own, self._skips).meets_a_run(home)
-
-    def _is_named(self, name: str) -> bool:
-        label = label_of(name)
-        if is_generated(name) and self._label and not self._label[0].isdigit():  # A comment may follow the date.
-            label = label[-len(self._label) :]
-        return bool(label) and label == self._label
 
     def _standing_by_names(self, found: _Found) -> Standing:
         if not self._label:
@@ -138,9 +156,18 @@ class _Finder:
         return "doubtful" if any(map(label_of, chosen)) else "possible"
 
 
-def _is_labelled(place: Place) -> bool:
-    """Whether it is in a folder that a person named after some experiment, as `logs_gpt2/` is and `logs/` is not."""
-    return any(label_of(name) and not is_generated(name) for name in place.parts[:1])
+def _add_shared(reader: LogReader, folder: Probe) -> None:
+    history = shared(folder.path, folder.max_memory).once(_history_in)
+    reader.logs += history.logs
+    reader.notes += history.notes
+
+
+def _history_in(folder: Probe) -> History:
+    reader = LogReader()
+    for kind in KINDS:
+        with reader.noting_failure():
+            kind(reader, folder)
+    return reader.finish()
 
 
 def _is_usual(place: Place) -> bool:
@@ -148,6 +175,8 @@ def _is_usual(place: Place) -> bool:
 
 
 def _read(reader: LogReader, place: Place, kinds: Sequence[LogKind]) -> Iterator[_Found]:
+    if _skips_large_logs.get() and log_bytes(place.folder) > _LARGE_BYTES:
+        raise _LargeLog
     known = len(reader.logs)
     for kind in kinds:
         with reader.noting_failure():
@@ -177,8 +206,10 @@ def _without_rivals(found: Sequence[_Found], counts: set[float]) -> list[_Found]
 def logs_in(folder: Probe) -> History:
     """The logs that lie directly in one folder."""
     reader = LogReader()
-    logs = tuple(each.log for each in _read(reader, Place(folder, ()), KINDS))
-    return replace(reader.finish(), logs=logs)
+    with suppress(_LargeLog):
+        logs = tuple(each.log for each in _read(reader, Place(folder, ()), (_add_shared,)))
+        return replace(reader.finish(), logs=logs)
+    return History()
 
 
 def given_logs(path: Path) -> list[Log]:

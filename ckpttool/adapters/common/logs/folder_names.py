@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from ckpttool.adapters.common.logs.reader import SPLITS
 from ckpttool.adapters.common.vocabulary import words
@@ -34,6 +35,7 @@ def is_generated(name: str) -> bool:
     return _GENERATED.search(name) is not None
 
 
+@lru_cache(maxsize=4096)
 def label_of(name: str) -> tuple[str, ...]:
     """What tells an experiment from others: `ckpt_lr0.1` and `logs-lr0.1` have one label, and `train_logs` none."""
     tokens = _TOKEN.findall(name.lower())

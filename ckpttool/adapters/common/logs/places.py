@@ -18,7 +18,7 @@ from ckpttool.adapters.common.logs.tables import PLAIN_ENDINGS, may_be_table
 from ckpttool.adapters.common.vocabulary import words
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import CheckpointError
-from ckpttool.storage.files import is_link
+from ckpttool.storage.files import file_size, files_under, is_link
 
 _NOT_ENTERED = {
     "data", "dataset", "datasets", "images", "imgs", "samples", "media", "plots", "figures", "videos", "cache", "src",
@@ -48,6 +48,7 @@ class Search:
     enters_any: bool = True  # Otherwise it only goes into folders whose names say that they hold logs.
     other_runs: list[Path] = field(default_factory=list)  # Those without logs of their own, which could own any.
     listings: int = 0
+    unvisited: list[Place] = field(default_factory=list)  # Folders of logs that it came to after it had to stop.
     has_met_a_run: bool = False  # With logs of its own or without.
 
     @property
@@ -59,6 +60,12 @@ class Search:
         with suppress(CheckpointError):
             found += self._below(found[0])
         return [place for place in found if _may_hold_logs(place.folder)]
+
+    def afresh_from(self, place: Place) -> list[Place]:
+        """What one of the unvisited would have given."""
+        with suppress(CheckpointError):
+            return [each for each in Search(self.own, self.skips)._visit(place) if _may_hold_logs(each.folder)]
+        return []
 
     def meets_a_run(self, top: Probe) -> bool:
         """Whether there is any other run, or too much to tell."""
@@ -81,10 +88,12 @@ class Search:
             if not any(map(says_logs, (*place.parts, name))) and (self.other_runs or not self.enters_any):
                 return
             self.listings += 1
+            inner = Place(folder / name, (*place.parts, name), name if name in splits else None)
             if self.is_cut_short:
-                return
+                self.unvisited += [inner] * any(map(says_logs, inner.parts))
+                continue
             with suppress(CheckpointError):
-                yield from self._visit(Place(folder / name, (*place.parts, name), name if name in splits else None))
+                yield from self._visit(inner)
 
     def _subfolders(self, place: Place) -> list[str]:
         folder, is_under_logs = place.folder, self.is_under_logs or any(map(says_logs, place.parts))
@@ -141,11 +150,21 @@ def _ends_in_a_number(name: str) -> bool:
 
 
 def _holds_plain_logs(folder: Probe) -> bool:
-    endings = (*PLAIN_ENDINGS, series.ENDING, wandb.ENDING)
-    names = folder.listing.files
-    return is_mlflow_run(folder) or any(
-        n.endswith(endings) or is_event_file(n) or is_evaluations_file(n) for n in names
+    return is_mlflow_run(folder) or any(map(_is_plain_log, folder.listing.files))
+
+
+def _is_plain_log(name: str) -> bool:
+    return (
+        name.endswith((*PLAIN_ENDINGS, series.ENDING, wandb.ENDING)) or is_event_file(name) or is_evaluations_file(name)
     )
+
+
+def log_bytes(folder: Probe) -> int:
+    """The size of the files in a folder that may be logs."""
+    with suppress(CheckpointError):
+        files = [folder.path / name for name in folder.listing.files if _is_plain_log(name) or may_be_table(name)]
+        return sum(map(file_size, files_under(folder.path / "metrics") if is_mlflow_run(folder) else files))
+    return 0
 
 
 def _may_hold_logs(folder: Probe) -> bool:

@@ -92,8 +92,12 @@ def epoch_of(file: Probe) -> int | None:
         return None
     if len(own) == 1:
         return own[0].epoch
-    numbering = numberings(list(file.parent.listing.files)).get(file.name)
+    numbering = file.parent.once(_numberings_in).get(file.name)
     return numbering.epoch if numbering else None
+
+
+def _numberings_in(folder: Probe) -> dict[str, Numbering]:
+    return numberings(list(folder.listing.files))
 
 
 def read_history(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:

@@ -42,10 +42,14 @@ class _Version:
 
 
 def history_of(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
-    near = general_history(folder, checkpoints, skips=lambda name: _VERSION.fullmatch(name) is not None)
+    near = general_history(folder, checkpoints, skips=_is_version)
     logs = tuple(replace(log, numbering="unchecked") if log.numbering == "unlabelled" else log for log in near.logs)
     far = History() if any(log.standing == "likely" for log in logs) else _logs_elsewhere(folder, checkpoints)
     return History((*far.logs, *logs), (), (*far.notes, *near.notes), far.spare, {"step": _OFFSET})
+
+
+def _is_version(name: str) -> bool:
+    return _VERSION.fullmatch(name) is not None
 
 
 def _logs_elsewhere(folder: Probe, checkpoints: Sequence[Checkpoint]) -> History:
@@ -90,9 +94,13 @@ def _version_folders(folder: Probe) -> Iterator[Probe]:
     """Such as `lightning_logs/version_0` and `logs/name/version_0`, in the folder or beside it."""
     is_two_down = says_checkpoints(folder.parent.name)
     for home in (folder, folder.parent, *([folder.parent.parent] if is_two_down else [])):
-        for top in _subfolders(home):
-            for inner in _subfolders(top) if _LOG_WORDS.intersection(words(top.name)) else ():
-                yield from (each for each in (inner, *_subfolders(inner)) if _VERSION.fullmatch(each.name))
+        yield from home.once(_versions_in)
+
+
+def _versions_in(home: Probe) -> list[Probe]:
+    tops = (top for top in _subfolders(home) if _LOG_WORDS.intersection(words(top.name)))
+    inner = (each for top in tops for each in _subfolders(top))
+    return [each for folder in inner for each in (folder, *_subfolders(folder)) if _is_version(each.name)]
 
 
 def _subfolders(folder: Probe) -> list[Probe]:
