@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+from listing_data import listing
 from safetensors.torch import save_file
 
 HIDDEN, MLP, VOCABULARY = 2048, 5632, 32_000
@@ -78,18 +79,6 @@ def many_tensors(folder):
             (save_file if shift else torch.save)(state, folder / f"{count}-{name}")
 
 
-def runs(folder):
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
-    optimizer = torch.optim.AdamW(model.parameters())
-    model(torch.ones(8)).sum().backward()
-    for count in (100, 1000):
-        (folder / str(count)).mkdir(exist_ok=True)
-        for step in range(count):
-            optimizer.step()
-            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-            torch.save({**state, "val_loss": 1 / (step + 1)}, folder / str(count) / f"step_{step}.pt")
-
-
 if __name__ == "__main__":
-    kinds = {each.__name__: each for each in (standard, tenfold, dtypes, one_tensor, many_tensors, runs)}
+    kinds = {each.__name__: each for each in (standard, tenfold, dtypes, one_tensor, many_tensors, listing)}
     kinds[sys.argv[1]](Path(sys.argv[2]).resolve())
