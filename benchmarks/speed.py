@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import CKPTTOOL, HERE, cache_only, empty, evict, machine, make, race, row, table
+from listing import listing
 from values import values
 
 SCRIPT = [sys.executable, HERE / "torch_scripts.py"]
@@ -132,12 +133,6 @@ def many_tensors(data, out, race):
         _growth(race, name, small[name], large[name], warm_up=False)
 
 
-def runs(data, out, race):
-    folder = make("runs", data)
-    table("checkpoints", "100", "1,000", "growth")
-    _growth(race, "`ls`", ["ls", folder / "100"], ["ls", folder / "1000"])
-
-
 def cold(data, out, race):
     path = make("standard", data) / "a.pt"
     tool, cat = race({"ours": [*CKPTTOOL, "validate", path], "cat": ["cat", path]}, before=lambda: evict(path)).values()
@@ -146,7 +141,9 @@ def cold(data, out, race):
 
 
 def main():
-    sections = {each.__name__: each for each in (rivals, values, dtypes, cold, runs, many_tensors, one_tensor, tenfold)}
+    sections = {
+        each.__name__: each for each in (rivals, values, dtypes, cold, listing, many_tensors, one_tensor, tenfold)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "ckpttool-benchmark"))
