@@ -1,5 +1,6 @@
 """Writes one set of benchmark files: make_data.py KIND FOLDER."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -70,13 +71,35 @@ def _save_columns(rank, folder, rows, columns):
     torch.distributed.destroy_process_group()
 
 
+def _experts(count, shift):
+    """A mixture of experts with 1,000 tensors of 32 x 32 in each layer."""
+    values = (NOISE[: 1024 * 1024] * (1 + 0.03 * shift) + 0.001 * shift).bfloat16()
+    return {
+        f"model.layers.{i // 1000}.mlp.experts.{i % 1000 // 4}.{('gate', 'up', 'down', 'out')[i % 4]}_proj.weight": (
+            values[i : i + 1024].view(32, 32).clone()
+        )
+        for i in range(count)
+    }
+
+
+def _save_shards(state, folder):
+    folder.mkdir(exist_ok=True)
+    names, count, weight_map = list(state), len(state) // 1000, {}
+    for number in range(count):
+        shard, own = f"model-{number + 1:05}-of-{count:05}.safetensors", names[1000 * number :][:1000]
+        save_file({name: state[name] for name in own}, folder / shard, {"format": "pt"})
+        weight_map |= dict.fromkeys(own, shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}, indent=2))
+    (folder / "config.json").write_text(json.dumps({"model_type": "experts", "num_hidden_layers": count}))
+
+
 def many_tensors(folder):
-    for count in (20_000, 200_000):
-        for name, shift in (("a.pt", 0), ("b.safetensors", 1)):
-            state = {
-                f"layers.{i // 100}.experts.{i % 100}.weight": NOISE[i + shift :][:64].clone() for i in range(count)
-            }
-            (save_file if shift else torch.save)(state, folder / f"{count}-{name}")
+    for count in (20_000, 60_000, 200_000):
+        for side, shift in (("a", 0), ("b", 1)):
+            state = _experts(count, shift)
+            _save_shards(state, folder / f"{count}-{side}")
+            if count != 60_000:
+                torch.save(state, folder / f"{count}-{side}.pt")
 
 
 if __name__ == "__main__":

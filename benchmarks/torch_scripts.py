@@ -1,12 +1,15 @@
 """The rival: the short scripts that people write, with mmap. torch_scripts.py JOB PATH..."""
 
 import sys
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
 
 def load(path):
+    if Path(path).is_dir():
+        return {name: each for shard in Path(path).glob("*.safetensors") for name, each in load_file(shard).items()}
     return load_file(path) if path.endswith(".safetensors") else torch.load(path, mmap=True, weights_only=True)
 
 
