@@ -72,14 +72,12 @@ def _save_columns(rank, folder, rows, columns):
 
 
 def _experts(count, shift):
-    """A mixture of experts with 1,000 tensors of 32 x 32 in each layer."""
+    """A mixture of experts with 1,000 tensors of 32 x 32 in each layer: 4 for attention, and 3 for each expert."""
     values = (NOISE[: 1024 * 1024] * (1 + 0.03 * shift) + 0.001 * shift).bfloat16()
-    return {
-        f"model.layers.{i // 1000}.mlp.experts.{i % 1000 // 4}.{('gate', 'up', 'down', 'out')[i % 4]}_proj.weight": (
-            values[i : i + 1024].view(32, 32).clone()
-        )
-        for i in range(count)
-    }
+    block = [f"self_attn.{name}_proj" for name in "qkvo"]
+    block += [f"mlp.experts.{expert}.{name}_proj" for expert in range(332) for name in ("gate", "up", "down")]
+    names = (f"model.layers.{layer}.{name}.weight" for layer in range(count // 1000) for name in block)
+    return {name: values[index:][:1024].view(32, 32).clone() for index, name in enumerate(names)}
 
 
 def _save_shards(state, folder):
@@ -90,7 +88,8 @@ def _save_shards(state, folder):
         save_file({name: state[name] for name in own}, folder / shard, {"format": "pt"})
         weight_map |= dict.fromkeys(own, shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}, indent=2))
-    (folder / "config.json").write_text(json.dumps({"model_type": "experts", "num_hidden_layers": count}))
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": count, "hidden_size": 32, "moe_intermediate_size": 32}
+    (folder / "config.json").write_text(json.dumps({**config, "num_attention_heads": 4, "num_key_value_heads": 4}))
 
 
 def many_tensors(folder):

@@ -17,6 +17,7 @@ from ckpttool.containers.document import Document
 from ckpttool.model.averages import averages_among
 from ckpttool.model.checkpoint import Checkpoint, OptimizerInfo, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.lazy import Joined
 from ckpttool.model.notes import Note
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import key_text
@@ -85,6 +86,8 @@ class Draft:
 
     def _with_averages_apart(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Give the role `ema` to an average that is kept inside the model's own state dict."""
+        if not any("ema" in tensor.name.lower() for tensor in tensors):
+            return tensors
         prefixes = tuple(averages_among({tensor.name: tensor for tensor in tensors if tensor.role == "model"}))
         if not prefixes:
             return tensors
@@ -122,7 +125,7 @@ class Draft:
             optimizers=tuple(self.optimizers),
             metadata=self.metadata,
             pickles=tuple(document.pickle for document in self.documents if document.pickle),
-            checksummed=tuple(blob for document in self.documents for blob in document.checksummed),
+            checksummed=Joined(*(document.checksummed for document in self.documents)),
             notes=(*self.notes, *(note for document in self.documents for note in document.notes)),
             problems=tuple(self.problems),
             unfinished=self.unfinished,

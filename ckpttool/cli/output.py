@@ -27,7 +27,8 @@ class Output:
     def result(self, result: Result, show: Callable[[Screen, Result], None]) -> None:
         """Print to stdout, as JSON or through `show`."""
         if self.as_json:
-            strict_json.write(_with_note_codes(result.to_json()), sys.stdout)
+            fields = getattr(result, "lazy_json", result.to_json)()  # Where it has a row for each of many tensors.
+            strict_json.write(_with_note_codes(fields), sys.stdout)
         else:
             show(Screen(), result)
             sys.stdout.flush()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
 from ckpttool.compute.pool import advance, run_units
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
+from ckpttool.model.table import Table
 from ckpttool.model.tensor import CHUNK_BYTES, Tensor
 from ckpttool.storage import crc
 from ckpttool.storage.scratch import scratch
@@ -23,22 +25,36 @@ class Ledger:
 
     def __init__(self) -> None:
         self._pieces: crc.Pieces = {}
+        self._sound_rows: dict[Table, bytearray] = {}
 
     def add(self, recorded: crc.Pieces) -> None:
         for record, pieces in recorded.items():
             self._pieces.setdefault(record, []).extend(pieces)
+
+    def add_sound_rows(self, table: Table, rows: Sequence[int]) -> None:
+        if rows:
+            sound = self._sound_rows.get(table) or self._sound_rows.setdefault(table, bytearray(len(table.positions)))
+            for row in rows:
+                sound[row] = True
+
+    def _is_sound(self, table: Table, row: int) -> bool:
+        return table in self._sound_rows and bool(self._sound_rows[table][row])
 
     def mismatches(
         self, tensors: Iterable[Tensor], resources: Resources, also: Iterable[Blob] = ()
     ) -> list[DamagedError]:
         """An error for each record that fails, among those that these tensors draw on and those in `also`."""
         holds: dict[Blob, str] = {}
+        is_bare = cache(lambda table: not table.has_checksums and table.file.enclosing()[0].crc is None)
         for tensor in tensors:
+            if (table := tensor.form.table) and (is_bare(table) or self._is_sound(table, tensor.origin)):
+                continue
             for blob in tensor.source.blobs() if tensor.source else ():
                 if (record := blob.enclosing()[0]).crc is not None:
                     holds.setdefault(record, tensor.name)
         for record in also:
-            holds.setdefault(record, "")
+            if not (record.cell and self._is_sound(*record.cell)):
+                holds.setdefault(record, "")
         gaps = [gap for record in holds for gap in self._keep_chain(record)]
         if gaps:
             total = sum(stop - start for _, start, stop in gaps)

@@ -76,6 +76,8 @@ def unused_rules(renaming: Renaming, names: Sequence[str]) -> list[Note]:
 
 
 def unwrapped(name: str) -> str:
+    if "_mod" not in name and "module." not in name:
+        return name
     *path, leaf = name.split(".")
     return ".".join([*(part for part in path if part not in WRAPPERS), leaf])
 

@@ -6,9 +6,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckpttool.compute.batches import Batch, in_batches, map_batches
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.spans import Row, Span, map_spans
-from ckpttool.compute.zero_runs import Run, ZeroRuns, extend_runs, zero_runs
+from ckpttool.compute.zero_runs import Run, ZeroRuns, extend_runs, may_have_zero_runs, zero_runs
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.errors import DamagedError
@@ -51,7 +52,8 @@ class Scan:
 
 def can_be_nonfinite(tensor: Tensor) -> bool:
     """Whether `scan` has values to look at. A quantized tensor stands for floats."""
-    return tensor.has_data and tensor.dequantized().dtype.category in ("float", "complex")
+    form = tensor.form if tensor.form.table else tensor.dequantized().form
+    return tensor.origin is not None and form.dtype.category in ("float", "complex")
 
 
 def scan(checkpoint: Checkpoint, tensors: Sequence[Tensor], resources: Resources) -> Scan:
@@ -61,7 +63,7 @@ def scan(checkpoint: Checkpoint, tensors: Sequence[Tensor], resources: Resources
     """
     ledger = Ledger()
     found = scan_values(tensors, resources, ledger)
-    undecoded = [Row((t,)) for t in untied(tensors) if not can_be_nonfinite(t) and _only_decoding_checks(t)]
+    undecoded = [Row((t,)) for t in untied(filter(_only_decoding_checks, tensors)) if not can_be_nonfinite(t)]
     for _ in map_spans(_read_span, undecoded, resources, "decoding", ledger=ledger) if undecoded else ():
         pass
     return replace(found, crc_errors=tuple(ledger.mismatches(checkpoint.tensors, resources, checkpoint.checksummed)))
@@ -69,14 +71,12 @@ def scan(checkpoint: Checkpoint, tensors: Sequence[Tensor], resources: Resources
 
 def scan_values(tensors: Sequence[Tensor], resources: Resources, ledger: Ledger | None = None) -> Scan:
     """Only these tensors are read, and no checksum is checked."""
-    floats = [tensor for tensor in tensors if can_be_nonfinite(tensor)]
-    distinct = untied(floats)
-    rows = [Row(in_stored_order(_numbers_of(tensor))) for tensor in distinct]
+    floats, ledger = [tensor for tensor in tensors if can_be_nonfinite(tensor)], ledger or Ledger()
+    distinct = _unsettled_by_batches(untied(floats), resources, ledger)
+    rows = [Row((_numbers_of(tensor),)) for tensor in distinct]
     counts: dict[Hashable, tuple[int, int]] = {}
     runs: dict[int, list[Run]] = {}
-    for index, (nan, inf, zeros) in map_spans(
-        _count_span, rows, resources, "checking values", ledger=ledger or Ledger()
-    ):
+    for index, (nan, inf, zeros) in map_spans(_count_span, rows, resources, "checking values", ledger=ledger):
         if zeros:
             extend_runs(runs.setdefault(index, []), zeros)
         if nan or inf:
@@ -87,7 +87,31 @@ def scan_values(tensors: Sequence[Tensor], resources: Resources, ledger: Ledger 
     return Scan(tuple(found), (), tuple(each.tensor for each in listed if each.is_whole), tuple(listed))
 
 
+def _unsettled_by_batches(tensors: Sequence[Tensor], resources: Resources, ledger: Ledger) -> list[Tensor]:
+    """All but the small tensors that are seen at a glance to have no NaN, Inf or stretch of zeros."""
+    batches, rest = in_batches([list(map(_numbers_of, tensors))], resources)
+    for batch, places in map_batches(_suspects, batches, resources, "checking values", ledger):
+        rest += (batch.indices[place] for place in places)
+    return [tensors[index] for index in sorted(rest)]
+
+
+def _suspects(batch: Batch, data: list[memoryview]) -> list[int]:
+    import numpy as np
+
+    dtype = batch.forms[0].dtype
+    words = np.frombuffer(data[0], f"<u{word_size(dtype)}")
+    count = _count_nan_bytes if dtype in _NAN_BYTES else _count_ieee
+    rows = words.reshape(len(batch.indices), -1)
+    is_suspect = may_have_zero_runs(rows)
+    if any(count(words, dtype)[:2]):
+        is_suspect |= [any(count(row, dtype)[:2]) for row in rows]
+    places: list[int] = np.flatnonzero(is_suspect).tolist()
+    return places
+
+
 def _only_decoding_checks(tensor: Tensor) -> bool:
+    if (table := tensor.form.table) is not None and not table.file.sequential:
+        return False
     return tensor.source is not None and any(blob.sequential and blob.crc is None for blob in tensor.source.blobs())
 
 
@@ -98,7 +122,9 @@ def _read_span(span: Span) -> None:
 
 def _numbers_of(tensor: Tensor) -> Tensor:
     """The zeros that a sparse tensor leaves out are finite, and there can be far too many to read."""
-    return tensor.source.values if isinstance(tensor.source, Sparse) else tensor.dequantized()
+    if tensor.form.table is not None:
+        return tensor
+    return in_stored_order(tensor.source.values if isinstance(tensor.source, Sparse) else tensor.dequantized())[0]
 
 
 def _count_span(span: Span) -> tuple[int, int, list[Run]]:

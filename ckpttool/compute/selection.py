@@ -74,6 +74,9 @@ def select_tensors(checkpoint: Checkpoint, selection: Selection, default: Sequen
         offered, omitted, roles = _with_ema_as_the_model(checkpoint, selection, roles)
     else:
         offered, omitted = list(checkpoint.tensors), []
+    if not (selection.ema or selection.select or selection.exclude) and selection.part is None:
+        left_out = tuple((tensor, "include") for tensor in offered if tensor.role not in roles)
+        return Selected(tuple([t for t in offered if t.role in roles] if left_out else offered), left_out, roles, ())
     prefix = _part_prefix(checkpoint, selection, offered)
     kept, unmatched = [], dict.fromkeys(selection.select)
     for tensor in offered:

@@ -106,7 +106,9 @@ def cast_tensors(
     kept = [tensors[index] for index in _matching(tensors, former_names, transform.keep_dtype, "--keep-dtype", path)]
     exempt = {*parts, *(tensor.memory or tensor for tensor in kept)}  # One name exempts all that are tied to it.
     dtype = BY_NAME[transform.dtype]
-    return [t if (t.memory or t) in exempt else _cast(t, dtype, transform.on_overflow, path) for t in tensors]
+    return [
+        t if exempt and (t.memory or t) in exempt else _cast(t, dtype, transform.on_overflow, path) for t in tensors
+    ]
 
 
 def densified(tensor: Tensor) -> Tensor:

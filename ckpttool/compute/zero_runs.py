@@ -28,6 +28,14 @@ class ZeroRuns(NamedTuple):
         return self.runs == ((0, self.stored.numel),)
 
 
+def may_have_zero_runs(rows: NDArray[Any]) -> NDArray[Any]:
+    """For each row of floats that are given as their bits: False if `zero_runs` would find nothing in it."""
+    unsigned = rows.dtype.type((1 << (8 * rows.itemsize - 1)) - 1)
+    suspects: NDArray[Any] = ~(rows[:, :: _BLOCK_BYTES // rows.itemsize] & unsigned).all(axis=1)
+    suspects |= (rows[:, -1] & unsigned) == 0
+    return suspects
+
+
 def zero_runs(words: NDArray[Any]) -> list[Run]:
     """The longest stretches among floats that are given as their bits, and those that touch either end."""
     import numpy as np

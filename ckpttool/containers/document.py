@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +23,7 @@ class Document:
     tree: Any
     metadata: Mapping[str, str] = field(default_factory=dict)
     pickle: PickleUse | None = None
-    checksummed: tuple[Blob, ...] = ()
+    checksummed: Sequence[Blob] = ()
     notes: tuple[str, ...] = ()
 
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
-import math
-from pathlib import Path
+import struct
+from functools import lru_cache
+from sys import intern
 from typing import Any
 
 from ckpttool.containers.document import Document, parsing
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
-from ckpttool.model.errors import corrupt, require_within, unsupported
+from ckpttool.model.errors import CheckpointError, corrupt, require_within, unsupported
 from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_TENSORS, over_limit
-from ckpttool.model.tensor import Tensor
-from ckpttool.sources.dense import Contiguous, checked_sizes
-from ckpttool.storage.blobs import Slice
+from ckpttool.model.table import Form, row_numbers
+from ckpttool.model.tensor import Tensor, unplaced
+from ckpttool.sources.dense import checked_sizes
+from ckpttool.sources.tables import Packed
 
 METADATA_KEY = "__metadata__"
 DTYPES = {
@@ -27,6 +29,7 @@ DTYPES = {
 }  # fmt: skip
 # The format's shapes count single values, where torch's count packed elements.
 VALUES_PER_ELEMENT = {DType.FLOAT4_E2M1FN_X2: 2, DType.FLOAT6_E2M3FN_X4: 4, DType.FLOAT6_E3M2FN_X4: 4}
+_ENTRY = struct.Struct(">2QI")  # Where its data begins and ends, which it sorts by, and the number of its form.
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -40,46 +43,77 @@ def read(file: Blob) -> Document:
     require_within(path, "the header", 8 + header_size, file.size)
     if header_size > MAX_HEADER_BYTES:
         raise over_limit(path, f"a header of {header_size:,} bytes", MAX_HEADER_BYTES)
+    header = _Header(Packed(file, 8 + header_size))
     with parsing(path, "the safetensors header"):
-        header = json.loads(file.read(8, header_size).decode(), object_pairs_hook=_without_conflicts)
-        metadata = header.pop(METADATA_KEY, None) or {}
+        entries = header.parse(file.read(8, header_size).decode())
+        metadata = entries.pop(METADATA_KEY, None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("its metadata holds something other than text")
-        if len(header) > MAX_TENSORS:
+        if len(entries) > MAX_TENSORS:
             raise over_limit(path, "the number of tensors", MAX_TENSORS)
-        tensors, position = {}, 0
-        for name in sorted(header, key=lambda name: header[name]["data_offsets"]):
-            entry = header.pop(name)
-            begin, end = checked_sizes(path, entry["data_offsets"], "data_offsets")
-            dtype, shape = _dtype_and_shape(path, name, entry)
-            if begin != position:
-                raise corrupt(
-                    path, f"the data of {name} {'overlaps' if begin < position else 'leaves a gap after'} the last"
-                )
-            if end - begin != math.prod(shape) * dtype.itemsize:
-                raise corrupt(path, f"{name} is {dtype} {list(shape)} but is given {end - begin:,} bytes")
-            blob = Slice(path, end - begin, file, 8 + header_size + begin)
-            tensors[name], position = Tensor(dtype, shape, Contiguous(blob, 0, dtype.itemsize)), end
-    declared = 8 + header_size + position
+        tensors = header.tensors(entries)
+    declared = header.table.positions[-1]
     require_within(path, "the data that the header lists", declared, file.size)
     if declared < file.size:
         raise corrupt(path, f"{file.size - declared:,} bytes follow the last tensor")
     return Document(path, "safetensors", tensors, metadata)
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    merged = dict(pairs)
-    if len(merged) < len(pairs) and (twice := [key for key, value in pairs if merged[key] != value]):
-        raise ValueError(f"{twice[0]} is listed twice, differently")
-    return merged
+class _Header:
+    def __init__(self, table: Packed) -> None:
+        self.table, self._forms = table, list[Form]()
+
+    def parse(self, text: str) -> Any:
+        """Each tensor's entry is packed as soon as it is read, as a header can have a great many."""
+
+        @lru_cache(None, typed=True)  # By type too, since 2.0 equals 2 and is no size.
+        def form_number(code: Any, *shape: Any) -> int:
+            self._forms.append(_form(self.table, "a tensor", code, shape))
+            return len(self._forms) - 1
+
+        def decode_object(pairs: list[tuple[str, Any]]) -> Any:
+            merged = dict(pairs)
+            if len(merged) < len(pairs) and (twice := [key for key, value in pairs if merged[key] != value]):
+                raise ValueError(f"{twice[0]} is listed twice, differently")
+            try:
+                (begin, end), shape = merged["data_offsets"], merged["shape"]
+                if type(begin) is type(end) is int and type(shape) is list:
+                    return _ENTRY.pack(begin, end, form_number(merged["dtype"], *shape))
+            except (LookupError, TypeError, ValueError, struct.error, CheckpointError):
+                pass  # It is no entry, or a faulty one, which `tensors` reports with its name.
+            return merged
+
+        return json.loads(text, object_pairs_hook=decode_object)
+
+    def tensors(self, entries: dict[str, Any]) -> dict[str, Tensor]:
+        """In the order of their data, which must cover the file with no gap or overlap."""
+        path, positions, first = self.table.file.path, self.table.positions, self.table.positions[0]
+        for name in (name for name, entry in entries.items() if type(entry) is not bytes):
+            checked_sizes(path, entries[name]["data_offsets"], "data_offsets")
+            _form(self.table, name, entries[name]["dtype"], entries[name]["shape"])
+            raise ValueError(f"{name} does not have two data_offsets")
+        tensors, position = {}, 0
+        for row, name in zip(row_numbers(len(entries)), sorted(entries, key=entries.__getitem__), strict=False):
+            begin, end, number = _ENTRY.unpack(entries.pop(name))
+            form = self._forms[number]
+            if begin != position:
+                raise corrupt(
+                    path, f"the data of {name} {'overlaps' if begin < position else 'leaves a gap after'} the last"
+                )
+            if end - begin != form.nbytes:
+                raise corrupt(path, f"{name} is {form.dtype} {list(form.shape)} but is given {end - begin:,} bytes")
+            tensors[intern(name)], position = unplaced(form, row), end  # Checkpoints of one model share their names.
+            positions.append(first + end)
+        return tensors
 
 
-def _dtype_and_shape(path: Path, name: str, entry: dict[str, Any]) -> tuple[DType, tuple[int, ...]]:
-    dtype, shape = DTYPES.get(entry["dtype"]), checked_sizes(path, entry["shape"])
+def _form(table: Packed, name: str, code: Any, sizes: Any) -> Form:
+    path = table.file.path
+    dtype, shape = DTYPES.get(code), checked_sizes(path, sizes)
     if dtype is None:
-        raise unsupported(path, f"{name} has the dtype {entry['dtype']}, which is not known")
+        raise unsupported(path, f"{name} has the dtype {code}, which is not known")
     if packed := VALUES_PER_ELEMENT.get(dtype):
         if not shape or shape[-1] % packed:
-            raise unsupported(path, f"the rows of {name}, {entry['dtype']} {list(shape)}, do not end on a whole byte")
+            raise unsupported(path, f"the rows of {name}, {code} {list(shape)}, do not end on a whole byte")
         shape = (*shape[:-1], shape[-1] // packed)
-    return dtype, shape
+    return Form(dtype, shape, table=table)

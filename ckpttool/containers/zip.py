@@ -1,47 +1,133 @@
-"""Zip members as blobs. The standard library reads the directory; the data is read by range, with no open file."""
+"""Zip members as blobs. The data is read by range, with no open file."""
 
 from __future__ import annotations
 
 import struct
 import threading
-import zipfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from typing import Any
 
 from zlib_ng import zlib_ng
 
 from ckpttool.containers.document import parsing
+from ckpttool.containers.zip_directory import Entry, entries_of
 from ckpttool.model.blob import Blob
-from ckpttool.model.errors import corrupt, require_within, truncated, unsupported
-from ckpttool.model.limits import MAX_DEFLATE_RATIO, MAX_HEADER_BYTES, MAX_TENSORS, MIB, over_limit
+from ckpttool.model.dtypes import DType
+from ckpttool.model.errors import corrupt, require_within, unsupported
+from ckpttool.model.lazy import Mapped
+from ckpttool.model.limits import MAX_DEFLATE_RATIO, MAX_HEADER_BYTES, MIB, over_limit
+from ckpttool.model.table import Table, row_numbers
+from ckpttool.sources.dense import Contiguous
+from ckpttool.sources.tables import read_ranges
 from ckpttool.storage import crc
-from ckpttool.storage.blobs import stream
 
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_END = struct.Struct("<4s4H2LH")
-_END64 = struct.Struct("<4sQ2H2L4Q")
-_LOCATOR = struct.Struct("<4sLQL")
-_ENTRY_SIZES = struct.Struct("<28x3H12x")
+_USUAL_HEADER_BYTES = 512  # Of a member, with its name and padding.
 _ENCRYPTED = 0x1
-_UTF8_NAME = 0x800
 _NEVER_SET = 0x2060  # The flags for patches and for strong encryption.
 _FOLDER = 0x10
+_STORED, _DEFLATED = 0, 8
 
 
-@dataclass(slots=True, unsafe_hash=True)
+class Directory(Table):
+    """What the zip directory says of each member, by row. Its positions are those of the members' own headers."""
+
+    has_checksums = True
+    positions: array[int]
+
+    def __init__(self, archive: Blob) -> None:
+        self.file, self.positions, self.sizes, self.crcs = archive, array("Q"), array("Q"), array("I")
+        self.header_sizes = array("I")  # 0 until the header has been read: only it knows its padding.
+        self.deflated_sizes: dict[int, int] = {}
+        self._names, self._name_ends = bytearray(), array("I", [0])
+
+    def add(self, name: str, position: int, size: int, recorded_crc: int, deflated_size: int | None) -> int:
+        row = len(self.positions)
+        self._names += name.encode()
+        self._name_ends.append(len(self._names))
+        self.positions.append(position)
+        self.sizes.append(size)
+        self.crcs.append(recorded_crc)
+        self.header_sizes.append(0)
+        if deflated_size is not None:
+            self.deflated_sizes[row] = deflated_size
+        return row_numbers(row + 1)[row]
+
+    def name(self, row: int) -> bytearray:
+        return self._names[self._name_ends[row] : self._name_ends[row + 1]]
+
+    def blob(self, row: int) -> Member:
+        return (DeflatedMember if row in self.deflated_sizes else Member)(self, row)
+
+    def source(self, row: int, dtype: DType) -> Contiguous:
+        return Contiguous(self.blob(row), 0, dtype.itemsize)
+
+    def checksummed(self) -> Sequence[Blob]:
+        rows = range(len(self.crcs))
+        return Mapped(self.blob, rows if all(self.crcs) else array("L", compress(rows, self.crcs)))
+
+    def read_rows(self, rows: Sequence[int], out: memoryview) -> Sequence[int]:
+        size, sound = self.sizes[rows[0]], []
+        starts = [self.positions[row] for row in rows]
+        stops = [min(start + _USUAL_HEADER_BYTES + size, self.file.size) for start in starts]
+        for index, data in read_ranges(self.file, starts, stops):
+            row, values = rows[index], out[index * size : (index + 1) * size]
+            magic, name_size, extra_size = _LOCAL_HEADER.unpack_from(data)
+            name_end = _LOCAL_HEADER.size + name_size
+            found = data[name_end + extra_size :][:size]
+            if magic == MAGIC and data[_LOCAL_HEADER.size : name_end] == self.name(row) and len(found) == size:
+                values[:] = found
+            else:  # The member itself says what is wrong, if anything is.
+                self.blob(row).read_into(0, values)
+            if crc.crc32(values) == self.crcs[row]:
+                sound.append(row)
+        return sound
+
+
 class Member(Blob):
     """A stored member."""
 
-    path: Path = field(compare=False)
-    size: int
-    archive: Blob
-    header_offset: int
-    name: str = field(compare=False)
-    packed_size: int = field(compare=False)
-    recorded_crc: int = field(compare=False)
-    _data_offset: int = field(default=0, compare=False)
+    __slots__ = ("directory", "path", "row", "size")
+
+    def __init__(self, directory: Directory, row: int) -> None:
+        self.directory, self.row, self.path, self.size = directory, row, directory.file.path, directory.sizes[row]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Member) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[int, int, Blob]:
+        return self.header_offset, self.size, self.archive
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the rest of the directory."""
+        deflated_size = self.directory.deflated_sizes.get(self.row)
+        return _lone_member, (self.archive, self.name, self.header_offset, self.size, self.recorded_crc, deflated_size)
+
+    @property
+    def archive(self) -> Blob:
+        return self.directory.file
+
+    @property
+    def name(self) -> str:
+        return self.directory.name(self.row).decode()
+
+    @property
+    def header_offset(self) -> int:
+        return self.directory.positions[self.row]
+
+    @property
+    def packed_size(self) -> int:
+        return self.directory.deflated_sizes.get(self.row, self.size)
+
+    @property
+    def recorded_crc(self) -> int:
+        return self.directory.crcs[self.row]
 
     @property
     def crc(self) -> int | None:
@@ -56,9 +142,14 @@ class Member(Blob):
         return self.archive.position + self.header_offset
 
     @property
+    def cell(self) -> tuple[Directory, int] | None:
+        return None if self.sequential else (self.directory, self.row)
+
+    @property
     def data_offset(self) -> int:
-        """Found on first use: only the local header knows its padding, and listing must not seek to every member."""
-        if not self._data_offset:
+        """Found on first use, as listing must not seek to every member."""
+        known = self.directory.header_sizes
+        if not known[self.row]:
             spellings = self.name.encode(), self.name.encode("cp437", "replace")
             header = self.archive.read(self.header_offset, _LOCAL_HEADER.size + len(spellings[0]))
             magic, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
@@ -66,10 +157,10 @@ class Member(Blob):
                 raise corrupt(self.path, f"{self.label} is not where the zip directory says")
             if header[_LOCAL_HEADER.size :][:name_size] not in spellings:
                 raise corrupt(self.path, f"{self.label} has another name in its own header than in the zip directory")
-            offset = self.header_offset + _LOCAL_HEADER.size + name_size + extra_size
-            require_within(self.path, self.label, offset + self.packed_size, self.archive.size)
-            self._data_offset = offset
-        return self._data_offset
+            size = _LOCAL_HEADER.size + name_size + extra_size
+            require_within(self.path, self.label, self.header_offset + size + self.packed_size, self.archive.size)
+            known[self.row] = size
+        return self.header_offset + known[self.row]
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.archive.read_into(self.data_offset + offset, out)
@@ -91,6 +182,11 @@ class DeflatedMember(Member):
 
     def gather(self, offsets: Iterable[int], size: int, out: memoryview) -> None:
         Blob.gather(self, offsets, size, out)
+
+
+def _lone_member(archive: Blob, *entry: Any) -> Member:
+    directory = Directory(archive)
+    return directory.blob(directory.add(*entry))
 
 
 class _Inflater:
@@ -143,78 +239,53 @@ def _inflater_for(member: Member, offset: int) -> _Inflater:
     return inflater
 
 
-def read_directory(archive: Blob) -> dict[str, Member]:
-    """The members by name, each checked to lie inside the file."""
-    path = archive.path
-    try:
-        with parsing(path, "the zip directory"), zipfile.ZipFile(stream(archive)) as directory:
-            entries, comment = directory.infolist(), directory.comment
-        del directory
-    except (zipfile.BadZipFile, OSError) as error:
-        if b"PK\x05\x06" in archive.read(max(archive.size - 65_557, 0))[:-18]:
-            raise corrupt(path, f"its zip directory cannot be read ({error})") from error
-        raise truncated(
-            path, f"it ends after {archive.size:,} bytes, before the zip directory that is written last"
-        ) from error
-    except NotImplementedError as error:
-        raise unsupported(path, f"the zip needs a feature that is not supported ({error})") from error
-    if len(entries) > MAX_TENSORS:
-        raise over_limit(path, "the number of zip records", MAX_TENSORS)
-    # zipfile takes the last directory that it finds, which in a cut file may be that of an archive stored inside it.
-    if entries and min(entry.header_offset for entry in entries) != 0:
+class Members(Mapping[str, Member]):
+    """By name."""
+
+    def __init__(self, directory: Directory, rows: Mapping[str, int]) -> None:
+        self._directory, self._rows = directory, rows
+
+    def __getitem__(self, name: str) -> Member:
+        return self._directory.blob(self._rows[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+
+def read_directory(archive: Blob) -> Members:
+    """Each member is checked to lie inside the file."""
+    path, directory, rows = archive.path, Directory(archive), dict[str, int]()
+    first = None
+    with parsing(path, "the zip directory"):
+        for entry in entries_of(archive):
+            first = entry.header_offset if first is None else min(first, entry.header_offset)
+            if entry.name in rows:
+                raise corrupt(path, f"two zip records are named {entry.name}")
+            if not entry.name.endswith("/") or entry.size:
+                deflated_size = _checked_packing(archive, entry)
+                rows[entry.name] = directory.add(entry.name, entry.header_offset, entry.size, entry.crc, deflated_size)
+    if first:
         raise corrupt(path, "the zip directory does not describe the start of the file")
-    _require_consistent_end(archive, entries, len(comment))
-    members: dict[str, Member] = {}
-    entries.reverse()
-    while entries:  # Each is let go once it is used, as it is twice the size of a member.
-        entry = entries.pop()
-        if entry.filename in members:
-            raise corrupt(path, f"two zip records are named {entry.filename}")
-        if not entry.filename.endswith("/") or entry.file_size:
-            members[entry.filename] = _member(archive, entry)
-    return members
+    return Members(directory, rows)
 
 
-def _require_consistent_end(archive: Blob, entries: Sequence[zipfile.ZipInfo], comment_size: int) -> None:
-    """zipfile ignores the counts and disk numbers that close an archive. torch's reader goes by them."""
-    size = _END64.size + _LOCATOR.size + _END.size + comment_size
-    tail = archive.read(max(archive.size - size, 0)).rjust(size, b"\0")
-    magic, *numbers = _END.unpack_from(tail, _END64.size + _LOCATOR.size)[:5]
-    if magic != b"PK\x05\x06":  # Something follows the archive.
-        return
-    locator, _, place, disks = _LOCATOR.unpack_from(tail, _END64.size)
-    fits, count, end = True, len(entries), archive.size - comment_size - _END.size
-    if locator == b"PK\x06\x07":
-        magic, rest, _, _, *numbers = _END64.unpack_from(tail)[:8]
-        fits = magic == b"PK\x06\x06" and rest >= _END64.size - 12 and disks == 1 and place == archive.size - size
-        end = place
-    if not fits or numbers != [0, 0, count, count] or (entries and not _ends_at(archive, entries[-1], end)):
-        raise corrupt(archive.path, f"the end of its zip directory does not describe the {count:,} records in it")
-
-
-def _ends_at(archive: Blob, last: zipfile.ZipInfo, end: int) -> bool:
-    """zipfile silently cuts short a last entry that declares more than the directory holds."""
-    name = last.orig_filename.encode("utf-8" if last.flag_bits & _UTF8_NAME else "cp437")
-    sizes = len(name), len(last.extra), len(last.comment)
-    return _ENTRY_SIZES.unpack(archive.read(end - sum(sizes) - _ENTRY_SIZES.size, _ENTRY_SIZES.size)) == sizes
-
-
-def _member(archive: Blob, entry: zipfile.ZipInfo) -> Member:
-    path, name = archive.path, entry.orig_filename
-    require_within(path, f"record {name}", entry.header_offset + _LOCAL_HEADER.size + entry.compress_size, archive.size)
-    if entry.flag_bits & _ENCRYPTED:
+def _checked_packing(archive: Blob, entry: Entry) -> int | None:
+    """Its size in the file, if it is deflated."""
+    path, name = archive.path, entry.name
+    require_within(path, f"record {name}", entry.header_offset + _LOCAL_HEADER.size + entry.packed_size, archive.size)
+    if entry.flags & _ENCRYPTED:
         raise unsupported(path, f"record {name} is encrypted")
-    if entry.flag_bits & _NEVER_SET or entry.volume or (entry.external_attr & _FOLDER and entry.file_size):
+    if entry.flags & _NEVER_SET or entry.disk or (entry.attributes & _FOLDER and entry.size):
         raise corrupt(path, f"the zip directory marks record {name} as something other than a plain file")
-    if entry.compress_type == zipfile.ZIP_STORED:
-        kind, plausible = Member, entry.file_size == entry.compress_size
-    elif entry.compress_type == zipfile.ZIP_DEFLATED:
-        kind, plausible = DeflatedMember, entry.file_size <= entry.compress_size * MAX_DEFLATE_RATIO
-    else:
-        raise unsupported(path, f"record {name} uses compression method {entry.compress_type}, not stored or deflated")
-    if not plausible:
-        raise corrupt(path, f"record {name} declares {entry.file_size:,} bytes in {entry.compress_size:,}")
-    return kind(path, entry.file_size, archive, entry.header_offset, name, entry.compress_size, entry.CRC)
+    if entry.method not in (_STORED, _DEFLATED):
+        raise unsupported(path, f"record {name} uses compression method {entry.method}, not stored or deflated")
+    is_stored = entry.method == _STORED
+    if entry.size != entry.packed_size if is_stored else entry.size > entry.packed_size * MAX_DEFLATE_RATIO:
+        raise corrupt(path, f"record {name} declares {entry.size:,} bytes in {entry.packed_size:,}")
+    return None if is_stored else entry.packed_size
 
 
 def read_small(member: Blob) -> bytes:

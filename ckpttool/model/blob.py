@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ckpttool.model.crc_kinds import CRC32, CrcKind
 from ckpttool.model.errors import DamagedError
@@ -73,6 +74,11 @@ class Blob(ABC):
     def sequential(self) -> bool:
         """Whether going backwards means decoding again from the start."""
         return False
+
+    @property
+    def cell(self) -> tuple[Any, int] | None:
+        """The `Table` and the row that are these bytes, if it checks their CRC when it reads them."""
+        return None
 
     def enclosing(self) -> tuple[Blob, int]:
         """The blob whose checksum covers this one, and the offset of this one in it."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.pickle_names import runs_code
 from ckpttool.model.quantization import UNQUANTIZED, Quantization
 from ckpttool.model.stripped import Stripped
-from ckpttool.model.tensor import ROLES, Role, Tensor, untied
+from ckpttool.model.tensor import ROLES, Role, Tensor, forms_of, untied
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Checkpoint:
     optimizers: tuple[OptimizerInfo, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)  # Of safetensors files.
     pickles: tuple[PickleUse, ...] = ()
-    checksummed: tuple[Blob, ...] = ()  # Every record that carries a checksum.
+    checksummed: Sequence[Blob] = ()  # Every record that carries a checksum.
     notes: tuple[str, ...] = ()
     problems: tuple[Problem, ...] = ()
     unfinished: str | None = None  # What shows that the save did not end, though all that is there can be read.
@@ -124,7 +125,7 @@ class Checkpoint:
 
         What cannot be decoded stays as it is stored.
         """
-        return tuple(tensor.dequantized() for tensor in self.quantization.grouped(self.tensors))
+        return tuple(map(Tensor.dequantized, self.quantization.grouped(self.tensors)))
 
     @property
     def parameters(self) -> int:
@@ -142,9 +143,9 @@ class Checkpoint:
             return "its optimizer state was removed by prune --keep-optimizer"
         if not weights:
             return "no model weights"
-        if any(tensor.layout == "meta" for tensor in weights):
+        if any(form.layout == "meta" for form in forms_of(weights)):
             return "some weights have no data"
-        if not self.optimizers and not any(tensor.role == "optimizer" for tensor in self.tensors):
+        if not self.optimizers and "optimizer" not in map(attrgetter("role"), self.tensors):
             return "no optimizer state"
         return None
 

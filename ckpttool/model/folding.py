@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections import defaultdict
+from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
-# A number that ends a part of a name. With a leading zero it would not be written back the same.
-_INDEX = re.compile(r"(?<!\d)(0|[1-9]\d{0,8})(?=[./]|$)", re.ASCII)
+# The last number that ends a part of a name. With a leading zero it would not be written back the same.
+_LAST_INDEX = re.compile(r"(.*[^0-9]|)(0|[1-9][0-9]{0,8})([./].*|\Z)", re.DOTALL)
 _NUMBER = re.compile(r"(?<!\d)\d{1,9}(?!\d)", re.ASCII)
 _FOLDED = re.compile(r"\{(\d{1,9}(?:(?:\.\.|,)\d{1,9})+)\}", re.ASCII)
 _MOST_INDICES = 16  # In one name. Each costs a pass.
-# A name as text and numbers by turns, what its members have alike, and their positions.
-_Group = tuple[list[str], Hashable, list[int]]
+# By what the members have alike and the text before and after a number: the numbers, and the members' positions.
+_Lines = dict[tuple[Hashable, str, str], tuple["array[int]", "array[int]"]]
 
 
 def ranges(numbers: Iterable[int], dash: str = "..") -> str:
@@ -62,25 +62,34 @@ def fold(
 
     Expanding a folded name gives exactly the names in its group, never one that is absent.
     """
-    finished: dict[Hashable, tuple[str, list[int]]] = {}
-    groups: Iterable[_Group] = (
-        (_INDEX.split(name(item), _MOST_INDICES), alike(item), [position]) for position, item in enumerate(items)
-    )
-    for at in range(-2, -2 * _MOST_INDICES - 3, -2):  # Each number in turn, from the last of a name to its first.
-        lines: defaultdict[tuple[Any, ...], tuple[set[int], list[int]]] = defaultdict(lambda: (set(), []))
-        for pieces, kind, positions in groups:
-            if len(pieces) < -at:
-                finished.setdefault((kind, *pieces), ("".join(pieces), []))[1].extend(positions)
+    lines: _Lines = {}
+    finished: dict[Hashable, tuple[str, array[int]]] = {}
+    for position, (text, kind) in enumerate(zip(map(name, items), map(alike, items), strict=True)):
+        if match := _LAST_INDEX.match(text):
+            head, number, tail = match.groups()
+            numbers, positions = lines.get((kind, head, tail)) or lines.setdefault((kind, head, tail), _empty_line())
+            numbers.append(int(number))
+            positions.append(position)
+        else:
+            finished.setdefault((kind, text), (text, array("L")))[1].append(position)
+    for turn in range(1, _MOST_INDICES + 1):  # Each earlier number in turn.
+        pending, lines = lines, {}
+        while pending:
+            (kind, head, tail), (numbers, positions) = pending.popitem()
+            tail = _label(numbers) + tail
+            if turn < _MOST_INDICES and (match := _LAST_INDEX.match(head)):
+                line = lines.setdefault((kind, match[1], match[3] + tail), _empty_line())
+                line[0].append(int(match[2]))
+                line[1].extend(positions)
             else:
-                number, pieces[at] = int(pieces[at]), ""
-                numbers, held = lines[kind, tuple(pieces)]
-                numbers.add(number)
-                held += positions
-        groups = [_folded(pieces, at, numbers, kind, held) for (kind, pieces), (numbers, held) in lines.items()]
-    ordered = sorted((sorted(positions), label) for label, positions in finished.values())
-    return [(label, [items[position] for position in positions]) for positions, label in ordered]
+                finished.setdefault((kind, head + tail), (head + tail, array("L")))[1].extend(positions)
+    ordered = sorted(finished.values(), key=lambda group: min(group[1]))
+    return [(label, list(map(items.__getitem__, sorted(positions)))) for label, positions in ordered]
 
 
-def _folded(pieces: Sequence[str], at: int, numbers: set[int], kind: Hashable, positions: list[int]) -> _Group:
-    label = str(*numbers) if len(numbers) == 1 else "{" + ranges(numbers) + "}"
-    return [*pieces[:at], label, *pieces[at + 1 :]], kind, positions
+def _empty_line() -> tuple[array[int], array[int]]:
+    return array("L"), array("L")
+
+
+def _label(numbers: Sequence[int]) -> str:
+    return str(numbers[0]) if min(numbers) == max(numbers) else "{" + ranges(numbers) + "}"

@@ -35,6 +35,8 @@ class Quantization:
 
     def grouped(self, stored: Iterable[Tensor]) -> tuple[Tensor, ...]:
         """The tensors, with each quantized weight in the place of its codes and without its other parts."""
+        if not (self.weights or self.extras):
+            return tuple(stored)
         values, parts = {weight.parts[0]: weight.values for weight in self.weights}, set(self.parts)
         return tuple(values.get(tensor, tensor) for tensor in stored if tensor in values or tensor not in parts)
 

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, compress, islice
+from operator import attrgetter, eq
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError, UnreadableError
 from ckpttool.model.limits import MIB
 from ckpttool.model.numbers import decode
+from ckpttool.model.table import Form
+from ckpttool.model.table import Layout as Layout
 
 Role = Literal["model", "ema", "optimizer", "scheduler", "rng", "other"]
 ROLES: tuple[Role, ...] = get_args(Role)
 MODEL: tuple[Role, ...] = ("model",)
-Layout = Literal[
-    "dense", "quantized", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "meta", "opaque"
-]
 
 CHUNK_BYTES = MIB
 
@@ -64,7 +66,20 @@ class Source(ABC):
         return sum(blob.size for blob in self.blobs())
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+def _source_of(tensor: Tensor) -> Any:
+    form = tensor.form
+    return tensor.origin if form.table is None else form.table.source(tensor.origin, form.dtype)
+
+
+def _where_of(tensor: Tensor) -> tuple[Any, ...]:
+    return () if tensor.key is _NO_KEY else (*tensor.above, tensor.key)
+
+
+_NO_KEY: Any = ...
+_shared_form = lru_cache(maxsize=1024, typed=True)(Form)
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Tensor:
     """A named array whose values stay in the file until they are read.
 
@@ -72,54 +87,100 @@ class Tensor:
     values, and an `opaque` one keeps them in a form that only its own class understands.
     """
 
+    # A model can have hundreds of thousands, so each keeps only what tells it from its neighbours.
+    __slots__ = ("above", "form", "key", "name", "origin", "role")
+
+    role: Role
+    name: str
     dtype: DType
     shape: tuple[int, ...]
-    source: Source | None = field(repr=False)
-    layout: Layout = "dense"
-    role: Role = "other"
-    name: str = ""
-    where: tuple[Any, ...] = field(default=(), repr=False)  # The keys that lead to it in `Checkpoint.state`.
-    attributes: Mapping[str, Any] | None = field(default=None, repr=False)  # What the format adds, such as need_grad.
+    layout: Layout
+    source: Source | None
+    where: tuple[Any, ...]  # The keys that lead to it in `Checkpoint.state`.
+    attributes: Mapping[str, Any] | None  # What the format adds, such as need_grad.
+
+    if TYPE_CHECKING:
+        form: ClassVar[Form]
+        origin: ClassVar[Any]  # Its source, or its row where its form has a table.
+        above: ClassVar[tuple[Any, ...]]  # All of `where` but the last key.
+        key: ClassVar[Any]
+    else:  # These fields are worked out from the slots.
+        dtype, shape = property(attrgetter("form.dtype")), property(attrgetter("form.shape"))
+        layout, attributes = property(attrgetter("form.layout")), property(attrgetter("form.attributes"))
+        source, where = property(_source_of), property(_where_of)
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        source: Source | None,
+        layout: Layout = "dense",
+        role: Role = "other",
+        name: str = "",
+        where: tuple[Any, ...] = (),
+        attributes: Mapping[str, Any] | None = None,
+    ) -> None:
+        _set_form(
+            self, _shared_form(dtype, shape, layout) if attributes is None else Form(dtype, shape, layout, attributes)
+        )
+        _set_origin(self, source)
+        _set_place(self, role, name, where[:-1], where[-1] if where else _NO_KEY)
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={getattr(self, name)!r}" for name in ("dtype", "shape", "layout", "role", "name"))
+        return f"Tensor({', '.join(fields)})"
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Without its table, which has all the other tensors of its file."""
+        return self.dtype, self.shape, self.source, self.layout, self.role, self.name, self.where, self.attributes
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Tensor.__init__(self, *state)
 
     @property
     def numel(self) -> int:
-        return math.prod(self.shape)
+        return self.form.numel
 
     @property
     def nbytes(self) -> int:
         """The size of the elements as read. A sparse or broadcast tensor takes less room in its file."""
-        return math.prod(self.shape) // self.dtype.block * self.dtype.itemsize
+        return self.form.nbytes
 
     @property
     def has_data(self) -> bool:
-        return self.source is not None
+        return self.origin is not None
 
     @property
     def memory(self) -> Hashable | None:
         """Equal for tied tensors, which are one array under several names. None where there is nothing to share."""
-        if self.source is None or 0 in self.shape:
+        if self.origin is None or not self.form.numel:
             return None
         return self.source, self.dtype, self.shape
 
     @property
     def scheme(self) -> str | None:
         """The quantization that its values are stored in, such as "Q4_K"."""
+        if self.form.table is not None:
+            return None
         return (self.source.scheme if self.source else None) or (self.attributes or {}).get("scheme")
 
     @property
     def stored_as(self) -> str:
         """Its dtype, or its scheme where the dtype does not say that it is quantized."""
-        return str(self.dtype) if self.dtype.category == "quantized" else self.scheme or str(self.dtype)
+        dtype = self.form.dtype
+        return (dtype.category != "quantized" and self.scheme) or dtype._value_
 
     def dequantized(self) -> Tensor:
         """A quantized tensor as the float32 values that it stands for. What cannot be decoded stays as it is."""
-        values = self.source.decoded(self) if self.source else None
+        values = self.source.decoded(self) if self.form.table is None and self.source else None
         if values is None:
             return self
         return Tensor(DType.FLOAT32, self.shape, values, "dense", self.role, self.name, self.where, self.attributes)
 
     def placed(self, role: Role, name: str, where: tuple[Any, ...]) -> Tensor:
-        return Tensor(self.dtype, self.shape, self.source, self.layout, role, name, where, self.attributes)
+        copy = unplaced(self.form, self.origin)
+        _set_place(copy, role, name, where[:-1], where[-1] if where else _NO_KEY)
+        return copy
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         """Elements `start` to `stop` in C order, little-endian. Checksums cover whole records and are not checked."""
@@ -148,11 +209,55 @@ class Tensor:
 
     def read_into(self, start: int, out: memoryview) -> None:
         """Fill `out`, a writable view of bytes, with the elements from number `start` on."""
-        if self.source is None:
+        source = self.source
+        if source is None:
             detail = f"{self.name} has no values that can be read (it is {self.layout})"
             raise UnreadableError(None, "no_data", detail, "Leave it out with --exclude")
         if len(out):
-            self.source.read_into(start, out)
+            source.read_into(start, out)
+
+
+# The setters that a frozen class hides.
+_set_above, _set_form, _set_key, _set_name, _set_origin, _set_role = (
+    vars(Tensor)[slot].__set__ for slot in Tensor.__slots__
+)
+
+
+def _set_place(tensor: Tensor, role: Role, name: str, above: tuple[Any, ...], key: Any) -> None:
+    _set_role(tensor, role)
+    _set_name(tensor, name)
+    _set_above(tensor, above)
+    _set_key(tensor, key)
+
+
+def unplaced(form: Form, origin: Source | int | None) -> Tensor:
+    """A tensor with no role or name yet. `origin` is a row where the form has a table."""
+    tensor = object.__new__(Tensor)
+    _set_form(tensor, form)
+    _set_origin(tensor, origin)
+    _set_role(tensor, "other")
+    _set_name(tensor, "")
+    _set_above(tensor, ())
+    _set_key(tensor, _NO_KEY)
+    return tensor
+
+
+def settled(tensor: Tensor, role: Role, name: str, above: tuple[Any, ...], key: Any) -> Tensor:
+    """As `placed`, for a tensor in a tree that was just read. The first place is given to the tree's own record."""
+    if tensor.key is not _NO_KEY or tensor.name:
+        tensor = unplaced(tensor.form, tensor.origin)
+    _set_role(tensor, role)
+    _set_name(tensor, name)
+    _set_above(tensor, above)
+    _set_key(tensor, key)
+    return tensor
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """Its share of its file. A sparse or broadcast tensor takes less room than its values."""
+    if tensor.form.table is not None:
+        return tensor.form.nbytes
+    return 0 if tensor.source is None else min(tensor.nbytes, tensor.source.stored_bytes)
 
 
 def no_such_type(tensor: Tensor, library: str) -> RefusedError:
@@ -177,10 +282,26 @@ def verify_checksums(tensors: Iterable[Tensor]) -> None:
         record.verify(name)
 
 
+def forms_of(tensors: Iterable[Tensor]) -> set[Form]:
+    """For a question about dtypes or shapes, which need not be put to each tensor."""
+    return set(map(attrgetter("form"), tensors))
+
+
+def files_of(tensors: Iterable[Tensor]) -> set[Path]:
+    """The files that their values are read from."""
+    listed = list(tensors)
+    blobs = [form.table.file for form in forms_of(listed) if form.table]
+    return {blob.path for blob in chain(blobs, blobs_outside_tables(listed))}
+
+
+def blobs_outside_tables(tensors: Iterable[Tensor]) -> Iterator[Blob]:
+    return (blob for t in tensors if t.form.table is None and t.source for blob in t.source.blobs())
+
+
 def tied_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """The groups of two or more tensors that are the same memory."""
     groups: dict[Hashable, list[Tensor]] = {}
-    for tensor in tensors:
+    for tensor in _sharing_a_start(list(tensors)):
         if (memory := tensor.memory) is not None:
             groups.setdefault(memory, []).append(tensor)
     return [group for group in groups.values() if len(group) > 1]
@@ -188,7 +309,55 @@ def tied_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 def untied(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The tensors, with each tied group counted once, under its first name."""
-    first: dict[Hashable, Tensor] = {}
+    listed = list(tensors)
+    suspects = set(_sharing_a_start(listed))
+    if not suspects:
+        return listed
+    seen: set[Hashable] = set()
+    distinct = []
+    for tensor in listed:
+        if tensor in suspects:
+            if (memory := tensor.memory or tensor) in seen:
+                continue
+            seen.add(memory)
+        distinct.append(tensor)
+    return distinct
+
+
+def _sharing_a_start(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those that may be tied. Comparing where they start is far cheaper than comparing their sources."""
+    forms = forms_of(tensors)
+    if _are_distinct_rows(tensors, forms):
+        return []
+    bases = {form: _start_of(form.table.file) for form in forms if form.table is not None}
+
+    def starts() -> list[int]:
+        return [
+            bases[form] + form.table.positions[tensor.origin] if (form := tensor.form).table else _first_start(tensor)
+            for tensor in tensors
+        ]
+
+    ordered = sorted(starts())
+    repeated = set(compress(ordered, map(eq, ordered, islice(ordered, 1, None))))
+    return list(compress(tensors, map(repeated.__contains__, starts()))) if repeated else []
+
+
+def _are_distinct_rows(tensors: Sequence[Tensor], forms: set[Form]) -> bool:
+    """The usual case, which is settled with a byte for each."""
+    seen = {form.table: bytearray(len(form.table.positions)) for form in forms if form.table}
+    if not all(form.table for form in forms) or len({table.file for table in seen}) < len(seen):
+        return False
+    marks = {form: seen[form.table] for form in forms if form.table}
     for tensor in tensors:
-        first.setdefault(tensor.memory or tensor, tensor)
-    return list(first.values())
+        marks[tensor.form][tensor.origin] = True
+    return sum(each.count(True) for each in seen.values()) == len(tensors)
+
+
+def _first_start(tensor: Tensor) -> int:
+    blobs = tensor.source.blobs() if tensor.source else ()
+    return _start_of(blobs[0]) if blobs else 0
+
+
+def _start_of(blob: Blob) -> int:
+    """Equal for equal blobs, and seldom for others."""
+    return (hash(blob.path) >> 6) + blob.position

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ckpttool.compute.renaming import wrappers_in
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
+from ckpttool.model.lazy import Mapped, made_whole
 from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import to_plain
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.tensor import ROLES, Role, Tensor, tied_groups, untied
+from ckpttool.model.tensor import ROLES, Role, Tensor, stored_bytes, tied_groups, untied
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.ops.quantized_summary import QuantizedSummary, summarise
 from ckpttool.storage.files import PathLike, file_size
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from ckpttool.compute.statistics import Statistics
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TensorGroup:
     """One tensor, or those of a repeated layer under a folded name."""
 
@@ -54,7 +56,11 @@ class Inspection:
         return [tensor for group in self.groups for tensor in group.tensors]
 
     def to_json(self) -> dict[str, Any]:
-        checkpoint = self.checkpoint
+        return made_whole(self.lazy_json())
+
+    def lazy_json(self) -> dict[str, Any]:
+        checkpoint, owners = self.checkpoint, [group for group in self.groups for _ in group.tensors]
+        tensors = self.tensors
         fields = {
             "path": checkpoint.path,
             "format": checkpoint.format,
@@ -84,7 +90,7 @@ class Inspection:
                 {"cause": each.error.cause, "path": each.error.path, "message": str(each.error)}
                 for each in checkpoint.problems
             ],
-            "tensors": [self._tensor_json(group, tensor) for group in self.groups for tensor in group.tensors],
+            "tensors": Mapped(lambda index: self._tensor_json(owners[index], tensors[index]), range(len(tensors))),
         }
         if self.has_hashes:
             fields["fingerprint"] = self.fingerprint
@@ -124,7 +130,7 @@ def inspect(
     checkpoint = selection.view_of(_opened(path, base, merge_lora, resources))
     tensors, logical = _select(checkpoint, selection)
     listed = logical if folded and not hash else tensors
-    named = fold(listed, lambda t: t.name, _kind) if folded else [(tensor.name, [tensor]) for tensor in listed]
+    named = fold(listed, attrgetter("name"), _kind) if folded else [(tensor.name, [tensor]) for tensor in listed]
 
     digests, fingerprint = _hashes(checkpoint, tensors, selection, resources) if hash else ({}, None)
     # Last, as the allocator keeps its threads' temporaries, and a hash may need the room.
@@ -133,6 +139,8 @@ def inspect(
         named, statistics = _measured(checkpoint, named, resources)
 
     model = [tensor for tensor in logical if tensor.role == "model"]
+    tied = tied_groups(model)
+    distinct = untied(model) if tied else model
     return Inspection(
         checkpoint,
         tuple(
@@ -140,9 +148,9 @@ def inspect(
             for (name, members), measured in zip(named, statistics, strict=True)
         ),
         sum(file_size(file) for file in checkpoint.files if file.exists()),
-        sum(tensor.numel for tensor in untied(model)),
-        _bytes_by_role(untied(tensors)),
-        tuple(tuple(tensor.name for tensor in group) for group in tied_groups(model)),
+        sum(map(attrgetter("form.numel"), distinct)),
+        _bytes_by_role(distinct if logical is tensors and len(model) == len(tensors) else untied(tensors)),
+        tuple(tuple(tensor.name for tensor in group) for group in tied),
         wrappers_in(tensor.name for tensor in model),
         fingerprint,
         to_plain(checkpoint.state) if state else None,
@@ -221,6 +229,8 @@ def _statistics(
 def _meant(checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> list[Tensor]:
     """A quantized weight's codes stand for its values, and its other parts for none."""
     quantization = checkpoint.quantization
+    if not quantization.parts:
+        return list(tensors)
     meant = {part.memory: replace(part, source=None) for part in quantization.parts}
     meant |= {weight.parts[0].memory: weight.values for weight in quantization.weights}
     return [meant.get(tensor.memory, tensor) for tensor in tensors]
@@ -242,12 +252,13 @@ def _hashes(
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.role, tensor.stored_as, tensor.shape, tensor.layout
+    form = tensor.form
+    return tensor.role, form.kind, None if form.table or form.dtype.category == "quantized" else tensor.scheme
 
 
 def _bytes_by_role(tensors: list[Tensor]) -> dict[Role, int]:
     totals: dict[Role, int] = {}
     for tensor in tensors:
-        if tensor.source is not None:  # A sparse or broadcast tensor takes less room than its values.
-            totals[tensor.role] = totals.get(tensor.role, 0) + min(tensor.nbytes, tensor.source.stored_bytes)
+        if tensor.origin is not None:
+            totals[tensor.role] = totals.get(tensor.role, 0) + stored_bytes(tensor)
     return totals

@@ -34,10 +34,10 @@ class QuantizedSummary:
 
 def summarise(model: Sequence[Tensor], quantization: Quantization) -> QuantizedSummary | None:
     """`model` has one tensor for each weight. None if none of them is quantized."""
+    if not any(tensor.scheme for tensor in model if tensor.form.table is None):
+        return None
     distinct = untied(model)
     quantized = [tensor for tensor in distinct if tensor.scheme]
-    if not quantized:
-        return None
     parts = {weight.values.source: weight.parts for weight in quantization.weights}
     schemes: Counter[str] = Counter()
     for tensor in quantized:

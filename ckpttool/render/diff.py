@@ -115,7 +115,7 @@ def _value(value: Any) -> str:
 
 def _tables(diff: Diff, top: int | None, everything: bool, block: str) -> list[_Part]:
     def is_measured(entry: TensorDiff) -> bool:
-        return entry.status in ("changed", "close") and entry.changed is not None
+        return entry.status in ("changed", "close") and entry.measured is not None
 
     def is_explained(entry: TensorDiff) -> bool:
         """The summary says all that there is to say of it."""
@@ -154,7 +154,7 @@ def _changes(entries: Sequence[TensorDiff], most: int, unfolded: bool, roles: bo
         bar = block * max(round(share * _BAR_WIDTH), int(share > 0))
         rows.append((
             name,
-            Styled(_which(worst, members), "dim") if len(members) > 1 else "",
+            Styled(_which(worst, name), "dim") if len(members) > 1 else "",
             "-" if rel_l2 is None else percent(rel_l2),
             styled(bar, "bad" if mark_of(worst) == "nonfinite" else "accent"),
             units.number(worst.max_abs, 3),
@@ -168,10 +168,10 @@ def _changes(entries: Sequence[TensorDiff], most: int, unfolded: bool, roles: bo
     return _Part(table, sum(len(members) for _, _, members in groups[most:]))
 
 
-def _which(worst: TensorDiff, members: Sequence[TensorDiff]) -> str:
+def _which(worst: TensorDiff, folded: str) -> str:
     """The numbers that tell one member of a folded row from the rest."""
-    columns = zip(*(re.findall(r"\d+", entry.name) for entry in (worst, *members)), strict=True)
-    return ",".join(numbers[0] for numbers in columns if len(set(numbers)) > 1)
+    ours, theirs = re.findall(r"\d+", worst.name), re.findall(r"\{\d+(?:(?:\.\.|,)\d+)+\}|\d+", folded)
+    return ",".join(number for number, label in zip(ours, theirs, strict=False) if number != label)
 
 
 def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> tuple[str, Style]:

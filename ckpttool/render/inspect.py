@@ -13,7 +13,7 @@ from typing import Any
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
 from ckpttool.model.phrases import plural, some
-from ckpttool.model.tensor import Role, Tensor, untied
+from ckpttool.model.tensor import Role, Tensor, forms_of, untied
 from ckpttool.ops.inspect import Inspection, TensorGroup
 from ckpttool.ops.quantized_summary import QuantizedSummary
 from ckpttool.render import units
@@ -93,6 +93,9 @@ def _quantization(summary: QuantizedSummary, most: int) -> Iterator[tuple[str, s
 
 
 def _dtypes(model: Sequence[Tensor]) -> str:
+    forms = forms_of(model)
+    if all(form.table for form in forms) and len({form.dtype for form in forms}) == 1:
+        return model[0].stored_as
     counts: Counter[str] = Counter()
     for tensor in untied(model):
         counts[tensor.stored_as] += tensor.numel

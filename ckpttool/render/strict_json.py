@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, TextIO
 
 from ckpttool.model.errors import CheckpointError
+from ckpttool.model.lazy import Mapped
 
 SCHEMA = 1
 _SLICE = 500
@@ -30,17 +32,23 @@ def _text(value: Any) -> str:
     return json.dumps(_strict(value), allow_nan=False, check_circular=False)
 
 
+def _in_slices(items: Sequence[Any]) -> Iterator[str]:
+    """So that only the text of a long list is held beside it."""
+    yield "["
+    yield from (", " * bool(at) + _text(items[at : at + _SLICE])[1:-1] for at in range(0, len(items), _SLICE))
+    yield "]"
+
+
 def write(fields: Mapping[str, Any], stream: TextIO) -> None:
     """Non-finite numbers become "nan", "inf" and "-inf". All of it is ASCII, so no terminal acts on any of it."""
-    pieces = [f'{{"schema": {SCHEMA}']
+    pieces: list[Iterable[str]] = [[f'{{"schema": {SCHEMA}']]
     for key, value in fields.items():
-        pieces.append(f", {_text(key)}: ")
-        if isinstance(value, (list, tuple)):  # In slices, so that only the text of a long list is held beside it.
-            starts = range(0, len(value), _SLICE)
-            pieces += "[", *(", " * bool(at) + _text(value[at : at + _SLICE])[1:-1] for at in starts), "]"
+        pieces.append([f", {_text(key)}: "])
+        if isinstance(value, Mapped):  # Rows of plain figures, whose text is made as it is written.
+            pieces.append(_in_slices(value))
         else:
-            pieces.append(_text(value))
-    stream.writelines([*pieces, "}\n"])  # Only now, so that a failure leaves no half of an object.
+            pieces.append(list(_in_slices(value)) if isinstance(value, (list, tuple)) else [_text(value)])
+    stream.writelines(chain(*pieces, ["}\n"]))  # Only now, so that a failure leaves no half of an object.
     stream.flush()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
 from ckpttool.model.plain_values import number_in
 from ckpttool.model.run import Contents, Entry
-from ckpttool.model.tensor import Role
+from ckpttool.model.tensor import Role, files_of
 from ckpttool.runs.naming import is_temporary
 from ckpttool.storage.files import files_under, is_dir, is_link
 from ckpttool.storage.removal import stamp
@@ -119,7 +120,7 @@ def _why_unfinished(probe: Probe, save: Save | None, checkpoint: Checkpoint | No
 def _described(entry: Entry, save: Save | None, checkpoint: Checkpoint) -> Candidate:
     weights = [tensor for tensor in checkpoint.tensors if tensor.role == "model"]
     contents = Contents(
-        structure=hash(frozenset((tensor.name, tensor.shape) for tensor in weights)),
+        structure=sum(map(hash, map(attrgetter("name", "shape"), weights))),
         weight_count=len(weights),
         is_model=bool(weights) and not checkpoint.loose,
         step=recorded(checkpoint, "step"),
@@ -159,8 +160,7 @@ def _updates(checkpoint: Checkpoint) -> float | None:
 def _weight_files(entry: Entry, checkpoint: Checkpoint) -> tuple[Path, ...]:
     if len(entry.files) == 1:
         return entry.files
-    sources = (tensor.source for tensor in checkpoint.tensors if tensor.role == "model" and tensor.source)
-    return tuple({blob.path for source in sources for blob in source.blobs()})
+    return tuple(files_of(tensor for tensor in checkpoint.tensors if tensor.role == "model"))
 
 
 def _other_files(folder: Entry, checkpoint: Checkpoint) -> tuple[Path, ...]:

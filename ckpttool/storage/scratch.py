@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import sys
 import threading
 
 from ckpttool.model.limits import MIB
@@ -30,6 +31,15 @@ def scratch(purpose: str, size: int) -> memoryview:
     if buffer is None or len(buffer) < size:
         buffer = _kept.buffers[purpose] = _large(size) if size > _LARGE_BYTES else memoryview(bytearray(size))
     return buffer[:size]
+
+
+def give_back_free_memory() -> None:
+    """glibc keeps what was freed in the middle of its heap, and it counts as the process's."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
 
 def _large(size: int) -> memoryview:

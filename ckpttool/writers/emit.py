@@ -5,14 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpttool.compute.bands import in_bands
+from ckpttool.compute.batches import Batch, in_batches, map_batches
+from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.cluster.wire import on_worker
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError
 from ckpttool.model.resources import Resources
+from ckpttool.model.tensor import Tensor, files_of
 from ckpttool.sources.quantized import dequantized
 from ckpttool.storage import crc
 from ckpttool.storage.files import exists, is_same_file, os_errors
@@ -48,8 +53,7 @@ def emit(plan: Plan, resources: Resources, *, force: bool = False, verify: bool 
 
 
 def _protect_sources(plan: Plan) -> None:
-    tensors = (tensor for file in plan.files for _, tensor in file.tensors)
-    sources = {blob.path for tensor in tensors if tensor.source for blob in tensor.source.blobs()}
+    sources = files_of(tensor for file in plan.files for _, tensor in file.tensors)
     for path in filter(exists, (plan.folder / name for name in (*(file.name for file in plan.files), *plan.remove))):
         if any(is_same_file(path, source) for source in sources):
             detail = (
@@ -77,23 +81,29 @@ def _build(plan: Plan, paths: Sequence[Path], resources: Resources, verify: bool
 
 
 def _write(files: Sequence[FilePlan], paths: Sequence[Path], resources: Resources) -> None:
-    rows, owners = [], []
+    rows, owners, ledger = [], [], Ledger()
     crcs: list[int] = []
+    written: list[Tensor] = []
     for file, path in zip(files, paths, strict=True):
         with opened_to_write(path) as descriptor:
             os.ftruncate(descriptor, file.size)
             for offset, data in file.pieces:
                 write_at(descriptor, offset, data)
-        location = path.absolute()
-        for offset, tensor in file.tensors:
-            size, end = tensor.dtype.itemsize, None if file.closing is None else offset + tensor.nbytes
-            for column, (band,) in in_bands(tensor):
-                gap = 0 if band is tensor else (tensor.shape[1] - band.shape[1]) * size
-                rows.append(Row((band,), _Place(location, offset + column * size, gap, end)))
-                owners.append(len(crcs))
-            crcs.append(0)
-    for index, share in map_spans(_write_span, rows, resources, "writing"):
+        location, first = path.absolute(), len(crcs)
+        crcs += [0] * len(file.tensors)
+        placed = [tensor for _, tensor in file.tensors]
+        written += placed
+        batches, rest = in_batches([placed], resources)
+        for batch, found in map_batches(partial(_write_batch, file, location), batches, resources, "writing", ledger):
+            for index, value in zip(batch.indices, found, strict=False):
+                crcs[first + index] = value
+        for index in rest:
+            own = _rows_of(location, *file.tensors[index], wants_crc=file.closing is not None)
+            rows += own
+            owners += [first + index] * len(own)
+    for index, share in map_spans(_write_span, rows, resources, "writing", ledger=ledger):
         crcs[owners[index]] ^= share
+    ledger.require_sound(written, resources)
     first = 0
     for file, path in zip(files, paths, strict=True):
         with opened_to_write(path) as descriptor:
@@ -101,6 +111,26 @@ def _write(files: Sequence[FilePlan], paths: Sequence[Path], resources: Resource
                 write_at(descriptor, offset, data)
             os.fsync(descriptor)
         first += len(file.tensors)
+
+
+def _write_batch(file: FilePlan, path: Path, batch: Batch, data: list[memoryview]) -> list[int]:
+    """Neighbours are written at once. Gives each tensor's CRC-32, if the file wants them."""
+    (values,), size = data, batch.forms[0].nbytes
+    offsets = [file.tensors[index][0] for index in batch.indices]
+    firsts = [0, *(place for place in range(1, len(offsets)) if offsets[place] != offsets[place - 1] + size)]
+    with opened_to_write(path, create=False) as descriptor:
+        for first, after in pairwise([*firsts, len(offsets)]):
+            write_at(descriptor, offsets[first], values[first * size : after * size])
+    return [crc.crc32(values[start : start + size]) for start in range(0, len(values), size) if file.closing]
+
+
+def _rows_of(path: Path, offset: int, tensor: Tensor, *, wants_crc: bool) -> list[Row]:
+    size, end = tensor.dtype.itemsize, offset + tensor.nbytes if wants_crc else None
+    rows = []
+    for column, (band,) in in_bands(tensor):
+        gap = 0 if band is tensor else (tensor.shape[1] - band.shape[1]) * size
+        rows.append(Row((band,), _Place(path, offset + column * size, gap, end)))
+    return rows
 
 
 class _Place(NamedTuple):

@@ -16,6 +16,7 @@ from ckpttool.adapters.registry import all_adapters
 from ckpttool.containers.text.files import read_json_object
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import RefusedError
+from ckpttool.model.tensor import files_of
 from ckpttool.storage.files import (
     as_path,
     files_under,
@@ -75,7 +76,7 @@ def source_folder(bundle: Bundle) -> Path | None:
     if folder is None or config_in(folder) or (folder / PIPELINE_INDEX).exists():
         return folder
     # A training save may keep its model in a subfolder, such as unet/.
-    homes = {blob.path.parent for tensor in bundle.weights if tensor.source for blob in tensor.source.blobs()}
+    homes = {file.parent for file in files_of(bundle.weights)}
     inner = homes.pop() if len(homes) == 1 else folder
     return inner if folder in inner.parents and config_in(inner) else folder
 

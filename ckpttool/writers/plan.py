@@ -18,7 +18,7 @@ from ckpttool.storage.blobs import MemoryBlob
 from ckpttool.storage.files import open_file
 from ckpttool.writers.bundle import ForeignObject, Omission
 
-Piece = tuple[int, bytes]  # An offset in a file, and the bytes that go there.
+Piece = tuple[int, bytes | memoryview]  # An offset in a file, and the bytes that go there.
 Pairs = list[tuple[Tensor, Tensor]]
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from array import array
 from collections.abc import Hashable, Mapping
 from functools import partial
+from json.encoder import encode_basestring
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,14 @@ from ckpttool.containers import manifest
 from ckpttool.containers.safetensors import DTYPES, METADATA_KEY, VALUES_PER_ELEMENT
 from ckpttool.containers.tree_json import Encoder
 from ckpttool.model.errors import RefusedError, usage
+from ckpttool.model.lazy import Mapped
 from ckpttool.model.limits import MAX_HEADER_BYTES
-from ckpttool.model.tensor import Tensor, tied_groups
+from ckpttool.model.table import Form
+from ckpttool.model.tensor import Tensor, forms_of, tied_groups
 from ckpttool.writers.bundle import Bundle, Packaging, cannot_hold, has_frozen, require_plain
-from ckpttool.writers.emit import not_as_written
 from ckpttool.writers.plain_data import foreign_objects
 from ckpttool.writers.plan import FilePlan, Plan, read_back_by_key
+from ckpttool.writers.safetensors_check import TENSORS_AT_ONCE, Mark, open_with_library
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -87,23 +91,29 @@ def _free_key(tensor: Tensor, taken: set[str]) -> str:
 
 def safetensors_file(name: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], source: Path) -> FilePlan:
     require_plain(source, tensors.values(), "safetensors", _CODES)
+    forms = forms_of(tensors.values())
     if unfit := [tensor for key, tensor in tensors.items() if key == METADATA_KEY or not _is_text(key)]:
         raise cannot_hold(source, unfit, "safetensors cannot hold the name", "Change it with --rename")
-    if unfit := [tensor for tensor in tensors.values() if tensor.dtype in VALUES_PER_ELEMENT and not tensor.shape]:
+    if shapeless := {form for form in forms if form.dtype in VALUES_PER_ELEMENT and not form.shape}:
+        unfit = [tensor for tensor in tensors.values() if tensor.form in shapeless]
         raise cannot_hold(source, unfit, "safetensors cannot hold packed values with no shape", "Use --to torch")
     if not all(_is_text(text) for pair in metadata.items() for text in pair):
         raise usage("the metadata is not valid Unicode", "Give it as UTF-8")
-    entries = [f'"{METADATA_KEY}":{_compact(dict(sorted(metadata.items())))}']
-    placed, end = [], 0
+    header = bytearray(f'{{"{METADATA_KEY}":{_compact(dict(sorted(metadata.items())))}'.encode())
+    described = {form: _described(form) for form in forms}
     # The widest first, so that every tensor is aligned for mmap.
-    for key, tensor in sorted(tensors.items(), key=lambda item: -(item[1].dtype.itemsize & -item[1].dtype.itemsize)):
-        shape = [*tensor.shape[:-1], *(size * VALUES_PER_ELEMENT.get(tensor.dtype, 1) for size in tensor.shape[-1:])]
-        entry = f'"dtype":"{_CODES[tensor.dtype]}","shape":[{",".join(map(str, shape))}]'
-        entries.append(f'{_compact(key)}:{{{entry},"data_offsets":[{end},{end + tensor.nbytes}]}}')
-        placed.append((end, tensor))
-        end += tensor.nbytes
-    header = f"{{{','.join(entries)}}}".encode()
-    header += b" " * (-len(header) % 8)
+    widths = {form: -(form.dtype.itemsize & -form.dtype.itemsize) for form in forms}
+    keys, offsets = sorted(tensors, key=lambda key: widths[tensors[key].form]), array("Q", [0])
+    end, marks = 0, []
+    for number, key in enumerate(keys):
+        if number % TENSORS_AT_ONCE == 0:
+            marks.append(Mark(number, len(header), end))
+        form, begin = tensors[key].form, end
+        end += form.nbytes
+        header += f',{encode_basestring(key)}:{{{described[form]},"data_offsets":[{begin},{end}]}}'.encode()
+        offsets.append(end)
+    marks.append(Mark(len(keys), len(header), end))
+    header += b"}" + b" " * (-(len(header) + 1) % 8)
     if len(header) > MAX_HEADER_BYTES:
         detail = f"the header would be {len(header):,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}"
         raise RefusedError(source, "cannot_hold", detail, "Use --to torch, or select less")
@@ -111,11 +121,16 @@ def safetensors_file(name: str, tensors: Mapping[str, Tensor], metadata: Mapping
     return FilePlan(
         name=name,
         size=start + end,
-        pieces=[(0, len(header).to_bytes(8, "little") + header)],
-        tensors=[(start + offset, tensor) for offset, tensor in placed],
-        check=partial(_open_with_library, len(tensors)),
+        pieces=[(0, len(header).to_bytes(8, "little")), (8, memoryview(header))],
+        tensors=Mapped(lambda index: (start + offsets[index], tensors[keys[index]]), range(len(keys))),
+        check=partial(open_with_library, marks),
         read_back=partial(read_back_by_key, tensors),
     )
+
+
+def _described(form: Form) -> str:
+    shape = [*form.shape[:-1], *(size * VALUES_PER_ELEMENT.get(form.dtype, 1) for size in form.shape[-1:])]
+    return f'"dtype":"{_CODES[form.dtype]}","shape":[{",".join(map(str, shape))}]'
 
 
 _compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
@@ -124,15 +139,3 @@ _compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 def _is_text(text: str) -> bool:
     """False for lone surrogates, which a pickle or a file name can hold and UTF-8 cannot."""
     return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
-
-
-def _open_with_library(count: int, path: Path) -> None:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "np") as file:  # type: ignore[no-untyped-call, unused-ignore]
-            found = len(file.keys())
-    except SafetensorError as error:
-        raise not_as_written(path, f"the safetensors library says: {error}") from error
-    if found != count:
-        raise not_as_written(path, f"the safetensors library finds {found:,} tensors of {count:,}")

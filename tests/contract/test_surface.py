@@ -23,7 +23,8 @@ INTERNAL = {
     "Checkpoint.resume_obstacle", "Entry.is_own", "Entry.position", "Policy.has_counting_rule", "Renaming.apply",
     "Run.series", "Selection.roles", "Tensor.placed", "Tensor.read_into", "Entry.is_closed",
     "Checkpoint.grouping", "Conversion.could_hold_state", "Renaming.flags", "Selection.view_of", "Transform.decodes",
-    "Entry.was_resumable", "Entry.condition",
+    "Entry.was_resumable", "Diff.lazy_json", "Inspection.lazy_json", "Tensor.source", "Tensor.where",
+    "Tensor.attributes", "Entry.condition",
 }  # fmt: skip
 
 

@@ -20,6 +20,7 @@ from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import all_adapters, read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint, Problem
 from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.lazy import Joined
 from ckpttool.model.notes import Note
 from ckpttool.model.tensor import ROLES, Role
 
@@ -171,7 +172,12 @@ def are_of_one_moment(leader: Checkpoint, other: Checkpoint, is_named: bool) -> 
 def with_companions(leader: Checkpoint, probe: Probe) -> Checkpoint:
     """A checkpoint with the training state and the average that lie beside it. Its model keeps its names."""
     own = label_of(probe.name)
-    if not own.names_a_moment or own.part is not None or leader.loose or not leader.by_role("model"):
+    if (
+        not own.names_a_moment
+        or own.part is not None
+        or leader.loose
+        or not any(t.role == "model" for t in leader.tensors)
+    ):
         return leader
     whole = leader
     for label, file in _named_companions(probe):
@@ -259,7 +265,7 @@ def _joined(leader: Checkpoint, other: Checkpoint, label: Label, key: str) -> Ch
         state={**leader.state, key: other.state},
         optimizers=(*leader.optimizers, *(other.optimizers if label.part == "state" else ())),
         pickles=(*leader.pickles, *other.pickles),
-        checksummed=(*leader.checksummed, *other.checksummed),
+        checksummed=Joined(leader.checksummed, other.checksummed),
         problems=(*leader.problems, *(replace(each, roles=ROLES[1:], unreadable=False) for each in other.problems)),
     )
 

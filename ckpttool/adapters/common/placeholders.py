@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from ckpttool.model.checkpoint import Problem
 from ckpttool.model.errors import DamagedError
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.tensor import Tensor, forms_of
 
 PLACEHOLDERS = "placeholder_weights"
 
 
-def placeholder_problem(path: Path, tensors: Iterable[Tensor]) -> Problem | None:
+def placeholder_problem(path: Path, tensors: Sequence[Tensor]) -> Problem | None:
     """A sound model may have an empty buffer, but not mostly empty weights, nor an empty one beside its bias."""
+    if not any(form.shape == (0,) for form in forms_of(tensors)):
+        return None
     model = {tensor.name: tensor for tensor in tensors if tensor.role == "model" and tensor.layout == "dense"}
     weights = [name for name in model if name.endswith("weight")]
     empty = [name for name in weights if model[name].shape == (0,)]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, compress, repeat
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from ckpttool.adapters.common.role_hints import (
 from ckpttool.adapters.common.vocabulary import is_score_name, is_setting_name, words
 from ckpttool.model.limits import MAX_NESTING, MAX_TENSORS, over_limit
 from ckpttool.model.notes import Note
-from ckpttool.model.tensor import ROLES, Role, Tensor
+from ckpttool.model.tensor import ROLES, Role, Tensor, settled
 from ckpttool.model.tree import CONTAINERS, children, key_text, lookup, mapping_of, resolve
 
 Where = tuple[Any, ...]
@@ -45,15 +47,28 @@ class _Group:
 
     where: Where
     hint: Hint | None  # From the keys that lead to it.
-    members: list[tuple[str, Where, Tensor]]
+    names: list[str]
+    tensors: list[Tensor]
+    keys: list[Any]  # The last key to each.
+    holders: list[Where]  # The keys before that.
     certain: bool  # It has the form of a state dict or a module.
     flat: bool  # It is all of a model, named torch's way, and not one layer of a nested tree.
     named: bool  # Its own key says that it is a model.
+    is_dict: bool = False
 
     @property
     def is_average(self) -> bool:
-        names = [name for name, _, _ in self.members]
+        names = self.names
         return self.hint == "ema" or ("n_averaged" in names and any(name.startswith("module.") for name in names))
+
+    @property
+    def has_own_keys(self) -> bool:
+        """Whether its names are the keys of one dict, as they are."""
+        return self.names is self.keys and self.is_dict
+
+    @property
+    def has_arrays(self) -> bool:
+        return any(tensor.shape for tensor in self.tensors)
 
 
 @dataclass
@@ -87,7 +102,8 @@ class _Search:
             if group is not None:
                 self.groups.append(group)
                 grouped.add(id(node))
-            for key, child in () if again else children(node):
+            is_all_taken = group is not None and isinstance(node, dict) and len(group.keys) == len(node)
+            for key, child in () if again or is_all_taken else children(node):
                 if isinstance(child, Tensor):
                     if key not in self._taken.get(id(node), ()):
                         self._count(1)
@@ -119,30 +135,38 @@ class _Search:
         named = where in self.declared or (bool(where) and hint == "model" and hint_of(where[-1]) == "model")
         if is_module(node):
             members = list(self._module_members(node, "", where, ()))
-            return _Group(where, hint, members, True, True, named) if members else None
+            if not members:
+                return None
+            names, tensors, keys, holders = map(list, zip(*members, strict=True))
+            return _Group(where, hint, names, tensors, keys, holders, True, True, named)
         if mapping_of(node) is None and not ((named or hint == "ema") and _is_list_of_tensors(node)):
             return None
         return self._direct_group(node, where, hint, named)
 
     def _direct_group(self, node: Any, where: Where, hint: Hint | None, named: bool) -> _Group | None:
         """The tensors that a dict or a list holds itself."""
-        stored, pure = is_stored_state_dict(node), all(isinstance(child, Tensor) for _, child in children(node))
-        direct = _tensors_in(node, is_all_weights=stored or named or pure)
-        if not (stored or named):
-            direct = [(key, tensor) for key, tensor in direct if not is_flat_optimizer_name(key_text(key))]
-        if not direct:
+        stored = is_stored_state_dict(node)
+        keys, tensors, pure = _tensors_in(node)
+        if not (stored or named or pure):
+            keys, tensors = _without(map(_is_training_state, keys, tensors), keys, tensors)
+        names = keys if set(map(type, keys)) <= {str} else list(map(key_text, keys))
+        if not (stored or named) and any(map(is_flat_optimizer_name, names)):
+            keys, tensors, names = _without(map(is_flat_optimizer_name, names), keys, tensors, names)
+        if not keys:
             return None
-        self._count(len(direct))
-        self._taken.setdefault(id(node), set()).update(key for key, _ in direct)
-        members = [(key_text(key), (*where, key), tensor) for key, tensor in direct]
-        dotted = [name for name, _, _ in members if "." in name]
-        flat = stored or where in self.declared or (bool(dotted) and (pure or any(map(is_parameter_name, dotted))))
-        certain = flat or any(is_parameter_name(name) for name, _, _ in members)
-        return _Group(where, hint, members, certain, flat, named)
+        self._count(len(keys))
+        if not isinstance(node, dict) or len(keys) < len(node):
+            self._taken.setdefault(id(node), set()).update(keys)
+        flat = stored or where in self.declared
+        flat = flat or any("." in name and (pure or is_parameter_name(name)) for name in names)
+        certain = flat or any(map(is_parameter_name, names))
+        return _Group(
+            where, hint, names, tensors, keys, [where] * len(keys), certain, flat, named, isinstance(node, dict)
+        )
 
     def _module_members(
         self, module: Any, prefix: str, where: Where, above: tuple[int, ...]
-    ) -> Iterator[tuple[str, Where, Tensor]]:
+    ) -> Iterator[tuple[str, Tensor, Any, Where]]:
         """What `state_dict()` would give, but for the class's own hooks."""
         if len(above) > MAX_NESTING:
             raise over_limit(self.path, "the nesting of modules", MAX_NESTING)
@@ -155,7 +179,7 @@ class _Search:
                 skipped = kind == "_buffers" and isinstance(transient, (set, frozenset)) and key in transient
                 if isinstance(tensor, Tensor) and not skipped:
                     self._taken.setdefault(id(held), set()).add(key)
-                    yield f"{prefix}{key_text(key)}", (*where, kind, key), tensor
+                    yield f"{prefix}{key_text(key)}", tensor, key, (*where, kind)
         above = (*above, id(module))
         for key, inner in children(lookup(module, "_modules")):
             self._count(1)
@@ -167,9 +191,18 @@ def _is_list_of_tensors(node: Any) -> bool:
     return isinstance(node, (list, tuple)) and all(isinstance(child, Tensor) for _, child in children(node))
 
 
-def _tensors_in(node: Any, *, is_all_weights: bool) -> list[tuple[Any, Tensor]]:
-    held = [(key, child) for key, child in children(node) if isinstance(child, Tensor)]
-    return held if is_all_weights else [(key, tensor) for key, tensor in held if not _is_training_state(key, tensor)]
+def _tensors_in(node: Any) -> tuple[list[Any], list[Tensor], bool]:
+    """Its keys that have tensors, those tensors, and whether it holds nothing else."""
+    if isinstance(node, dict) and set(map(type, node.values())) == {Tensor}:
+        return list(node), list(node.values()), True
+    keys, values = [key for key, _ in children(node)], [child for _, child in children(node)]
+    keys, tensors = _without([not isinstance(child, Tensor) for child in values], keys, values)
+    return keys, tensors, len(tensors) == len(values)
+
+
+def _without(dropped: Iterable[bool], *columns: list[Any]) -> list[list[Any]]:
+    kept = [not each for each in dropped]
+    return [list(compress(column, kept)) for column in columns]
 
 
 def _is_training_state(key: Any, tensor: Tensor) -> bool:
@@ -186,7 +219,7 @@ def _inherit(hint: Hint | None, key: Any, group: _Group | None) -> Hint | None:
         return "scheduler" if hint == "optimizer" and own == "scheduler" else hint
     if group is not None and group.flat:
         added_by_script = "." not in key_text(key) and not key_text(key).startswith("_") and not group.named
-        is_own_dict = all(len(where) == len(group.where) + 1 for _, where, _ in group.members[:1])
+        is_own_dict = len(group.holders[0]) == len(group.where)
         return own if added_by_script and is_own_dict and own is not None else "inside"
     if own == "model" and hint is not None:
         return hint
@@ -210,7 +243,7 @@ def place_tensors(path: Path, root: Any, models: Mapping[Where, str] | None = No
             chosen, averages = averages, []
             notes.append(Note("only_ema", "the only weights are averaged (EMA) ones, so they are taken as the model"))
         weights = _prefixes(chosen)
-    tensors = _named(list(_entries(search, weights, _prefixes(averages))))
+    tensors = _named(search, weights, _prefixes(averages))
     parts = dict.fromkeys(prefix.removesuffix(".") for group, prefix in weights.items() if group.flat and prefix)
     loose = not any(map(_shows_a_model, weights)) and not search.optimizers
     return Placement(tensors, tuple(parts), tuple(search.optimizers), loose, tuple(notes))
@@ -227,30 +260,39 @@ def _declared(groups: Sequence[_Group], models: Mapping[Where, str]) -> dict[_Gr
 
 
 def _shows_a_model(group: _Group) -> bool:
-    return group.certain or group.named or not _WEIGHT_WORDS.isdisjoint(words(group.members[0][0]))
+    return group.certain or group.named or not _WEIGHT_WORDS.isdisjoint(words(group.names[0]))
 
 
-def _entries(
-    search: _Search, weights: Mapping[_Group, str], averages: Mapping[_Group, str]
-) -> Iterator[tuple[Role, str, Where, Tensor]]:
+def _named(search: _Search, weights: Mapping[_Group, str], averages: Mapping[_Group, str]) -> tuple[Tensor, ...]:
+    """Every tensor with its role and name, ordered by role."""
+    by_role: dict[Role, list[Tensor]] = {role: [] for role in ROLES}
+
+    def by_its_path(role: Role, where: Where, tensor: Tensor) -> None:
+        name = _path_name(where)
+        by_role[role].append(
+            settled(tensor, role, name, where[:-1], where[-1]) if where else tensor.placed(role, name, ())
+        )
+
     for group in search.groups:
-        for name, where, tensor in group.members:
-            if group in averages:
-                yield "ema", averages[group] + name, where, tensor
-            elif group in weights:
-                yield "model", weights[group] + name, where, tensor
-            else:
-                role = "other" if group.certain else _TRAINING_ROLES.get(hint_of(where[-1]), "other")
-                yield role, _path_name(where), where, tensor
+        if (prefix := averages.get(group, weights.get(group))) is not None:
+            role: Role = "ema" if group in averages else "model"
+            names = [prefix + name for name in group.names] if prefix else group.names
+            by_role[role] += map(settled, group.tensors, repeat(role), names, group.holders, group.keys)
+            continue
+        for tensor, above, key in zip(group.tensors, group.holders, group.keys, strict=True):
+            by_its_path("other" if group.certain else _TRAINING_ROLES.get(hint_of(key), "other"), (*above, key), tensor)
     for hint, where, tensor in search.loose:
-        yield _TRAINING_ROLES.get(hint, "other"), _path_name(where), where, tensor
+        by_its_path(_TRAINING_ROLES.get(hint, "other"), where, tensor)
+    if len(search.groups) == 1 and not search.loose and search.groups[0].has_own_keys:
+        return tuple(chain.from_iterable(by_role.values()))
+    return tuple(chain.from_iterable(map(_numbered, by_role.values())))
 
 
 def _choose(groups: Sequence[_Group]) -> tuple[list[_Group], list[_Group]]:
     """The groups that are models and those that are averages of one."""
     averages = [group for group in groups if group.is_average]
     rest = [group for group in groups if not group.is_average and group.hint != "aside"]
-    averages = _best_evidence([group for group in averages if any(tensor.shape for _, _, tensor in group.members)])
+    averages = _best_evidence([group for group in averages if group.has_arrays])
     weights = _best_evidence(rest)
     if averages and not any(group.certain or group.named for group in weights):
         weights = [] if any(group.certain for group in averages) else weights
@@ -262,11 +304,11 @@ def _choose(groups: Sequence[_Group]) -> tuple[list[_Group], list[_Group]]:
 def _best_evidence(groups: Sequence[_Group]) -> list[_Group]:
     strong = [group for group in groups if group.certain or group.named]
     if any(group.flat for group in strong):
-        return [group for group in strong if group.certain or any(tensor.shape for _, _, tensor in group.members)]
+        return [group for group in strong if group.certain or group.has_arrays]
     if strong:  # A nested tree of layers: its other branches belong to it, whatever their leaves are called.
         branches = {group.where[:1] for group in strong}
         return [group for group in groups if group.where[:1] in branches]
-    return [group for group in groups if any(tensor.shape for _, _, tensor in group.members)] or list(groups[:1])
+    return [group for group in groups if group.has_arrays] or list(groups[:1])
 
 
 def _prefixes(groups: Sequence[_Group]) -> dict[_Group, str]:
@@ -283,15 +325,18 @@ def _path_name(where: Where) -> str:
     return "/".join(map(key_text, where)) if where else "tensor"
 
 
-def _named(entries: list[tuple[Role, str, Where, Tensor]]) -> tuple[Tensor, ...]:
-    """Order by role, and number the names that different keys would otherwise share."""
+def _numbered(own: list[Tensor]) -> list[Tensor]:
+    """Number the names that different keys would otherwise share."""
+    copies = dict.fromkeys(map(attrgetter("name"), own), 0)
+    if len(copies) == len(own):
+        return own
     tensors = []
-    for role in ROLES:
-        own = [entry for entry in entries if entry[0] == role]
-        copies = dict.fromkeys((name for _, name, _, _ in own), 0)
-        for _, name, where, tensor in own:
+    for tensor in own:
+        name = tensor.name
+        copies[name] += 1
+        while copies[name] > 1 and f"{name}#{copies[name]}" in copies:
             copies[name] += 1
-            while copies[name] > 1 and f"{name}#{copies[name]}" in copies:
-                copies[name] += 1
-            tensors.append(tensor.placed(role, name if copies[name] == 1 else f"{name}#{copies[name]}", where))
-    return tuple(tensors)
+        tensors.append(
+            tensor if copies[name] == 1 else tensor.placed(tensor.role, f"{name}#{copies[name]}", tensor.where)
+        )
+    return tensors

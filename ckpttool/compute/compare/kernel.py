@@ -26,7 +26,7 @@ _CAREFUL_ELEMENTS = 1 << 15
 _FEW_ELEMENTS = 1 << 12  # Below this, float64 costs no more than float32.
 # A sum of squares above this has lost nothing that matters to the squares that vanished.
 _SMALLEST_SUM = {4: 1e-28, 8: 1e-280}
-_FLOAT16_NONFINITE = 65536.0
+FLOAT16_NONFINITE = 65536.0
 _WHOLE = ("int", "bool")
 
 
@@ -104,8 +104,8 @@ def _plain(
     if padded > count:
         rows[:, count:] = 0
     x, y, gap = rows[0, :count], rows[1, :count], rows[2, :count]
-    _widen(a, type_a, x, any_order=type_a is type_b)
-    _widen(b, type_b, y, any_order=type_a is type_b)
+    widen(a, type_a, x, any_order=type_a is type_b)
+    widen(b, type_b, y, any_order=type_a is type_b)
     np.subtract(x, y, out=gap)
     xx, yy, gaps = _dots(rows, rows, block)
     if not math.isfinite(xx + yy + gaps):
@@ -113,7 +113,7 @@ def _plain(
     for values, dtype, total in ((x, type_a, xx), (y, type_b, yy), (gap, None, gaps)):
         if total < _SMALLEST_SUM[size] and values.any():
             return None
-        if dtype is DType.FLOAT16 and size == 4 and total >= _FLOAT16_NONFINITE**2:
+        if dtype is DType.FLOAT16 and size == 4 and total >= FLOAT16_NONFINITE**2:
             return None
     # Between near neighbours the product follows from the three lengths, and more exactly than by summing it.
     xy = (xx - gaps) / 2 + yy / 2 if gaps <= min(xx, yy) / 2 else _dots(rows[:1], rows[1:2], block)[0]
@@ -143,8 +143,8 @@ def _exceeds(x: Array, y: Array, tolerance: Tolerance) -> bool:
     return bool((gap > bound).any())
 
 
-def _widen(raw: memoryview, dtype: DType, out: Array, any_order: bool) -> None:
-    """Into float32, a float16 that is not finite comes out as `_FLOAT16_NONFINITE` or more."""
+def widen(raw: memoryview, dtype: DType, out: Array, any_order: bool) -> None:
+    """Into float32, a float16 that is not finite comes out as `FLOAT16_NONFINITE` or more."""
     narrow, in_pairs = out.itemsize == 4, len(out) % 2 == 0
     if narrow and dtype is not DType.BFLOAT16 and simd_casts.cast(raw, dtype, out):
         return

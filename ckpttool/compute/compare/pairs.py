@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 
 from ckpttool.compute.bands import in_bands
+from ckpttool.compute.batches import in_batches, map_batches
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.compare.records import Comparison, Distance, Tolerance
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Source, Tensor
+from ckpttool.model.table import Form
+from ckpttool.model.tensor import Source, Tensor, forms_of
 from ckpttool.sources.blocks import as_elements
 from ckpttool.sources.dense import in_stored_order
 
@@ -44,6 +46,53 @@ def compare(
 
     `quick` stops at the first pair that differs, and gives None for those not yet reached.
     """
+    found: list[Comparison | None] = [None] * len(pairs)
+    columns = [a for a, _ in pairs], [b for _, b in pairs]
+    for index, comparison in compare_each(*columns, resources, tolerance=tolerance, quick=quick):
+        found[index] = comparison
+    return found
+
+
+def compare_each(
+    a: Sequence[Tensor], b: Sequence[Tensor], resources: Resources, *, tolerance: Tolerance | None, quick: bool
+) -> Iterator[tuple[int, Comparison]]:
+    """As `compare`, but the index and result of each pair in any order, none of which need be kept.
+
+    The CRCs are checked after the last, so run this to its end.
+    """
+    columns = [side if all(form.table for form in forms_of(side)) else list(map(_values_of, side)) for side in (a, b)]
+    batches, rest = in_batches(columns, resources, _same_kind)
+    if batches:
+        from ckpttool.compute.compare.small import compare_batch
+
+        ledger, differs, read = Ledger(), False, []
+        with closing(map_batches(partial(compare_batch, tolerance), batches, resources, "comparing", ledger)) as done:
+            for batch, results in done:
+                read.append(batch)
+                for index, result in zip(batch.indices, results, strict=True):
+                    if result is None:
+                        rest.append(index)
+                    else:
+                        yield index, result
+                if differs := quick and any(result.differs for result in results if result):
+                    break
+        ledger.require_sound((side[index] for batch in read for side in (a, b) for index in batch.indices), resources)
+        rest = [] if differs else sorted(rest)
+    found = _compare_in_spans([(a[index], b[index]) for index in rest], resources, tolerance, quick)
+    yield from ((index, result) for index, result in zip(rest, found, strict=True) if result)
+
+
+def _values_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor.form.table is not None else as_elements(tensor.dequantized())
+
+
+def _same_kind(a: Form, b: Form) -> bool:
+    return a.dtype is b.dtype or a.dtype.category == b.dtype.category == "float"
+
+
+def _compare_in_spans(
+    pairs: Sequence[tuple[Tensor, Tensor]], resources: Resources, tolerance: Tolerance | None, quick: bool
+) -> list[Comparison | None]:
     if not pairs:
         return []
     numbers: dict[Hashable, int] = {}
@@ -53,8 +102,7 @@ def compare(
         known = len(numbers)
         places.append(numbers.setdefault((a.memory or a, b.memory or b), known))
         if places[-1] == known:
-            values = (as_elements(each.dequantized()) for each in (a, b))
-            rows += [Row(parts, known) for _, parts in in_bands(*in_stored_order(*values))]
+            rows += [Row(parts, known) for _, parts in in_bands(*in_stored_order(_values_of(a), _values_of(b)))]
     found: list[Comparison | None] = [None] * len(numbers)
     numbers.clear()
     equal: list[tuple[Row, range]] = []

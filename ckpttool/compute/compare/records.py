@@ -9,6 +9,7 @@ from decimal import Context, Decimal
 # A sum of squares of float64 values can lie far outside float64's range, and is then a decimal.
 Sum = float | Decimal
 WIDE = Context(prec=20, Emin=-9999, Emax=9999, traps=[])
+_TINY, _HUGE = 1e-140, 1e140
 
 
 def _plus(x: Sum, y: Sum) -> Sum:
@@ -52,6 +53,15 @@ class Distance:
         self.new_nan += other.new_nan
         self.new_inf += other.new_inf
 
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether finite floats have changed, and no product of its sums leaves float64's range."""
+        aa, bb, gaps = self.aa, self.bb, self.gaps
+        if not self.changed or not type(aa) is type(bb) is type(gaps) is type(self.ab) is type(self.max_abs) is float:
+            return False
+        is_finite = not (self.nan_changes or self.inf_changes)
+        return is_finite and _TINY < aa < _HUGE and _TINY < bb < _HUGE and _TINY < gaps < _HUGE
+
     def statistics(self) -> tuple[int | float, float, float | None]:
         """The largest |a - b|, the relative L2 distance and the cosine, which a zero vector does not have."""
         if not self.changed:
@@ -59,6 +69,13 @@ class Distance:
         if self.nan_changes or self.inf_changes:
             size = math.nan if self.nan_changes else math.inf
             return size, size, math.nan
+        if self.is_ordinary:
+            squares = float(self.aa)
+            relative, cosine = (
+                math.sqrt(float(self.gaps) / squares),
+                float(self.ab) / math.sqrt(squares * float(self.bb)),
+            )
+            return self.max_abs, relative, max(-1.0, min(cosine, 1.0))
         aa, bb, ab, gaps = map(Decimal, (self.aa, self.bb, self.ab, self.gaps))
         rel_l2 = float(WIDE.sqrt(WIDE.divide(gaps, aa))) if gaps else 0.0
         if not (aa and bb):

@@ -12,6 +12,7 @@ import pickle
 import re
 import struct
 from collections.abc import Callable, Mapping
+from sys import intern
 from typing import Any
 
 from ckpttool.containers.document import parsing
@@ -19,6 +20,7 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.errors import corrupt, require_within, truncated, unsupported
 from ckpttool.model.limits import MAX_HEADER_BYTES, MAX_KEY_PARTS, MIB, over_limit, require_memory
 from ckpttool.model.pickle_names import call_text, runs_code
+from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import Global, OrderedState, PickledObject
 from ckpttool.storage.blobs import slice_of, stream
 
@@ -196,7 +198,8 @@ class PickleMachine:
         elif not isinstance(target, dict):
             raise TypeError("items are set on something that is not a dict")
         for key, value in zip(flat[::2], flat[1::2], strict=True):
-            target[self.hashable(key)] = value
+            # Checkpoints of one model share their names.
+            target[intern(key) if type(key) is str and type(value) is Tensor else self.hashable(key)] = value
 
     def _extend(self, values: list[Any]) -> None:
         target = self._stack[-1]

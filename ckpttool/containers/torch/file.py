@@ -75,7 +75,7 @@ def refuse_other_archives(path: Path, members: Mapping[str, Member]) -> None:
 
 def read_zip(archive: Blob, members: Mapping[str, Member], root: str, max_memory: int) -> Document:
     path, main = archive.path, members[f"{root}data.pkl"]
-    for stray in (member for name, member in members.items() if not name.startswith(root)):
+    for stray in (members[name] for name in members if not name.startswith(root)):
         stray.read(0, 1)  # Its own header shows whether its name in the directory is damaged.
     byteorder = read_small(members[f"{root}byteorder"]) if f"{root}byteorder" in members else b"little"
     if byteorder not in (b"little", b"big"):
@@ -99,12 +99,13 @@ def read_zip(archive: Blob, members: Mapping[str, Member], root: str, max_memory
 
     machine.persistent = storage
     tree = machine.load()
+    del machine.persistent  # The machine is in a cycle, and would keep every member alive.
     scripted = f"{root}constants.pkl" in members
     if scripted:
         with parsing(path, "the TorchScript module"):
             tree = torchscript.as_module(tree, members, root)
     use = pickle_use(machine, "it is a TorchScript archive" if scripted else None)
-    checksummed = tuple(member for member in members.values() if member.crc is not None)
+    checksummed = main.directory.checksummed()
     notes = _zip_notes(members, root, scripted)
     return Document(path, "torchscript" if scripted else "torch", tree, {}, use, checksummed, notes)
 
@@ -112,10 +113,10 @@ def read_zip(archive: Blob, members: Mapping[str, Member], root: str, max_memory
 def _zip_notes(members: Mapping[str, Member], root: str, scripted: bool) -> tuple[Note, ...]:
     main = members[f"{root}data.pkl"]
     name, notes = main.path.name, []
-    filled = [member for key, member in members.items() if key.startswith(f"{root}data/") and member.size]
+    crcs = (member.crc for key, member in members.items() if key.startswith(f"{root}data/") and member.size)
     if main.crc is None:
         notes.append(Note("no_checksums", f"{name} was saved without checksums, so changed bytes cannot be detected"))
-    elif filled and all(member.crc is None for member in filled):
+    elif next(crcs, 0) is None and not any(crcs):
         text = f"{name} has no checksums on its tensors, as under skip_data(): they may never have been written"
         notes.append(Note("no_checksums", text))
     if scripted and any(key.startswith(f"{root}constants/") for key in members):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, cast
 
 from ckpttool.containers.pickle.machine import Builder, PickleMachine
@@ -13,7 +14,8 @@ from ckpttool.model.dtypes import BY_NAME, DType
 from ckpttool.model.errors import corrupt, unsupported
 from ckpttool.model.limits import MAX_TENSORS, over_limit
 from ckpttool.model.numbers import decode_one
-from ckpttool.model.tensor import Layout, Source, Tensor
+from ckpttool.model.table import Form, Table
+from ckpttool.model.tensor import Layout, Source, Tensor, unplaced
 from ckpttool.model.tree import Global, PickledObject, resolve
 from ckpttool.sources.dense import Adjusted, Contiguous, checked_sizes, little_endian, view
 from ckpttool.sources.quantized import Quantized, Unpacked
@@ -60,9 +62,14 @@ def as_record(storage: Storage) -> PickledObject:
     return PickledObject(_STORAGE, state=storage, value=flat)
 
 
+def _form_in(table: Table, dtype: DType, shape: tuple[int, ...], requires_grad: bool) -> Form:
+    return Form(dtype, shape, "dense", _REQUIRES_GRAD if requires_grad else None, table)
+
+
 class TensorBuilders:
     def __init__(self, machine: PickleMachine) -> None:
         self.machine, self.path = machine, machine.path
+        self._form = cache(_form_in)
 
     def table(self) -> dict[str, Builder]:
         utils: dict[str, Builder] = {
@@ -131,6 +138,10 @@ class TensorBuilders:
             if dtype.category not in ("float", "complex", "int"):
                 raise ValueError(f"a {dtype} tensor cannot be negated")
             source = Adjusted(source, dtype, conjugate=bool(flags.get("conj")), negate=bool(flags.get("neg")))
+        elif type(source) is Contiguous and (cell := source.blob.cell):
+            form = self._form(cell[0], dtype, shape, bool(requires_grad))
+            if form.nbytes == source.blob.size:  # It is all of its record, as nearly every tensor is.
+                return unplaced(form, cell[1])
         return Tensor(dtype, shape, source, attributes=_REQUIRES_GRAD if requires_grad else None)
 
     def dense_untyped(self, *args: Any) -> Tensor:

@@ -52,7 +52,7 @@ def quantization_notes(
     checkpoint: Checkpoint, tensors: Sequence[Tensor], transform: Transform, keeps_config: bool
 ) -> Iterator[Note]:
     """`tensors` are those selected from `checkpoint`, which has been dequantized if that was asked for."""
-    chosen = {tensor.memory for tensor in tensors}
+    chosen = {tensor.memory for tensor in tensors if checkpoint.quantization.weights}
     weights = [each for each in checkpoint.quantization.weights if any(part.memory in chosen for part in each.parts)]
     kept = [each.values for each in weights] + [tensor for tensor in tensors if tensor.layout == "quantized"]
     if kept and transform.dtype is not None:

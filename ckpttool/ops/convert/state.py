@@ -35,7 +35,7 @@ class Shaper:
     def __post_init__(self) -> None:
         self._roles = self.selection.roles(("model",))
         self._part = "" if self.selection.part is None else f"{self.selection.part.removesuffix('.')}."
-        self._above_any = {t.where[:depth] for t in self.checkpoint.tensors for depth in range(len(t.where))}
+        self._above_any = _all_above(self.checkpoint.tensors)
         self._above_kept: set[Where] = set()
         self._placed: dict[Slot, tuple[Any, Tensor]] = {}
         self._added: dict[int, dict[Any, Tensor]] = {}
@@ -63,7 +63,7 @@ class Shaper:
     def flat(self, *, with_companions: bool) -> OrderedState:
         """The model as `load_state_dict` takes it."""
         state, taken = OrderedState((tensor.name, tensor) for tensor in self.tensors), set()
-        self._above_kept = {t.where[:depth] for t in self.tensors for depth in range(len(t.where))}
+        self._above_kept = _all_above(self.tensors)
         for holder in self._holders_of("ema" if self.selection.ema else "model") if with_companions else ():
             for key, name in self._companions(holder).items():
                 state[name] = self._copy(holder.node[key], (*holder.where, key), "model")
@@ -271,13 +271,19 @@ class Shaper:
             return
         for key, child in children(node):
             place = (*where, key)
-            if place in taken:
+            if type(child) is Tensor or place in taken:
                 continue
             if place in self._above_kept:
                 self._note_rest(child, place, taken)
             elif place not in self._above_any and not isinstance(child, Tensor | None):
                 role = self._role_of(child, place, None) or "other"
                 self.dropped.append(Omission(role, _path(place), "include", kind="value"))
+
+
+def _all_above(tensors: Sequence[Tensor]) -> set[Where]:
+    """Every place that leads to one of them."""
+    holders = {tensor.above: tensor for tensor in tensors}.values()
+    return {tensor.where[:depth] for tensor in holders for depth in range(len(tensor.where))}
 
 
 def _path(where: Where) -> str:

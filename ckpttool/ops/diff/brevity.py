@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ckpttool.model.lazy import Mapped
 from ckpttool.model.phrases import printable, some
 
 _COLUMNS = 80
@@ -19,7 +20,7 @@ class Brevity(NamedTuple):
 
     def some(self, names: Sequence[str], most: int = 4) -> str:
         longest = self.longest_name
-        short = [name if len(name) <= longest else f"...{name[-longest:]}" for name in names]
+        short = Mapped(lambda name: name if len(name) <= longest else f"...{name[-longest:]}", names)
         return some(short, min(most, self.most_names))
 
 

@@ -10,7 +10,7 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import some
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.tensor import Tensor, forms_of
 from ckpttool.ops.logical import translation_of
 from ckpttool.sources.sharded import Joined, Stretch
 
@@ -45,7 +45,7 @@ def comparable_views(a: Checkpoint, b: Checkpoint) -> tuple[View, View]:
 def _logical(checkpoint: Checkpoint, keep_extras: bool) -> Checkpoint:
     """`keep_extras` is for two quantized models, which may differ only in the scales of their activations."""
     quantization = replace(checkpoint.quantization, extras=()) if keep_extras else checkpoint.quantization
-    if not quantization and not any(tensor.dtype.block > 1 for tensor in checkpoint.tensors):
+    if not quantization and not any(form.dtype.block > 1 for form in forms_of(checkpoint.tensors)):
         return checkpoint
     tensors = (t.dequantized() if t.dtype.block > 1 else t for t in quantization.grouped(checkpoint.tensors))
     return replace(checkpoint, tensors=tuple(tensors), grouping=None)

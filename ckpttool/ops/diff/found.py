@@ -7,24 +7,25 @@ from collections.abc import Iterator, Sequence
 
 from ckpttool.model.phrases import plural
 from ckpttool.ops.diff.brevity import Brevity
-from ckpttool.ops.diff.outline import outline
+from ckpttool.ops.diff.outline import Outline
 from ckpttool.ops.diff.records import FieldDiff, TensorDiff
-from ckpttool.ops.diff.wording import Entry, alarms, changed_sections, extent
+from ckpttool.ops.diff.wording import alarms, changed_sections, extent
 
 _FOUND = ("same", "renamed", "cast", "close")
 
 
-def clauses(entries: Sequence[Entry], fields: Sequence[FieldDiff], brevity: Brevity) -> list[str]:
-    own = [each for each in entries if each[0].a and each[0].a.name == each[0].name]
-    tensors = [entry for entry, _ in own]
+def clauses(
+    entries: Sequence[TensorDiff], fields: Sequence[FieldDiff], brevity: Brevity, *, outline: Outline
+) -> list[str]:
+    tensors = [entry for entry in entries if entry.a and entry.a.name == entry.name]
     found = [entry for entry in tensors if entry.status in _FOUND]
     verb = "is" if len(found) == 1 else "are"
     parts = [f"{len(found):,} of {plural(len(tensors), 'tensor')} {verb} in B{_how(found)}", *alarms(tensors, brevity)]
-    if changed := [each for each in own if each[0].status == "changed"]:
+    if changed := [entry for entry in tensors if entry.status == "changed"]:
         count = f"{len(changed):,}{' more' if found else ''}"
-        parts.append(f"{count} with other values{extent(changed)}{_how([entry for entry, _ in changed])}")
-    parts += _lost(tensors, brevity)
-    if added := sum(entry.status == "added" for entry, _ in entries):
+        parts.append(f"{count} with other values{extent(changed)}{_how(changed)}")
+    parts += _lost(tensors, brevity, outline)
+    if added := sum(entry.status == "added" for entry in entries):
         parts.append(f"{added:,} only in B")
     return [*parts, *changed_sections(fields)]
 
@@ -37,12 +38,12 @@ def _how(tensors: Sequence[TensorDiff]) -> str:
     return "".join(f", {count:,}{'' if index else ' of them'} {way}" for index, (way, count) in enumerate(ways))
 
 
-def _lost(tensors: Sequence[TensorDiff], brevity: Brevity) -> Iterator[str]:
+def _lost(tensors: Sequence[TensorDiff], brevity: Brevity, outline: Outline) -> Iterator[str]:
     words = {"removed": "not found", "reshaped": "of another size", "unchecked": "not compared"}
     kinds = [words.get(entry.status, "found") for entry in tensors]
     if set(kinds) in ({"found"}, {"not found"}):
         return
-    modules = outline(zip((entry.name for entry in tensors), kinds, strict=True))
+    modules = outline(tuple(entry.name for entry in tensors), tuple(kinds))
     for kind in words.values():
         if names := [entry.name for entry, each in zip(tensors, kinds, strict=True) if each == kind]:
             yield f"{kind}: {brevity.some(modules.get(kind) or names)}"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+from array import array
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import get_args
+from functools import cache, partial
+from typing import Any, get_args
 
-from ckpttool.compute.compare.pairs import comparable, compare, takes_tolerance
+from ckpttool.compute.compare.pairs import comparable, compare, compare_each, takes_tolerance
 from ckpttool.compute.compare.records import Comparison, Distance, Tolerance
 from ckpttool.compute.renaming import NO_RENAMING, Renaming, unused_rules
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
@@ -16,12 +17,23 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Tensor, tied_groups, untied
 from ckpttool.ops.diff import found, wording
 from ckpttool.ops.diff.brevity import fitted
 from ckpttool.ops.diff.fields import changed_fields, is_saved, same_layout
+from ckpttool.ops.diff.outline import outline
 from ckpttool.ops.diff.pairing import Pair, pair_tensors
-from ckpttool.ops.diff.records import Allowance, Diff, FieldDiff, Matching, Status, TensorDiff, Verdict
+from ckpttool.ops.diff.records import (
+    SAME_BYTES,
+    Allowance,
+    Diff,
+    FieldDiff,
+    Matching,
+    Status,
+    TensorDiff,
+    Verdict,
+    packed,
+)
 from ckpttool.ops.diff.remarks import notes_on
 from ckpttool.ops.diff.sides import Side, choose_sides
 from ckpttool.ops.logical import Base, is_adapter, is_lone_tensor, merged_or_itself
@@ -36,7 +48,6 @@ _DIFFERENT: dict[Matching, tuple[Status, ...]] = {
     "values": ("changed", "removed", "reshaped"),
 }
 _RENAMED = ("prefix", "value", "convention")
-_EQUAL = Distance()
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ class _Fields:
 
 @dataclass(frozen=True)
 class _Judged:
-    entries: list[wording.Entry]
+    entries: list[TensorDiff]
     casts_to_a: set[TensorDiff]
     complete: bool
 
@@ -104,8 +115,9 @@ def diff(
 
         saving.require_can_save(mapping, sides, force)
     pairs = _paired(sides, match, limits, resources)
+    to_save = list(pairs) if mapping is not None else []
     judged = _judge_all(pairs, _DIFFERENT[match], limits, quick, bool(fields.deciding), resources)
-    tensors = [entry for entry, _ in judged.entries]
+    tensors = judged.entries
 
     differs = bool(fields.deciding) or _tensors_differ(judged, match)
     needs = () if differs else _needs(tensors)
@@ -113,7 +125,7 @@ def diff(
     if verdict != "different":
         _require_checked(tensors, fields, first, second)
     if mapping is not None:
-        saving.save_pairs(mapping, pairs, sides, force, resources)
+        saving.save_pairs(mapping, to_save, sides, force, resources)
     idle = unused_rules(renaming, [name for side in sides for name in side.former_names.values()])
     return Diff(
         first,
@@ -124,7 +136,7 @@ def diff(
         tuple(tensors),
         tuple(fields.changed),
         needs,
-        (_covered([(e.a, e.compared) for e in tensors]), _covered([(e.b, e.compared) for e in tensors])),
+        _covered(tensors),
         (_elements(sides[0]), _elements(sides[1])),
         judged.complete,
         (*sides[0].notes, *sides[1].notes, *fields.notes, *idle, *notes_on(judged.entries, *sides, match)),
@@ -133,18 +145,19 @@ def diff(
 
 
 def _tensors_differ(judged: _Judged, match: Matching) -> bool:
-    statuses = {entry.status for entry, _ in judged.entries}
+    statuses = {entry.status for entry in judged.entries}
     return not judged.complete or statuses == {"added"} or not statuses.isdisjoint(_DIFFERENT[match])
 
 
 def _summary(
     verdict: Verdict, judged: _Judged, fields: Sequence[FieldDiff], selection: Selection, match: Matching
 ) -> str:
+    once = cache(outline)  # The words are tried at several lengths.
     if match == "values" and judged.complete:
-        return fitted(verdict, partial(found.clauses, judged.entries, fields))
+        return fitted(verdict, partial(found.clauses, judged.entries, fields, outline=once))
     whole = not (selection.select or selection.exclude)
-    clauses = partial(wording.clauses, judged.entries, fields, judged.casts_to_a, complete=judged.complete, whole=whole)
-    return fitted(verdict, clauses)
+    clauses = partial(wording.clauses, judged.entries, fields, judged.casts_to_a, outline=once)
+    return fitted(verdict, partial(clauses, complete=judged.complete, whole=whole))
 
 
 def _opened(
@@ -192,28 +205,38 @@ def _paired(sides: tuple[Side, Side], match: Matching, limits: _Limits, resource
 
 
 def _judge_all(
-    pairs: Sequence[Pair],
+    pairs: list[Pair],
     different: Collection[Status],
     limits: _Limits,
     quick: bool,
     settled: bool,
     resources: Resources,
 ) -> _Judged:
-    """`different` are the statuses that count. `settled` says that something other than the tensors already differs."""
-    results = [pair.match.result if pair.match else None for pair in pairs]
-    known = (_judge(pair, result, limits).status for pair, result in zip(pairs, results, strict=True))
-    if not (quick and (settled or any(status in different for status in known))):
-        # A distance is known only at the end of its tensor.
-        results = _compare(pairs, limits.elements, quick and limits.rel_l2 is None, resources)
-    complete = not any(map(_skipped, pairs, results))
-    entries, casts_to_a = [], set()
-    for pair, result in zip(pairs, results, strict=True):
-        entry = _judge(pair, result, limits)
-        if complete or entry.status != "unchecked":
-            entries.append((entry, result.distance if result else None))
+    """`different` are the statuses that count. `settled` says that something other than the tensors already differs.
+
+    Each pair is replaced by its outcome as that arrives, so that a long list is held only once.
+    """
+    slots: list[Any] = pairs
+    casts_to_a, complete = set(), True
+
+    def settle(index: int, result: Comparison | None) -> None:
+        nonlocal complete
+        pair = slots[index]
+        if (result is None or not result.complete) and _is_readable(pair):
+            complete = False
+        entry = slots[index] = _judge(pair, result, limits)
         if result and result.cast_to_a and not result.cast_to_b:
             casts_to_a.add(entry)
-    return _Judged(entries, casts_to_a, complete)
+
+    known = (_judge(pair, pair.match and pair.match.result, limits).status for pair in pairs)
+    if not (quick and (settled or any(status in different for status in known))):
+        # A distance is known only at the end of its tensor.
+        for index, result in _compare(pairs, limits.elements, quick and limits.rel_l2 is None, resources):
+            settle(index, result)
+    for index, pair in enumerate(slots):
+        if isinstance(pair, Pair):
+            settle(index, pair.match.result if pair.match else None)
+    return _Judged(slots if complete else [e for e in slots if e.status != "unchecked"], casts_to_a, complete)
 
 
 def _verdict(
@@ -253,59 +276,48 @@ def _require_matching(match: str, save_mapping: PathLike | None, force: bool) ->
         raise usage("--force does nothing without --save-mapping", "Leave it out")
 
 
-def _readable(pair: Pair) -> tuple[Tensor, Tensor] | None:
-    """The tensors, if their values line up: in the same shape, or in the rows that a grown one began with."""
+def _is_readable(pair: Pair) -> bool:
+    """Whether their values line up: in the same shape, or in the rows that a grown one began with."""
     a, b = pair.a, pair.b
     if a is None or b is None or pair.match or not comparable(a, b):
-        return None
-    return (a, b) if len(a.shape) == len(b.shape) and a.shape[1:] == b.shape[1:] else None
-
-
-def _skipped(pair: Pair, result: Comparison | None) -> bool:
-    return _readable(pair) is not None and (result is None or not result.complete)
+        return False
+    ours, theirs = a.shape, b.shape
+    return ours == theirs or (len(ours) == len(theirs) and ours[1:] == theirs[1:])
 
 
 def _compare(
-    pairs: Sequence[Pair], tolerance: Tolerance | None, quick: bool, resources: Resources
-) -> list[Comparison | None]:
-    readable = {index: both for index, pair in enumerate(pairs) if (both := _readable(pair))}
-    compared = compare(list(readable.values()), resources, tolerance=tolerance, quick=quick)
-    results = dict(zip(readable, compared, strict=True))
-    # The values of qint32 pass through float32, which can hide a change in its integers.
-    doubtful = {
-        index: (replace(a, source=a.source.integers), replace(b, source=b.source.integers))
-        for index, (a, b) in readable.items()
-        if isinstance(a.source, Quantized)
-        and isinstance(b.source, Quantized)
-        and a.dtype is b.dtype
-        and (result := results[index])
-        and result.distance is None
-    }
-    for index, integers in zip(doubtful, compare(list(doubtful.values()), resources), strict=True):
-        if integers and integers.distance:
-            results[index] = Comparison(Distance(integers.distance.changed, beyond=tolerance is None))
-    return [pair.match.result if pair.match else results.get(index) for index, pair in enumerate(pairs)]
+    pairs: Sequence[Any], tolerance: Tolerance | None, quick: bool, resources: Resources
+) -> Iterator[tuple[int, Comparison]]:
+    places = array("L", (index for index, pair in enumerate(pairs) if _is_readable(pair)))
+    ours, theirs = [pairs[index].a for index in places], [pairs[index].b for index in places]
+    doubtful: dict[int, tuple[Comparison, Tensor, Tensor]] = {}
+    for index, result in compare_each(ours, theirs, resources, tolerance=tolerance, quick=quick):
+        # The values of qint32 pass through float32, which can hide a change in its integers.
+        a, b = ours[index], theirs[index]
+        if (
+            result.distance is None
+            and isinstance(a.origin, Quantized)
+            and isinstance(b.origin, Quantized)
+            and a.dtype is b.dtype
+        ):
+            doubtful[places[index]] = result, replace(a, source=a.origin.integers), replace(b, source=b.origin.integers)
+        else:
+            yield places[index], result
+    by_integers = compare([(a, b) for _, a, b in doubtful.values()], resources)
+    for (place, (result, _, _)), integers in zip(doubtful.items(), by_integers, strict=True):
+        gap = integers and integers.distance
+        yield place, Comparison(Distance(gap.changed, beyond=tolerance is None)) if gap else result
 
 
 def _judge(pair: Pair, result: Comparison | None, limits: _Limits) -> TensorDiff:
-    a, b = pair.a, pair.b
-    tensor = a or b
-    assert tensor is not None
-    known = tensor.role, pair.name, pair.name_b
+    a, b, matched_by, name, match = pair
     if a is None or b is None:
-        return TensorDiff(*known, "added" if a is None else "removed", a, b)
+        return TensorDiff(name, "added" if a is None else "removed", a, b)
     status = _status(a, b, pair, result, limits)
     if result is None or not result.complete:
-        return TensorDiff(*known, status, a, b, pair.matched_by)
-    gap = result.distance or _EQUAL
-    counts = min(a.numel, b.numel), gap.changed
-    if gap.changed and a.dtype.category == "bits":
-        return TensorDiff(*known, status, a, b, pair.matched_by, *counts)
-    entry = TensorDiff(*known, status, a, b, pair.matched_by, *counts, *gap.statistics(), gap.new_nan, gap.new_inf)
-    if pair.match is None:
-        return entry
-    arrangement, _, ambiguous = pair.match
-    return replace(entry, arrangement=arrangement if arrangement.kind(a.shape) else None, ambiguous=ambiguous)
+        return TensorDiff(name, status, a, b, matched_by)
+    paired = (matched_by, match) if matched_by and match else matched_by
+    return TensorDiff(name, status, a, b, paired, packed(result.distance or SAME_BYTES))
 
 
 def _status(a: Tensor, b: Tensor, pair: Pair, result: Comparison | None, limits: _Limits) -> Status:
@@ -313,7 +325,7 @@ def _status(a: Tensor, b: Tensor, pair: Pair, result: Comparison | None, limits:
         return "reshaped"
     if result is None and (a.numel or comparable(a, b)):
         return "changed" if _cannot_be_equal(a, b) else "unchecked"
-    gap = (result and result.distance) or _EQUAL
+    gap = (result and result.distance) or SAME_BYTES
     if gap.changed and _is_near(a, b, result, limits.rel_l2):
         return "close"
     if result is not None and result.differs:
@@ -359,10 +371,18 @@ def _require_checked(tensors: Sequence[TensorDiff], fields: _Fields, a: Checkpoi
         raise UnreadableError(a.path, "limit_exceeded", detail, "Name the roles to compare with --include")
 
 
-def _covered(counts: Sequence[tuple[Tensor | None, int]]) -> int:
-    covered: dict[Hashable, int] = {}
-    for tensor, count in counts:
-        if tensor is not None and count:
-            key = tensor.memory
-            covered[key] = max(covered.get(key, 0), count)
-    return sum(covered.values())
+def _covered(entries: Sequence[TensorDiff]) -> tuple[int, int]:
+    """The elements of A and of B that were compared, tied ones counted once."""
+    counts = [entry.compared for entry in entries]
+    return _counted_once([e.a for e in entries], counts), _counted_once([e.b for e in entries], counts)
+
+
+def _counted_once(tensors: Sequence[Tensor | None], counts: Sequence[int]) -> int:
+    tied = {tensor for group in tied_groups(filter(None, tensors)) for tensor in group}
+    total, most = 0, dict[Hashable, int]()
+    for tensor, count in zip(tensors, counts, strict=True):
+        if tensor is not None and tensor in tied:
+            most[tensor.memory] = max(most.get(tensor.memory, 0), count)
+        else:
+            total += count
+    return total + sum(most.values())

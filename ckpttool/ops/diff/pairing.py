@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter, eq
 from typing import NamedTuple
 
 from ckpttool.compute.compare.records import Tolerance
 from ckpttool.compute.hashing import hash_tensors
 from ckpttool.compute.renaming import unwrapped
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import ROLES, Tensor
+from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.ops.diff.lookalikes import pair_by_names
 from ckpttool.ops.diff.records import Match, MatchedBy, Matching
 from ckpttool.ops.diff.sides import Side
@@ -27,12 +28,13 @@ class Pair(NamedTuple):
     b: Tensor | None
     matched_by: MatchedBy | None
     name: str
-    name_b: str | None
     match: Match | None = None  # Where `--match values` found them, and so has compared them.
 
 
 def pair_tensors(a: Side, b: Side, resources: Resources, match: Matching, tolerance: Tolerance | None) -> list[Pair]:
     """The selected pairs, and the tensors without a counterpart: A's in their order, then those only in B."""
+    if match == "names" and (namesakes := _all_namesakes(a, b)) is not None:
+        return [Pair(ours, theirs, "name", ours.name) for ours, theirs in zip(a.tensors, namesakes, strict=True)]
     partners, matches = _named_partners(a, b), dict[Tensor, Match]()
     if match == "values":
         from ckpttool.ops.diff.by_value import match_values
@@ -50,17 +52,33 @@ def pair_tensors(a: Side, b: Side, resources: Resources, match: Matching, tolera
         if (other := partners.get(tensor)) is not None:
             if _wanted(a, tensor, b, other):
                 how = "value" if tensor in same_bytes or tensor in matches else _how_named(a, tensor, b, other)
-                pairs.append(Pair(tensor, other, how, tensor.name, other.name, matches.get(tensor)))
+                pairs.append(Pair(tensor, other, how, tensor.name, matches.get(tensor)))
         elif (other := ties_a.get(tensor)) is not None:
-            pairs.append(Pair(tensor, other, "tie", tensor.name, other.name, matches.get(backwards[other])))
+            pairs.append(Pair(tensor, other, "tie", tensor.name, matches.get(backwards[other])))
         elif tensor not in a.unselected and tensor not in a.excluded:
-            pairs.append(Pair(tensor, None, None, tensor.name, None))
+            pairs.append(Pair(tensor, None, None, tensor.name))
     for tensor in _left(b, backwards):
         if (other := ties_b.get(tensor)) is not None:
-            pairs.append(Pair(other, tensor, "tie", tensor.name, tensor.name, matches.get(other)))
+            pairs.append(Pair(other, tensor, "tie", tensor.name, matches.get(other)))
         else:
-            pairs.append(Pair(None, tensor, None, tensor.name, tensor.name))
+            pairs.append(Pair(None, tensor, None, tensor.name))
     return pairs
+
+
+def _all_namesakes(a: Side, b: Side) -> Sequence[Tensor] | None:
+    """B's tensors in A's order, in the usual case that both sides have the same names and all are selected."""
+    if len(a.tensors) != len(b.tensors) or any(side.aliases or side.unselected or side.excluded for side in (a, b)):
+        return None
+    label = attrgetter("role", "name")
+    if all(map(eq, map(label, a.tensors), map(label, b.tensors))):
+        return b.tensors
+    theirs: dict[Role, dict[str, Tensor]] = {role: {} for role in ROLES}
+    for tensor in b.tensors:
+        theirs[tensor.role][tensor.name] = tensor
+    try:
+        return [theirs[tensor.role].pop(tensor.name) for tensor in a.tensors]
+    except KeyError:
+        return None
 
 
 def _named_partners(a: Side, b: Side) -> dict[Tensor, Tensor]:

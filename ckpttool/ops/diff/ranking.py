@@ -16,23 +16,28 @@ _WORST_FIRST: tuple[Mark, ...] = ("nonfinite", "structure", "unchecked", "moved"
 
 
 def mark_of(entry: TensorDiff) -> Mark:
-    if entry.cosine is not None and math.isnan(entry.cosine):  # Some value became, or stopped being, NaN or Inf.
-        return "nonfinite"
+    return _marked(entry)[0]
+
+
+def _marked(entry: TensorDiff) -> tuple[Mark, float | None]:
+    """With the figure that orders those of one mark."""
+    changed, max_abs, rel_l2, cosine = entry.figures[:4]
+    if cosine is not None and math.isnan(cosine):  # Some value became, or stopped being, NaN or Inf.
+        return "nonfinite", entry.new_nan + entry.new_inf
     if entry.a is None or entry.status in ("removed", "reshaped"):
-        return "structure"
+        return "structure", max_abs
     if entry.status == "unchecked":
-        return "unchecked"
-    if not entry.changed and entry.status != "changed":
-        return "same"
-    if not entry.rel_l2 or entry.a.dtype.category in ("int", "bool"):  # A step counter would swamp the weights.
-        return "differs"
-    return "moved" if entry.rel_l2 < math.inf else "from_zero"
+        return "unchecked", max_abs
+    if not changed and entry.status != "changed":
+        return "same", max_abs
+    if not rel_l2 or entry.a.dtype.category in ("int", "bool"):  # A step counter would swamp the weights.
+        return "differs", max_abs
+    return ("moved", rel_l2) if rel_l2 < math.inf else ("from_zero", max_abs)
 
 
 def severity(entry: TensorDiff) -> tuple[int, float]:
     """A sort key, worst first."""
-    mark = mark_of(entry)
-    size = entry.new_nan + entry.new_inf if mark == "nonfinite" else entry.rel_l2 if mark == "moved" else entry.max_abs
+    mark, size = _marked(entry)
     return _WORST_FIRST.index(mark), -(size or 0)
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
-from ckpttool.compute.compare.records import Comparison
+from ckpttool.compute.compare.records import Comparison, Distance
 from ckpttool.compute.rearranging import Arrangement, Kind
 from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.lazy import Mapped, made_whole
 from ckpttool.model.tensor import Role, Tensor
 
 Verdict = Literal["identical", "close", "equivalent", "different"]
@@ -27,41 +30,129 @@ class Match(NamedTuple):
     ambiguous: bool
 
 
-@dataclass(frozen=True, slots=True)
+SAME_BYTES = Distance()
+_PACKED = struct.Struct("=I5d")  # The figures, and the two sums that the distance of several tensors together needs.
+
+
+def packed(distance: Distance) -> bytes | Distance:
+    """In a fifth of the room, unless it is out of the ordinary."""
+    if not distance.is_ordinary or distance.changed >> 32:
+        return distance
+    return _PACKED.pack(distance.changed, *distance.statistics(), distance.aa, distance.gaps)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class TensorDiff:
     """One tensor of A beside its counterpart in B. The statistics are None where values were not measured."""
 
-    role: Role
     name: str  # In A, or in B if A has none.
-    name_b: str | None
     status: Status
     a: Tensor | None
     b: Tensor | None
-    matched_by: MatchedBy | None = None  # With "tie", one side keeps this tensor only under another name.
-    compared: int = 0  # Elements.
-    changed: int | None = None
-    max_abs: int | float | None = None
-    rel_l2: float | None = None
-    cosine: float | None = None
-    new_nan: int = 0  # Elements that are NaN in B and not in A.
-    new_inf: int = 0
-    arrangement: Arrangement | None = None  # What makes B's tensor of A's, if it was transposed, permuted or reshaped.
-    ambiguous: bool = False  # Another partner, or another arrangement, would fit its values as well.
+    paired: MatchedBy | tuple[MatchedBy, Match] | None = None  # With the match, where values were searched.
+    measured: bytes | Distance | None = None
+
+    def __repr__(self) -> str:
+        return f"<TensorDiff {self.name} {self.status}>"
+
+    @property
+    def role(self) -> Role:
+        tensor = self.a or self.b
+        assert tensor is not None
+        return tensor.role
+
+    @property
+    def matched_by(self) -> MatchedBy | None:
+        """With "tie", one side keeps this tensor only under another name."""
+        return self.paired[0] if isinstance(self.paired, tuple) else self.paired
+
+    @property
+    def match(self) -> Match | None:
+        return self.paired[1] if isinstance(self.paired, tuple) else None
+
+    @property
+    def name_b(self) -> str | None:
+        return None if self.b is None else self.b.name
+
+    @property
+    def compared(self) -> int:
+        """Elements."""
+        return min(self.a.numel, self.b.numel) if self.measured and self.a and self.b else 0
+
+    @property
+    def figures(self) -> tuple[Any, ...]:
+        """Begins with `changed`, `max_abs`, `rel_l2` and `cosine`."""
+        measured = self.measured
+        if isinstance(measured, bytes):
+            return _PACKED.unpack(measured)
+        if measured is None:
+            return None, None, None, None
+        if measured.changed and self.a and self.a.dtype.category == "bits":
+            return measured.changed, None, None, None
+        return measured.changed, *measured.statistics()
+
+    @property
+    def changed(self) -> int | None:
+        return cast("int | None", self.figures[0])
+
+    @property
+    def max_abs(self) -> int | float | None:
+        return cast("float | None", self.figures[1])
+
+    @property
+    def rel_l2(self) -> float | None:
+        return cast("float | None", self.figures[2])
+
+    @property
+    def cosine(self) -> float | None:
+        return cast("float | None", self.figures[3])
+
+    @property
+    def new_nan(self) -> int:
+        """Elements that are NaN in B and not in A."""
+        return self.measured.new_nan if isinstance(self.measured, Distance) else 0
+
+    @property
+    def new_inf(self) -> int:
+        return self.measured.new_inf if isinstance(self.measured, Distance) else 0
+
+    @property
+    def arrangement(self) -> Arrangement | None:
+        """What makes B's tensor of A's, if it was transposed, permuted or reshaped."""
+        return self.match.arrangement if self.match and self.a and self.match.arrangement.kind(self.a.shape) else None
+
+    @property
+    def ambiguous(self) -> bool:
+        """Whether another partner, or another arrangement, would fit its values as well."""
+        return self.match is not None and self.match.ambiguous
 
     @property
     def rearranged(self) -> Kind | None:
         return self.arrangement.kind(self.a.shape) if self.arrangement and self.a else None
 
     def to_json(self) -> dict[str, Any]:
-        a, b = self.a, self.b
+        a, b, (changed, max_abs, rel_l2, cosine, *_) = self.a, self.b, self.figures
         return {
             "role": self.role, "name": self.name, "name_b": self.name_b, "status": self.status,
-            "max_abs": self.max_abs, "rel_l2": self.rel_l2, "cosine": self.cosine, "changed": self.changed,
+            "max_abs": max_abs, "rel_l2": rel_l2, "cosine": cosine, "changed": changed,
             "compared": self.compared, "new_nan": self.new_nan, "new_inf": self.new_inf, "matched_by": self.matched_by,
             "dtype": a and a.dtype, "dtype_b": b and b.dtype, "shape": a and a.shape, "shape_b": b and b.shape,
             "scheme": a and a.scheme, "scheme_b": b and b.scheme, "rearranged": self.rearranged,
             "arrangement": self.arrangement and asdict(self.arrangement), "ambiguous": self.ambiguous,
         }  # fmt: skip
+
+
+def joint_rel_l2(entries: Iterable[TensorDiff]) -> float:
+    """The relative L2 distance of these tensors together."""
+    total, squares, gaps = Distance(), 0.0, 0.0
+    for entry in entries:
+        if isinstance(entry.measured, bytes):
+            figures = _PACKED.unpack(entry.measured)
+            squares, gaps = squares + figures[4], gaps + figures[5]
+        elif entry.measured is not None and entry.measured is not SAME_BYTES:
+            total.add(entry.measured)
+    total.add(Distance(changed=int(gaps > 0), aa=squares, gaps=gaps))
+    return total.statistics()[1]
 
 
 @dataclass(frozen=True)
@@ -101,6 +192,9 @@ class Diff:
         return f"<Diff {self.verdict}: {self.summary}>"
 
     def to_json(self) -> dict[str, Any]:
+        return made_whole(self.lazy_json())
+
+    def lazy_json(self) -> dict[str, Any]:
         return {
             "verdict": self.verdict,
             "ok": self.ok,
@@ -116,5 +210,5 @@ class Diff:
             "fields": [each.to_json() for each in self.fields],
             "notes": self.notes,
             "mapping": self.mapping,
-            "tensors": [each.to_json() for each in self.tensors],
+            "tensors": Mapped(TensorDiff.to_json, self.tensors),
         }

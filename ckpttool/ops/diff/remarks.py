@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural
 from ckpttool.model.tensor import ROLES, Tensor
 from ckpttool.ops.diff.brevity import FULL
-from ckpttool.ops.diff.records import Matching, TensorDiff
+from ckpttool.ops.diff.records import SAME_BYTES, Matching, TensorDiff
 from ckpttool.ops.diff.sides import Side
-from ckpttool.ops.diff.wording import Entry
 
 
-def notes_on(entries: Sequence[Entry], a: Side, b: Side, match: Matching) -> Iterator[Note]:
-    tensors = [entry for entry, _ in entries]
+def notes_on(tensors: Sequence[TensorDiff], a: Side, b: Side, match: Matching) -> Iterator[Note]:
     yield from _other_roles(a, b)
-    yield from _lacking("A", [(entry, entry.a) for entry in tensors if entry.a])
-    yield from _lacking("B", [(entry, entry.b) for entry in tensors if entry.b])
-    yield from _stored_otherwise(entries)
+    yield from _lacking("A", tensors, attrgetter("a"))
+    yield from _lacking("B", tensors, attrgetter("b"))
+    yield from _stored_otherwise(tensors)
     yield from _of_matching(tensors, match)
     for label, side, other in (("A", a, b), ("B", b, a)):
         parts = side.checkpoint.parts
@@ -59,19 +58,20 @@ def _share_sizes(removed: Sequence[TensorDiff], added: Sequence[TensorDiff]) -> 
     return (Counter(e.a.numel for e in removed if e.a) & Counter(e.b.numel for e in added if e.b)).total()
 
 
-def _lacking(label: str, own: Sequence[tuple[TensorDiff, Tensor]]) -> Iterator[Note]:
+def _lacking(label: str, entries: Sequence[TensorDiff], side: Callable[[TensorDiff], Tensor | None]) -> Iterator[Note]:
+    own = [(e, t) for e in entries if (t := side(e)) and (e.matched_by == "tie" or not t.has_data)]
     if ties := [f"{e.name} (tied to {t.name})" for e, t in own if e.matched_by == "tie" and t.name != e.name]:
         yield Note("tie_left_out", f"{label} leaves out {FULL.some(ties, 2)}, which does not count as a difference")
     if empty := [entry.name for entry, tensor in own if not tensor.has_data]:
         yield Note("no_data", f"{label} has no values for {FULL.some(empty, 2)}")
 
 
-def _stored_otherwise(entries: Sequence[Entry]) -> Iterator[Note]:
-    equal = [(entry, distance) for entry, distance in entries if entry.status in ("same", "renamed")]
-    if bits := [e.name for e, distance in equal if distance and not distance.changed]:
+def _stored_otherwise(entries: Sequence[TensorDiff]) -> Iterator[Note]:
+    equal = (entry for entry in entries if entry.status in ("same", "renamed"))
+    if bits := [entry.name for entry in equal if entry.measured is not SAME_BYTES and entry.changed == 0]:
         text = f"{FULL.some(bits, 2)}: equal values, but different bits (the sign of a zero, or a NaN's payload)"
         yield Note("other_bits", text)
-    if layouts := [e.name for e, _ in entries if e.a and e.b and e.compared and e.a.layout != e.b.layout]:
+    if layouts := [e.name for e in entries if e.a and e.b and e.a.layout != e.b.layout and e.compared]:
         yield Note("other_layout", f"{FULL.some(layouts, 2)}: stored in another layout, and compared by value")
 
 

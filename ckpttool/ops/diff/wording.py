@@ -6,16 +6,13 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from ckpttool.compute.compare.records import Distance
 from ckpttool.compute.renaming import unwrapped
 from ckpttool.model.phrases import plural
 from ckpttool.model.tensor import Role
 from ckpttool.ops.diff.brevity import Brevity
-from ckpttool.ops.diff.outline import outline
-from ckpttool.ops.diff.records import FieldDiff, TensorDiff
+from ckpttool.ops.diff.outline import Outline
+from ckpttool.ops.diff.records import FieldDiff, TensorDiff, joint_rel_l2
 from ckpttool.ops.logical import schemes_in
-
-Entry = tuple[TensorDiff, Distance | None]
 
 _KINDS = ("unchanged", "close", "cast", "renamed", "changed", "reshaped", "removed", "added", "not compared")
 _SAME_VALUES = ("unchanged", "close", "cast", "renamed")
@@ -32,33 +29,33 @@ def percent(share: float) -> str:
 
 
 def clauses(
-    entries: Sequence[Entry],
+    entries: Sequence[TensorDiff],
     fields: Sequence[FieldDiff],
     to_a: Collection[TensorDiff],
     brevity: Brevity,
     *,
     complete: bool,
     whole: bool,
+    outline: Outline,
 ) -> list[str]:
     """The parts of the answer, the most important first.
 
     `fields` are those that count against the verdict. `to_a` are the casts that go from B's dtype to A's. `complete` is
     false after a quick stop, and `whole` where globs leave tensors out.
     """
-    tensors = [entry for entry, _ in entries]
-    kinds = [_kind(entry) for entry in tensors]
+    kinds = list(map(_kind, entries))
     in_fields = changed_sections(fields)
     if not complete:
-        differing = ((t.name, kind) for t, kind in zip(tensors, kinds, strict=True) if kind not in _SAME_VALUES)
+        differing = ((t.name, kind) for t, kind in zip(entries, kinds, strict=True) if kind not in _SAME_VALUES)
         first = next((f"{brevity.some([name])} is {kind}" for name, kind in differing), "".join(in_fields))
         return [f"stopped at the first difference: {first}"]
     if of_quantization := list(_quantization(entries, kinds, brevity)):
-        return [*alarms(tensors, brevity), *of_quantization, *in_fields]
+        return [*alarms(entries, brevity), *of_quantization, *in_fields]
     if all(kind in _SAME_VALUES for kind in kinds):
-        text = "; ".join((_sameness(tensors, to_a, whole, brevity), *alarms(tensors, brevity)))  # A cast can overflow.
+        text = "; ".join((_sameness(entries, to_a, whole, brevity), *alarms(entries, brevity)))  # A cast can overflow.
         return [", but ".join((text, *in_fields))]
-    found = [*alarms(tensors, brevity), *_changes(entries, kinds, brevity)]
-    if prefixes := _prefixes(tensors, brevity):
+    found = [*alarms(entries, brevity), *_changes(entries, brevity, outline)]
+    if prefixes := _prefixes(entries, brevity):
         found.append(f"matched after removing {prefixes}")
     return [*found, *in_fields]
 
@@ -69,13 +66,13 @@ def changed_sections(fields: Sequence[FieldDiff]) -> list[str]:
     return [f"changes in {sections}"] if fields else []
 
 
-def _quantization(entries: Sequence[Entry], kinds: Sequence[str], brevity: Brevity) -> Iterator[str]:
+def _quantization(entries: Sequence[TensorDiff], kinds: Sequence[str], brevity: Brevity) -> Iterator[str]:
     """The scheme, its error and its worst weight. Nothing unless the sides differ in weights of two schemes."""
-    recoded = [each for each in entries if _is_recoded(each[0])]
-    moved = [entry for entry, _ in recoded if entry.status in ("changed", "close") and entry.rel_l2 is not None]
+    recoded = list(filter(_is_recoded, entries))
+    moved = [entry for entry in recoded if entry.status in ("changed", "close") and entry.rel_l2 is not None]
     if not moved:
         return
-    sides = {"A": schemes_in(e.a for e, _ in recoded if e.a), "B": schemes_in(e.b for e, _ in recoded if e.b)}
+    sides = {"A": schemes_in(e.a for e in recoded if e.a), "B": schemes_in(e.b for e in recoded if e.b)}
     schemes = " and ".join(f"{label} is {brevity.some(names, 3)}" for label, names in sides.items() if names)
     worst = max(moved, key=lambda entry: math.inf if math.isnan(entry.rel_l2 or 0) else entry.rel_l2 or 0)
     yield (
@@ -85,10 +82,10 @@ def _quantization(entries: Sequence[Entry], kinds: Sequence[str], brevity: Brevi
     yield from _besides_quantization(entries, kinds, brevity)
 
 
-def _besides_quantization(entries: Sequence[Entry], kinds: Sequence[str], brevity: Brevity) -> Iterator[str]:
+def _besides_quantization(entries: Sequence[TensorDiff], kinds: Sequence[str], brevity: Brevity) -> Iterator[str]:
     if "close" in kinds and all(kind in _SAME_VALUES for kind in kinds):
         yield "within the tolerances"
-    others = [(entry, kind) for (entry, _), kind in zip(entries, kinds, strict=True) if not _is_recoded(entry)]
+    others = [(entry, kind) for entry, kind in zip(entries, kinds, strict=True) if not _is_recoded(entry)]
     for kind in _KINDS:
         if kind not in _SAME_VALUES and (names := [entry.name for entry, each in others if each == kind]):
             yield f"{'also ' * (kind == 'changed')}{kind}: {brevity.some(names, 2)}"
@@ -96,8 +93,7 @@ def _besides_quantization(entries: Sequence[Entry], kinds: Sequence[str], brevit
 
 def _is_recoded(entry: TensorDiff) -> bool:
     a, b = entry.a, entry.b
-    is_measured = entry.changed is not None and entry.status != "reshaped"
-    return bool(a and b and is_measured and a.scheme != b.scheme)
+    return bool(a and b and a.scheme != b.scheme and entry.measured and entry.status != "reshaped")
 
 
 def _kind(entry: TensorDiff) -> str:
@@ -158,30 +154,31 @@ def alarms(tensors: Sequence[TensorDiff], brevity: Brevity) -> Iterator[str]:
             yield f"new {label} in {brevity.some([entry.name for entry in hit], 2)}"
 
 
-def _changes(entries: Sequence[Entry], kinds: Sequence[str], brevity: Brevity) -> Iterator[str]:
+def _changes(entries: Sequence[TensorDiff], brevity: Brevity, outline: Outline) -> Iterator[str]:
     """The main role by its modules, the others by a count."""
-    roles: dict[Role, list[tuple[Entry, str]]] = {}
-    for entry, kind in zip(entries, kinds, strict=True):
-        roles.setdefault(entry[0].role, []).append((entry, kind))
+    roles: dict[Role, list[TensorDiff]] = {}
+    for entry in entries:
+        roles.setdefault(entry.role, []).append(entry)
     main = "model" if "model" in roles else next(iter(roles))
     members = roles.pop(main)
-    yield from _by_modules(members, f"{main} " if roles or main != "model" else "", brevity)
+    yield from _by_modules(members, f"{main} " if roles or main != "model" else "", brevity, outline)
     for role, members in roles.items():
-        counts = Counter(kind for _, kind in members)
+        counts = Counter(map(_kind, members))
         yield f"{role}: {', '.join(f'{counts[kind]:,} {kind}' for kind in _KINDS if counts[kind])}"
 
 
-def _by_modules(members: Sequence[tuple[Entry, str]], role: str, brevity: Brevity) -> Iterator[str]:
-    present = {kind for _, kind in members}
-    labels = {} if len(present) == 1 else outline((_bare(entry), kind) for (entry, _), kind in members)
+def _by_modules(members: Sequence[TensorDiff], role: str, brevity: Brevity, outline: Outline) -> Iterator[str]:
+    kinds = list(map(_kind, members))
+    present = set(kinds)
+    labels = {} if len(present) == 1 else outline(tuple(map(_bare, members)), tuple(kinds))
     for kind in filter(present.__contains__, _KINDS):
-        found = [entry for entry, each in members if each == kind]
+        found = [entry for entry, each in zip(members, kinds, strict=True) if each == kind]
         if len(members) == 1:
-            names = brevity.some([found[0][0].name])
+            names = brevity.some([found[0].name])
         elif len(present) == 1:
             names = f"all {len(found):,} {role}tensors"
         else:
-            names = brevity.some(labels.get(kind) or [entry.name for entry, _ in found])
+            names = brevity.some(labels.get(kind) or [entry.name for entry in found])
         yield f"{kind}: {names}{extent(found) if kind == 'changed' else ''}"
 
 
@@ -189,15 +186,13 @@ def _bare(entry: TensorDiff) -> str:
     return unwrapped(entry.name)
 
 
-def extent(entries: Sequence[Entry]) -> str:
+def extent(entries: Sequence[TensorDiff]) -> str:
     share = _overall(entries)
     return f" ({percent(share)})" if 0 < share < math.inf else ""
 
 
-def _overall(entries: Sequence[Entry]) -> float:
+def _overall(entries: Sequence[TensorDiff]) -> float:
     """The relative L2 distance of the float tensors together. A step counter would swamp the weights."""
-    total = Distance()
-    for entry, distance in entries:
-        if distance and entry.a and entry.a.dtype.category not in ("int", "bool") and entry.matched_by != "tie":
-            total.add(distance)
-    return total.statistics()[1]
+    return joint_rel_l2(
+        e for e in entries if e.a and e.a.dtype.category not in ("int", "bool") and e.matched_by != "tie"
+    )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import compress
+from operator import attrgetter
+from sys import intern
 
 from ckpttool.model.tensor import Tensor
 
@@ -59,6 +62,12 @@ def _is_matrix(tensor: Tensor, stacked: bool = False) -> bool:
     return len(tensor.shape) in (2, 2 + stacked) and tensor.dtype.category == "float" and 0 not in tensor.shape
 
 
+def _ending_in(pattern: re.Pattern[str], tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Those whose module and leaf, the last two parts of the name, are as the pattern says."""
+    fits = cache(pattern.search)
+    return (t for t in tensors if fits(t.name[t.name.rfind(".", 0, -len(".weight")) + 1 :]))
+
+
 def is_matrix_name(name: str) -> bool:
     return _MATRIX.search(name) is not None
 
@@ -80,39 +89,51 @@ class Stack:
     """The tensors of one numbered list of blocks, such as `model.layers`."""
 
     prefix: str
-    members: list[tuple[int, str, Tensor]] = field(default_factory=list)  # The block, the name within it, the tensor.
+    tensors: list[Tensor] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # Each tensor's number.
+    names: list[str] = field(default_factory=list)  # Each tensor's name within its block.
+
+    @cached_property
+    def distinct_names(self) -> frozenset[str]:
+        return frozenset(self.names)
+
+    def members(self, is_wanted: Callable[[str], object]) -> Iterator[tuple[int, str, Tensor]]:
+        """Those with a wanted name. Blocks repeat their names, and each is asked about once."""
+        wanted = set(filter(is_wanted, self.distinct_names))
+        members = zip(self.blocks, self.names, self.tensors, strict=True)
+        return compress(members, map(wanted.__contains__, self.names if wanted else ()))
 
     @cached_property
     def numbers(self) -> frozenset[int]:
-        return frozenset(number for number, _, _ in self.members)
+        return frozenset(self.blocks)
 
     @cached_property
     def draft_numbers(self) -> frozenset[int]:
         """The multi-token prediction blocks, which are stored after the last layer and not counted as layers."""
-        return frozenset(number for number, name, _ in self.members if name.startswith(_DRAFT_PARTS))
+        return frozenset(number for number, _, _ in self.members(lambda name: name.startswith(_DRAFT_PARTS)))
 
     @cached_property
     def numel(self) -> int:
-        return sum(tensor.numel for _, _, tensor in self.members)
+        return sum(map(attrgetter("form.numel"), self.tensors))
 
     @cached_property
     def stage_depths(self) -> list[int]:
         """The number of blocks in each stage, where each block is itself a list of them. Otherwise empty."""
         stages: dict[int, set[str]] = {}
-        for number, name, _ in self.members:
+        for number, name, _ in self.members(_STAGED.match):
             if (match := _STAGED.match(name)) and not self.prefix.endswith("block"):  # T5's blocks list sublayers.
                 stages.setdefault(number, set()).add(match[2])
         return [len(stages[number]) for number in sorted(stages)]
 
-    @property
+    @cached_property
     def is_layers(self) -> bool:
         """Whether the blocks are a sequence model's layers, each of which mixes positions."""
         if not _LIST_NAMES.search(self.prefix) or self.stage_depths:
             return False
-        return self.prefix.endswith("attentions") or any(_MIXING.search(name) for _, name, _ in self.members)
+        return self.prefix.endswith("attentions") or any(map(_MIXING.search, self.distinct_names))
 
     def _named(self, pattern: re.Pattern[str]) -> Iterator[Tensor]:
-        return (tensor for _, name, tensor in self.members if pattern.fullmatch(name))
+        return (tensor for _, _, tensor in self.members(pattern.fullmatch))
 
     @cached_property
     def widths(self) -> Sizes:
@@ -123,12 +144,12 @@ class Stack:
         return norms or queries or _sizes((t.shape[0], t) for t in others if t.shape[0] in usual)
 
     def has(self, pattern: str) -> bool:
-        return any(re.search(pattern, name) for name in {name for _, name, _ in self.members})
+        return any(map(re.compile(pattern).search, self.distinct_names))
 
     @property
     def has_only_experts(self) -> bool:
         """Whether every layer routes to experts, so that none has a plain MLP."""
-        routed = {number for number, name, _ in self.members if "experts." in name}
+        routed = {number for number, _, _ in self.members(lambda name: "experts." in name)}
         return routed == self.numbers and not self.has(rf"^(?!.*expert).*(mlp|ffn|feed_forward).*\.{_DOWN}\.weight")
 
     def mlp_widths(self, experts: bool = False) -> Sizes:
@@ -156,21 +177,22 @@ def stacks_in(tensors: Iterable[Tensor]) -> list[Stack]:
     stacks: dict[str, Stack] = {}
     for tensor in tensors:
         if match := _NUMBERED.fullmatch(tensor.name):
-            stack = stacks.get(match[1]) or stacks.setdefault(match[1], Stack(match[1]))
-            stack.members.append((int(match[2]), match[3], tensor))
+            prefix, number, name = match.groups()
+            stack = stacks.get(prefix) or stacks.setdefault(prefix, Stack(prefix))
+            stack.tensors.append(tensor)
+            stack.blocks.append(int(number))
+            stack.names.append(intern(name))
     return sorted(stacks.values(), key=lambda stack: -stack.numel)
 
 
 def embedding_rows(tensors: Sequence[Tensor]) -> Sizes:
-    return _sizes((t.shape[0], t) for t in tensors if _EMBEDDING.search(t.name) and _is_matrix(t))
+    return _sizes((t.shape[0], t) for t in _ending_in(_EMBEDDING, tensors) if _is_matrix(t))
 
 
 def plainly_named_rows(tensors: Sequence[Tensor]) -> Sizes:
     """Tables whose names would say too little in a model that is not known to be of transformers."""
-    return _sizes((t.shape[0], t) for t in tensors if _PLAIN_TABLE.search(t.name) and _is_matrix(t))
+    return _sizes((t.shape[0], t) for t in tensors if _PLAIN_TABLE.match(t.name) and _is_matrix(t))
 
 
 def head_rows(tensors: Sequence[Tensor]) -> Sizes:
-    return _sizes(
-        (t.shape[0], t) for t in tensors if _HEAD.search(t.name) and _is_matrix(t, stacked=t.shape[2:] == (1,))
-    )
+    return _sizes((t.shape[0], t) for t in _ending_in(_HEAD, tensors) if _is_matrix(t, stacked=t.shape[2:] == (1,)))

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from ckpttool.adapters.common.optimizer_names import described
 from ckpttool.adapters.registry import adapter_of
 from ckpttool.compute.scan import NonFinite, Scan, can_be_nonfinite, scan
 from ckpttool.compute.selection import matches
-from ckpttool.containers.zip import Member
+from ckpttool.containers.zip import Directory, Member
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError
+from ckpttool.model.lazy import Joined
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.tensor import Tensor, blobs_outside_tables, files_of, forms_of
 from ckpttool.ops.digests import mismatches, recorded_digests
 from ckpttool.ops.soundness import is_by_design
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes
@@ -61,7 +63,7 @@ def check_digests(checkpoint: Checkpoint, quick: bool, resources: Resources) -> 
         yield outcomes.skipped("quick", "--quick does not hash files")
     elif digests:
         files, keepers = {digest.file for digest in digests}, list(dict.fromkeys(digest.keeper for digest in digests))
-        with_weights = {blob.path for tensor in checkpoint.tensors if tensor.source for blob in tensor.source.blobs()}
+        with_weights = files_of(checkpoint.tensors)
         bare = sorted(path.name for path in with_weights - files)
         rest = f"; there is none for {some(bare)}" if bare else ""
         yield outcomes.passed(f"no mismatch in the hash of {plural(len(files), 'file')}, by {some(keepers)}{rest}")
@@ -134,12 +136,18 @@ def _counts(checkpoint: Checkpoint, found: NonFinite) -> str:
 
 
 def _sound_crcs(outcomes: Outcomes, checkpoint: Checkpoint) -> Check:
-    records = {blob.enclosing()[0] for t in checkpoint.tensors if t.source for blob in t.source.blobs()}
-    bare = {record.path.name for record in records if record.crc is None and record.size and isinstance(record, Member)}
+    records = {blob.enclosing()[0] for blob in blobs_outside_tables(checkpoint.tensors)}
+    tables = {form.table for form in forms_of(checkpoint.tensors) if form.table}
+    records |= {table.file.enclosing()[0] for table in tables if not table.has_checksums}
+    partly = {table for table in tables if isinstance(table, Directory) and not all(table.crcs)}
+    rows = (t.form.table.blob(t.origin) for t in checkpoint.tensors if partly and t.form.table in partly)
+    bare = {r.path.name for r in chain(records, rows) if r.crc is None and r.size and isinstance(r, Member)}
     if bare:
         return outcomes.skipped("no_checksums", f"tensors in {some(sorted(bare))} were saved without their checksums")
     # A record that is opened on first use, as a distributed checkpoint's chunk is, is known only to its tensor.
-    checked = {*checkpoint.checksummed, *(record for record in records if record.crc is not None)}
+    late = {record for record in records if record.crc is not None}
+    late.difference_update(checkpoint.checksummed if late else ())
+    checked = Joined(checkpoint.checksummed, list(late))
     if not checked:
         if any(problem.unreadable for problem in checkpoint.problems):
             return outcomes.skipped("unreadable", "the files that can be read store no checksums")

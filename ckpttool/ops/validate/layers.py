@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from ckpttool.model.checkpoint import Checkpoint
@@ -13,7 +14,7 @@ from ckpttool.model.phrases import plural, some
 from ckpttool.model.tensor import Tensor
 from ckpttool.ops.validate.blocks import Stack, embedding_rows, head_rows, is_core_part, is_matrix_name
 from ckpttool.ops.validate.results import Check, Outcomes
-from ckpttool.ops.validate.scopes import Scope, scopes_of
+from ckpttool.ops.validate.scopes import Scope
 
 # Settings by which a config says that some layers go without a part that others have.
 _SHARING = re.compile(r"shared?_(\w+_)?layers|layers?_shar|kv_shar|share_(\w+_)?(kv|layer)|skip_\w*layer|block_configs")
@@ -22,13 +23,12 @@ _RANDOM = "from_pretrained would make it random"
 _PARAMETER = re.compile(r"\.(weight|bias|qweight|weight_\w+)$")
 
 
-def check_layers(checkpoint: Checkpoint) -> Iterator[Check | Note]:
+def check_layers(checkpoint: Checkpoint, scopes: Sequence[Scope]) -> Iterator[Check | Note]:
     """Without a config of transformers, a model may be meant to be uneven, and what would fail is a note."""
     config, outcomes = checkpoint.config or {}, Outcomes(checkpoint.path, "layers")
     if "peft_type" in config or any("model" in problem.roles for problem in checkpoint.problems):
         return
-    weights = list(checkpoint.by_role("model").values())
-    scopes = list(scopes_of(config, weights))
+    weights = [tensor for tensor in checkpoint.tensors if tensor.role == "model"]
     stacks = [(scope, stack) for scope in scopes for stack in scope.stacks if stack.is_layers]
     absent = [name for scope, stack in stacks for name in _absent_from(stack, scope.config)]
     uneven = f"there is no {_folded(absent)}, which the other layers have"
@@ -42,7 +42,9 @@ def check_layers(checkpoint: Checkpoint) -> Iterator[Check | Note]:
 
 
 def _flat_pieces(outcomes: Outcomes, weights: Sequence[Tensor]) -> Iterator[Check]:
-    if flat := [t for t in weights if len(t.shape) == 1 and t.dtype.category == "float" and is_matrix_name(t.name)]:
+    if flat := [
+        t for t in weights if len(t.form.shape) == 1 and t.dtype.category == "float" and is_matrix_name(t.name)
+    ]:
         message = (
             f"a flattened shard was saved in place of the matrix {_folded([tensor.name for tensor in flat])}. "
             "Gather the shards of all ranks before saving."
@@ -64,19 +66,28 @@ def _absent_from(stack: Stack, config: Mapping[str, Any]) -> Iterator[str]:
     """The core parts that a layer lacks, if it has nothing in their place and the config makes no exception of it."""
     if _shares(config):
         return
-    parts: dict[int, dict[str, str]] = {}  # Each layer's modules, with the name of a tensor of each.
-    for number, name, _ in stack.members:
-        if number not in stack.draft_numbers:
-            held, module = parts.setdefault(number, {}), _PARAMETER.sub("", name)
-            held[module] = name if name.endswith("weight") else held.get(module, name)
+    names: dict[int, list[str]] = {number: [] for number in stack.numbers}
+    for number, name in zip(stack.blocks, stack.names, strict=True):
+        names[number].append(name)
+    modules_of = cache(_modules)  # Most layers are alike.
+    parts = {number: modules_of(tuple(own)) for number, own in names.items() if number not in stack.draft_numbers}
     kinds = {number: _declared_kind(config, number, len(parts)) for number in parts}
     layouts = {(kinds[number], frozenset(held)): held for number, held in parts.items()}
-    for number, held in sorted(parts.items()):
+    for number, held in sorted(parts.items()) if len(layouts) > 1 else ():
         fuller = (
             other for (kind, modules), other in layouts.items() if kind == kinds[number] and modules > held.keys()
         )
         lacking = {name for other in fuller for module, name in other.items() if module not in held}
         yield from (f"{stack.prefix}.{number}.{name}" for name in sorted(lacking) if is_core_part(name))
+
+
+def _modules(names: Sequence[str]) -> dict[str, str]:
+    """A layer's modules, with the name of a tensor of each."""
+    held: dict[str, str] = {}
+    for name in names:
+        module = _PARAMETER.sub("", name)
+        held[module] = name if name.endswith("weight") else held.get(module, name)
+    return held
 
 
 def _shares(config: Mapping[str, Any]) -> bool:
@@ -107,7 +118,7 @@ def _lack_of_embedding(scope: Scope) -> str | None:
     # A part that attends to another's output may take no tokens, or share the other's table.
     if scope.label not in ("", "text_config.") or any(stack.has("cross_?att") for stack in scope.stacks):
         return None
-    in_layers = {tensor.name for stack in scope.stacks if stack.is_layers for _, _, tensor in stack.members}
+    in_layers = {tensor.name for stack in scope.stacks if stack.is_layers for tensor in stack.tensors}
     outside = [tensor for tensor in scope.tensors if tensor.name not in in_layers]
     if any(len(tensor.shape) > 2 or _OTHER_INPUT.search(tensor.name) for tensor in outside):
         return None

@@ -14,7 +14,7 @@ from ckpttool.ops.validate.architectures import is_irregular
 from ckpttool.ops.validate.blocks import Sizes, Stack, embedding_rows, head_rows, plainly_named_rows
 from ckpttool.ops.validate.pretrained import check_head, check_lora
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, Status
-from ckpttool.ops.validate.scopes import Scope, scopes_of, words_in
+from ckpttool.ops.validate.scopes import Scope, words_in
 from ckpttool.ops.validate.settings import Meaning, is_count
 
 _PADDED_VOCABULARY = ("padded_vocab_size", "embedding_size")
@@ -41,15 +41,15 @@ def _unused(why: str) -> Reading:
     return Reading("skipped", f"which affects no weight's shape, as {why}", NOT_APPLICABLE)
 
 
-def check_own_config(checkpoint: Checkpoint) -> Iterator[Check]:
+def check_own_config(checkpoint: Checkpoint, scopes: Sequence[Scope]) -> Iterator[Check]:
     outcomes = Outcomes(checkpoint.path, "own_config")
     if any(each.unreadable and ("model" in each.roles or not checkpoint.config) for each in checkpoint.problems):
         yield outcomes.skipped("unreadable", "the weights or the config cannot all be read")
     elif not checkpoint.config:
         yield outcomes.skipped(NOT_APPLICABLE, "no config was saved with the weights")
     else:
-        weights = list(checkpoint.by_role("model").values())
-        checks = [*_check_sizes(checkpoint, checkpoint.config, weights), *check_lora(checkpoint, weights)]
+        weights = [tensor for tensor in checkpoint.tensors if tensor.role == "model"]
+        checks = [*_check_sizes(checkpoint, checkpoint.config, scopes), *check_lora(checkpoint, weights)]
         checks += check_head(checkpoint, weights)
         if not checks and "model_type" in checkpoint.config:
             checks = [
@@ -58,11 +58,11 @@ def check_own_config(checkpoint: Checkpoint) -> Iterator[Check]:
         yield from checks or [outcomes.skipped(NOT_APPLICABLE, "the config sets no layer count, width or vocabulary")]
 
 
-def _check_sizes(checkpoint: Checkpoint, config: Mapping[str, Any], weights: Sequence[Tensor]) -> Iterator[Check]:
+def _check_sizes(checkpoint: Checkpoint, config: Mapping[str, Any], scopes: Sequence[Scope]) -> Iterator[Check]:
     if "peft_type" in config:  # An adapter holds only some of the layers.
         return
     readings: dict[str, list[tuple[str, Reading]]] = {check: [] for check, _ in _READERS.values()}
-    for scope in scopes_of(config, weights):
+    for scope in scopes:
         for key, meaning in scope.fields.items():
             if meaning.size in _READERS and not (key == "num_layers" and _has_depths(scope)):
                 claim = f"{scope.label}{key} is {scope.config[key]}"

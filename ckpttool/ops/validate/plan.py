@@ -28,6 +28,7 @@ from ckpttool.ops.validate.quantized import check_quantization
 from ckpttool.ops.validate.reference import check_against, check_fingerprint
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, is_limit, is_outage
 from ckpttool.ops.validate.resuming import check_resumable
+from ckpttool.ops.validate.scopes import scopes_of
 from ckpttool.ops.validate.user_model import check_model
 
 # A script's own state can hold Inf on purpose, as the best loss before the first evaluation.
@@ -68,8 +69,9 @@ class Plan:
         if leaves_out_frozen(checkpoint):
             yield Outcomes(checkpoint.path, "own_config").skipped(NOT_APPLICABLE, "only the trained weights are saved")
         else:
-            yield from check_own_config(configured)
-            yield from check_layers(configured)
+            scopes = list(scopes_of(configured.config or {}, list(configured.by_role("model").values())))
+            yield from check_own_config(configured, scopes)
+            yield from check_layers(configured, scopes)
         yield from check_wrappers(checkpoint)
         yield from self._asked_checks(checkpoint, merged)
 

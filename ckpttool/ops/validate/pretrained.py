@@ -22,7 +22,7 @@ _LORA = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?")
 def check_lora(checkpoint: Checkpoint, weights: Sequence[Tensor]) -> Iterator[Check]:
     config, outcomes = checkpoint.config or {}, Outcomes(checkpoint.path, "lora_rank")
     key = next((key for key in ("lora_r", "lora_rank", "r") if is_count(config.get(key))), None)
-    halves = [(match, t) for t in weights if len(t.shape) > 1 and (match := _LORA.fullmatch(t.name))]
+    halves = [(match, t) for t in weights if key and len(t.shape) > 1 and (match := _LORA.fullmatch(t.name))]
     if key is None or not (halves or "peft_type" in config):
         return
     claim = f"{key} is {config[key]}"

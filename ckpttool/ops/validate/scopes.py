@@ -59,7 +59,7 @@ def scopes_of(config: Mapping[str, Any], tensors: Sequence[Tensor], label: str =
     wanted = {key: words for key in sections if (words := part_words(key))}
     owner_of = cache(lambda stem: _owner(stem, wanted))
     for tensor in tensors:
-        shares[owner_of(_BEFORE_NUMBER.split(tensor.name, 1)[0])].append(tensor)
+        shares[owner_of(_BEFORE_NUMBER.split(tensor.name, 1)[0]) if wanted else None].append(tensor)
     heir = next((key for key in sections if part_words(key) <= TEXT_WORDS), None)
     # The top often repeats sizes of the text model, with stale values that nothing reads.
     shadowed = set(_sizes_set_by(sections[heir]).values()) if heir is not None else set()

@@ -12,6 +12,7 @@ from ckpttool.containers.text.files import parse_json, read_text
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, DamagedError, truncated
 from ckpttool.model.limits import MIB
+from ckpttool.model.tensor import files_of
 from ckpttool.storage.files import list_folder, open_file
 
 _PARSED_BYTES = 2 * MIB  # A tokenizer's JSON can be tens of megabytes, and ten times that once it is parsed.
@@ -27,7 +28,7 @@ _NEEDS_CONFIG = {
 
 def side_file_errors(checkpoint: Checkpoint) -> Iterator[CheckpointError]:
     reported = {problem.error.path for problem in checkpoint.problems}
-    opened = {blob.path for tensor in checkpoint.tensors if tensor.source for blob in tensor.source.blobs()}
+    opened = files_of(checkpoint.tensors)
     for path in checkpoint.files:
         try:
             if path not in reported and path not in opened and not path.is_dir():

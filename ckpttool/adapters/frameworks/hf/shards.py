@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -146,17 +149,18 @@ def read_weights(draft: Draft, folder: Probe, number: int = 0) -> Any:
 
 def read_shards(draft: Draft, index: Probe) -> OrderedState:
     draft.files.append(index.path)
-    weight_map = read_json_object(index.path).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
-        raise corrupt(index.path, "it has no weight_map from tensor names to files")
-    listed: dict[str, list[str]] = {}
-    for name, shard in weight_map.items():
-        listed.setdefault(shard, []).append(name)
-    merged = OrderedState()
+    listed, merged = _names_by_shard(index), OrderedState()
+    weight_map: dict[str, str] = {}
     for shard in sorted(listed):
         with draft.part("model"):
-            held = _read_shard(draft, index, shard, len(listed[shard]))
-            absent = [name for name in listed[shard] if name not in held]
+            names = json.loads(listed[shard])
+            held = _read_shard(draft, index, shard, len(names))
+            merged.attributes.update(getattr(held, "attributes", {}))
+            absent = list(filterfalse(held.__contains__, names))
+            if not absent and len(held) == len(names):
+                merged.update(held)
+                continue
+            weight_map = weight_map or {name: file for file, text in listed.items() for name in json.loads(text)}
             unlisted = [
                 name for name in held if weight_map.get(name) != shard and isinstance(resolve(held[name]), Tensor)
             ]
@@ -169,8 +173,18 @@ def read_shards(draft: Draft, index: Probe) -> OrderedState:
             if unlisted:
                 _mismatch(draft, index.path, f"{shard} holds {some(unlisted, 1)}, which the index does not place there")
             merged.update({name: held[name] for name in held if name not in merged or weight_map.get(name) == shard})
-            merged.attributes.update(getattr(held, "attributes", {}))
     return merged
+
+
+def _names_by_shard(index: Probe) -> dict[str, str]:
+    """Each shard's names as one JSON text. Kept apart, they would pin all the memory that the index took."""
+    weight_map = read_json_object(index.path).get("weight_map")
+    if not isinstance(weight_map, dict) or not set(map(type, weight_map.values())) <= {str}:
+        raise corrupt(index.path, "it has no weight_map from tensor names to files")
+    listed: defaultdict[str, list[str]] = defaultdict(list)
+    for name, shard in weight_map.items():
+        listed[shard].append(name)
+    return {shard: json.dumps(names) for shard, names in listed.items()}
 
 
 def _read_shard(draft: Draft, index: Probe, shard: str, count: int) -> Any:
