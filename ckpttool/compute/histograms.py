@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ckpttool.sources.decoded import buffer
@@ -24,7 +23,8 @@ def bins_of(values: Array, low: Any, high: Any) -> Array:
     width = high / 2 - low / 2
     places /= np.where(width == 0, 1, width)
     places *= BINS
-    return np.clip(places.astype(np.intp), 0, BINS - 1)
+    bins = places.astype(np.intp)
+    return np.clip(bins, 0, BINS - 1, out=bins)
 
 
 def count_in_bins(values: Array, weights: Array | None, low: float, high: float) -> Array:
@@ -35,7 +35,20 @@ def count_in_bins(values: Array, weights: Array | None, low: float, high: float)
         return np.bincount(bins_of(values, low, high), weights, BINS).astype(np.int64)
     mask = buffer("beyond an edge", values.shape, "<b1")
     beyond = [np.count_nonzero(np.greater_equal(values, edge, out=mask)) for edge in _edges(low, high)]
-    return np.array([more - fewer for more, fewer in pairwise((len(values), *beyond, 0))], np.int64)
+    return -np.diff([len(values), *beyond, 0])
+
+
+def count_rows_in_bins(rows: Array, lows: Array, highs: Array) -> Array:
+    """A row of counts for each row of a matrix, which has its own range. NaN and Inf are left out."""
+    import numpy as np
+
+    is_finite = np.isfinite(rows)
+    with np.errstate(all="ignore"):
+        bins = bins_of(rows, lows[:, None], highs[:, None])
+    bins += np.arange(0, len(rows) * BINS, BINS)[:, None]
+    return np.bincount(bins.ravel() if is_finite.all() else bins[is_finite], minlength=len(rows) * BINS).reshape(
+        -1, BINS
+    )
 
 
 @lru_cache(maxsize=16)
