@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -35,10 +35,18 @@ def require_room(plan: Plan, *, force: bool) -> None:
     store.require_room(plan.folder, [file.size for file in plan.files])
 
 
-def emit(plan: Plan, resources: Resources, *, force: bool = False, verify: bool = False) -> None:
+def emit(
+    plan: Plan,
+    resources: Resources,
+    *,
+    force: bool = False,
+    verify: bool = False,
+    approve: Callable[[], None] = lambda: None,
+) -> None:
     """Write a plan. However this ends, no marker vouches for files that are not whole.
 
-    On a file system that can rename, the destination is then as it was, or complete.
+    On a file system that can rename, the destination is then as it was, or complete. `approve` may raise to
+    refuse the output. It is called as late as can be, but before anything leaves the stage.
     """
     require_room(plan, force=force)
     names = [file.name for file in plan.files]
@@ -46,9 +54,11 @@ def emit(plan: Plan, resources: Resources, *, force: bool = False, verify: bool 
         if not stage.can_undo(len({*names, *plan.remove})):
             _protect_sources(plan)
         if stage.builds_elsewhere:
+            approve()
             _build_and_send(plan, stage, resources, verify)
         else:
             _build(plan, [stage.path(name) for name in names], resources, verify)
+            approve()
         stage.commit(names, remove=plan.remove, overwrite=force)
 
 
