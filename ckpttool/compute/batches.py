@@ -80,7 +80,7 @@ def _in_any_order(columns: Sequence[Sequence[Tensor]], indices: Sequence[int]) -
     for column in columns:
         table = column[indices[0]].form.table
         sources = [] if table else [column[index].source for index in indices]
-        blobs: list[Blob] = [table.file] if table else [blob for each in sources if each for blob in each.blobs()]
+        blobs: Sequence[Blob] = table.files if table else [blob for each in sources if each for blob in each.blobs()]
         if not all(sources) or any(blob.sequential or store_of(blob.path).reads_ahead for blob in blobs):
             return False
     return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -16,6 +17,7 @@ from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.phrases import some
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import Tensor
+from ckpttool.sources.derived import Elementwise
 
 _SHORT_NAMES = {
     "fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "f32": "float32",
@@ -106,9 +108,8 @@ def cast_tensors(
     kept = [tensors[index] for index in _matching(tensors, former_names, transform.keep_dtype, "--keep-dtype", path)]
     exempt = {*parts, *(tensor.memory or tensor for tensor in kept)}  # One name exempts all that are tied to it.
     dtype = BY_NAME[transform.dtype]
-    return [
-        t if exempt and (t.memory or t) in exempt else _cast(t, dtype, transform.on_overflow, path) for t in tensors
-    ]
+    cast = Elementwise(partial(_cast, dtype, transform.on_overflow, path))
+    return [cast(t) if _is_cast(t, dtype) and not (exempt and (t.memory or t) in exempt) else t for t in tensors]
 
 
 def densified(tensor: Tensor) -> Tensor:
@@ -148,11 +149,13 @@ def _require_dense(tensor: Tensor, action: str, path: Path) -> None:
         raise RefusedError(path, "cannot_hold", detail, "Add --densify")
 
 
-def _cast(tensor: Tensor, dtype: DType, on_overflow: Overflow, path: Path) -> Tensor:
+def _is_cast(tensor: Tensor, dtype: DType) -> bool:
     # A lone number outside the weights is a counter or a score, such as Adam's step, which a narrow float would round.
     is_counter = tensor.role not in ("model", "ema") and tensor.numel == 1
-    if tensor.dtype.category != "float" or is_counter or tensor.dtype is dtype:
-        return tensor
+    return tensor.dtype.category == "float" and not is_counter and tensor.dtype is not dtype
+
+
+def _cast(dtype: DType, on_overflow: Overflow, path: Path, tensor: Tensor) -> Tensor:
     _require_dense(tensor, "cast", path)
     return cast_tensor(unrounded(tensor), dtype, on_overflow=on_overflow)
 

@@ -32,6 +32,11 @@ class Table(ABC):
     positions: Sequence[int]  # The `position` of each row's blob, less that of the file.
     has_checksums = False
 
+    @property
+    def files(self) -> tuple[Blob, ...]:
+        """All that its rows are read from. A table that computes its rows may have several."""
+        return (self.file,)
+
     @abstractmethod
     def blob(self, row: int) -> Blob:
         """Made anew for each call, and equal each time."""

@@ -290,7 +290,7 @@ def forms_of(tensors: Iterable[Tensor]) -> set[Form]:
 def files_of(tensors: Iterable[Tensor]) -> set[Path]:
     """The files that their values are read from."""
     listed = list(tensors)
-    blobs = [form.table.file for form in forms_of(listed) if form.table]
+    blobs = [file for form in forms_of(listed) if form.table for file in form.table.files]
     return {blob.path for blob in chain(blobs, blobs_outside_tables(listed))}
 
 
