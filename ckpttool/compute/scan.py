@@ -127,6 +127,15 @@ def _numbers_of(tensor: Tensor) -> Tensor:
     return in_stored_order(tensor.source.values if isinstance(tensor.source, Sparse) else tensor.dequantized())[0]
 
 
+def is_spotless(raw: memoryview, dtype: DType) -> bool:
+    """Whether these floats have no NaN, Inf or stretch of zeros that a scan would report."""
+    import numpy as np
+
+    words = np.frombuffer(raw, f"<u{word_size(dtype)}")
+    count = _count_nan_bytes if dtype in _NAN_BYTES else _count_ieee
+    return not any(count(words, dtype)) and not zero_runs(words)
+
+
 def _count_span(span: Span) -> tuple[int, int, list[Run]]:
     import numpy as np
 

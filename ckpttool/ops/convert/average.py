@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 from ckpttool.compute.averaging import mean_of
 from ckpttool.compute.renaming import NO_RENAMING, Renaming, flags_to_match
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, is_packed, select_tensors, with_packed_weights
 from ckpttool.compute.transforms import NO_TRANSFORM, Transform, densified
+from ckpttool.compute.watching import Watch
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.history import Mode
@@ -24,11 +27,13 @@ from ckpttool.ops.listing import find_runs
 from ckpttool.ops.logical import require_decoded
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.ops.soundness import require_sound_weights
+from ckpttool.sources.derived import Elementwise
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.storage.outages import stops_at_outage
 from ckpttool.writers.bundle import DEFAULT_PACKAGING, Packaging, Target
 
-_Weights = dict[tuple[str, str], Tensor]  # By role, and by name as it will be written.
+_Weights = dict[str, dict[str, Tensor]]  # By role, and by name as it will be written.
+_ONE_MODEL = "Average checkpoints of one model, or leave that tensor out with --exclude"
 
 
 @stops_at_outage
@@ -70,25 +75,54 @@ def average(
     notes = [] if dry_run else convert_paths.recover_around(path)
     stored = [each if isinstance(each, Checkpoint) else load_checkpoint(each, resources) for each in chosen]
     checkpoints = [_plain(selection.view_of(each), transform, packaging) for each in stored]
-    models = [_weights_of(checkpoint, selection, renaming, transform) for checkpoint in checkpoints]
-    latest = _oldest_first(checkpoints)[-1] if last is None and best is None else -1
-    newest, reference = checkpoints[latest], models[latest]
-    for checkpoint, model in zip(checkpoints, models, strict=True):
-        _require_alike(checkpoint, model, newest, reference)
-    if not dry_run:
-        _require_sound(checkpoints, models, shares, resources)
-    means = {
-        (tensor.where, tensor.source): mean_of([model[key] for model in models], shares, tensor)
-        for key, tensor in reference.items()
-        if tensor.dtype.category in ("float", "complex")
-    }
-    # Under their stored roles and names, since the job selects and renames them again.
-    dense = [densified(t) if transform.densify and t.role in ("model", "ema") else t for t in newest.tensors]
-    tensors = tuple(means.get((t.where, t.source), t).placed(t.role, t.name, t.where) for t in dense)
-    job = Job(path, target, selection, renaming, transform, packaging, force, verify, dry_run, resources)
-    return job.aimed_at(mapping, fit_to).run(
-        replace(newest, tensors=tensors, metrics={}), made_from=stored, notes=notes
+    latest = _oldest_first(checkpoints)[-1] if last is None and best is None else len(checkpoints) - 1
+    columns = _columns(checkpoints, latest, lambda each: _weights_of(each, selection, renaming, transform))
+    watch = Watch()
+    tensors = _with_means(checkpoints[latest], columns[latest], _means(columns, latest, shares, watch), transform)
+    approve = partial(_require_sound, checkpoints, columns, shares, watch, resources)
+    job = Job(
+        path, target, selection, renaming, transform, packaging, force, verify, dry_run, resources, approve=approve
     )
+    return job.aimed_at(mapping, fit_to).run(
+        replace(checkpoints[latest], tensors=tensors, metrics={}), made_from=stored, notes=notes
+    )
+
+
+def _columns(
+    checkpoints: Sequence[Checkpoint], latest: int, weights_of: Callable[[Checkpoint], _Weights]
+) -> list[list[Tensor]]:
+    """Each checkpoint's weights, in the order of the newest one's."""
+    reference, columns = weights_of(checkpoints[latest]), []
+    for index, checkpoint in enumerate(checkpoints):
+        model = reference if index == latest else weights_of(checkpoint)
+        _require_same_names(checkpoint, model, checkpoints[latest], reference)
+        columns.append([model[role][name] for role, named in reference.items() for name in named])
+    for checkpoint, column in zip(checkpoints, columns, strict=True):
+        _require_alike(checkpoint, column, checkpoints[latest], columns[latest])
+    return columns
+
+
+def _means(columns: Sequence[Sequence[Tensor]], latest: int, shares: Sequence[float], watch: Watch) -> Iterator[Tensor]:
+    """One for each of the newest checkpoint's weights. Those that are not averaged stand for themselves."""
+    mean = Elementwise(lambda like, *terms: mean_of([watch.over(term) for term in terms], shares, like))
+    for terms in zip(*columns, strict=True):
+        like = terms[latest]
+        yield mean(like, *terms) if like.dtype.category in ("float", "complex") else like
+
+
+def _with_means(
+    newest: Checkpoint, weights: Sequence[Tensor], means: Iterable[Tensor], transform: Transform
+) -> tuple[Tensor, ...]:
+    """All its tensors, under their stored roles and names, since the job selects and renames them again."""
+    mean_for = dict(zip(weights, means, strict=True))
+    tensors = [mean_for.pop(tensor, tensor) for tensor in newest.tensors]
+    # Those that are left were copied on the way, to be renamed or made dense.
+    by_place = {(weight.where, weight.source): mean for weight, mean in mean_for.items()}
+    for index, tensor in enumerate(newest.tensors if by_place else ()):
+        if tensors[index] is tensor:
+            t = densified(tensor) if transform.densify and tensor.role in ("model", "ema") else tensor
+            tensors[index] = by_place.get((t.where, t.source), t).placed(t.role, t.name, t.where)
+    return tuple(tensors)
 
 
 def _choose(
@@ -139,11 +173,16 @@ def _oldest_first(checkpoints: Sequence[Checkpoint]) -> list[int]:
 
 
 def _require_sound(
-    checkpoints: Sequence[Checkpoint], models: Sequence[_Weights], shares: Sequence[float], resources: Resources
+    checkpoints: Sequence[Checkpoint],
+    columns: Sequence[Sequence[Tensor]],
+    shares: Sequence[float],
+    watch: Watch,
+    resources: Resources,
 ) -> None:
     """One NaN would spread to the mean. A checkpoint with a weight of zero is not in it."""
     used = [index for index in _oldest_first(checkpoints) if shares[index]]
-    require_sound_weights([checkpoints[i] for i in used], [list(models[i].values()) for i in used], resources)
+    suspects = [[tensor for tensor in columns[index] if not watch.has_cleared(tensor)] for index in used]
+    require_sound_weights([checkpoints[index] for index in used], suspects, resources)
 
 
 def _plain(checkpoint: Checkpoint, transform: Transform, packaging: Packaging) -> Checkpoint:
@@ -163,7 +202,7 @@ def _quantized(checkpoint: Checkpoint, weight: Tensor) -> RefusedError:
 def _weights_of(checkpoint: Checkpoint, selection: Selection, renaming: Renaming, transform: Transform) -> _Weights:
     selected = select_tensors(with_packed_weights(checkpoint), selection)
     checkpoint.require_whole([role for role in selected.roles if role in ("model", "ema")])
-    found: _Weights = {}
+    found: _Weights = {"model": {}, "ema": {}}
     for tensor in selected.tensors:
         if tensor.role not in ("model", "ema"):
             continue
@@ -173,35 +212,39 @@ def _weights_of(checkpoint: Checkpoint, selection: Selection, renaming: Renaming
         tensor = densified(tensor) if transform.densify else tensor
         if tensor.layout == "quantized" and not transform.decodes:
             raise _quantized(checkpoint, tensor)
-        require_decoded(checkpoint.path, [tensor])
         if tensor.layout != "dense" or tensor.dtype.category == "bits":
+            require_decoded(checkpoint.path, [tensor])
             can_densify = tensor.has_data and tensor.layout != "dense"
             detail = f"{tensor.name} is {tensor.layout} {tensor.dtype}, and cannot be averaged"
             remedy = "Add --densify" if can_densify else "Leave it out with --exclude"
             raise RefusedError(checkpoint.path, "cannot_average", detail, remedy)
-        if found.setdefault((tensor.role, renaming.apply(tensor.name)), tensor) is not tensor:
+        if found[tensor.role].setdefault(renaming.apply(tensor.name), tensor) is not tensor:
             detail = f"two tensors would both be named {renaming.apply(tensor.name)}"
             raise RefusedError(
                 checkpoint.path, "name_collision", detail, "Change the renaming flags so that the names stay distinct"
             )
-    if not found:
+    if not any(found.values()):
         detail, remedy = "it has no weights to average", "See what it holds with `ckpttool inspect`"
         raise RefusedError(checkpoint.path, "no_tensors", detail, remedy)
     return found
 
 
-def _require_alike(checkpoint: Checkpoint, model: _Weights, newest: Checkpoint, reference: _Weights) -> None:
-    remedy = "Average checkpoints of one model, or leave that tensor out with --exclude"
-    if odd := sorted(model.keys() ^ reference.keys()):
-        holder = checkpoint if odd[0] in model else newest
-        detail = f"{len(odd):,} of its names differ from those of {newest.path}: only {holder.path} has {odd[0][1]}"
-        flags = flags_to_match((name for _, name in model), (name for _, name in reference))
-        raise RefusedError(checkpoint.path, "key_mismatch", detail, f"Add {flags}" if flags else remedy)
-    for key, wanted in reference.items():
-        tensor = model[key]
+def _require_same_names(checkpoint: Checkpoint, model: _Weights, newest: Checkpoint, reference: _Weights) -> None:
+    if odd := sorted((role, name) for role in model for name in model[role].keys() ^ reference[role].keys()):
+        role, name = odd[0]
+        holder = checkpoint if name in model[role] else newest
+        detail = f"{len(odd):,} of its names differ from those of {newest.path}: only {holder.path} has {name}"
+        flags = flags_to_match(chain(*model.values()), chain(*reference.values()))
+        raise RefusedError(checkpoint.path, "key_mismatch", detail, f"Add {flags}" if flags else _ONE_MODEL)
+
+
+def _require_alike(
+    checkpoint: Checkpoint, column: Sequence[Tensor], newest: Checkpoint, reference: Sequence[Tensor]
+) -> None:
+    for tensor, wanted in zip(column, reference, strict=True):
         if tensor.shape != wanted.shape:
             detail = f"{tensor.name} has the shape {list(tensor.shape)} here, but {list(wanted.shape)} in {newest.path}"
-            raise RefusedError(checkpoint.path, "shape_mismatch", detail, remedy)
+            raise RefusedError(checkpoint.path, "shape_mismatch", detail, _ONE_MODEL)
         if tensor.dtype.category != wanted.dtype.category:
             detail = f"{tensor.name} is {tensor.dtype} here, but {wanted.dtype} in {newest.path}"
-            raise RefusedError(checkpoint.path, "dtype_mismatch", detail, remedy)
+            raise RefusedError(checkpoint.path, "dtype_mismatch", detail, _ONE_MODEL)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -120,6 +120,7 @@ class Job:
     resources: Resources
     mapping: NameMapping | None = None
     reference: Checkpoint | None = None
+    approve: Callable[[], None] = field(default=lambda: None, kw_only=True)  # A check that may wait for the writing.
 
     def aimed_at(self, mapping: PathLike | None, fit_to: PathLike | Checkpoint | None) -> Job:
         """With the mapping read, and the checkpoint to fit opened."""
@@ -229,8 +230,9 @@ class Job:
             require_room(plan, force=self.force)
             return
         try:
-            emit(plan, self.resources, force=self.force, verify=self.verify)
+            emit(plan, self.resources, force=self.force, verify=self.verify, approve=self.approve)
         except Overflowed as error:
+            self.approve()  # Weights that have diverged are the cause, and a wider dtype would be no remedy.
             if every_tensor := overflow_error(bundle.tensors, bundle.path, self.resources):
                 raise every_tensor from error
             raise
