@@ -54,8 +54,11 @@ class Decoded(Source):
 
     @property
     def tile_rows(self) -> int:
+        return self.rows_within(self.tile_values)
+
+    def rows_within(self, values: int) -> int:
         """A multiple of 8, so that a tile of packed columns begins at a whole word."""
-        return max(self.tile_values // self.width // 8, 1) * 8 if self.width <= self.tile_values else 1
+        return max(values // self.width // 8, 1) * 8 if self.width <= values else 1
 
     @property
     def scheme(self) -> str | None:

@@ -13,6 +13,8 @@ from ckpttool.sources.decoded import Decoded, all_floats, buffer, held, read_col
 if TYPE_CHECKING:
     from ckpttool.sources.decoded import Array
 
+_PRODUCT_VALUES = 1 << 17
+
 
 @dataclass(frozen=True, eq=False)
 class Updated(Decoded):
@@ -30,9 +32,13 @@ class Updated(Decoded):
         return math.prod(self.shape[1:])
 
     @property
-    def tile_values(self) -> int:
-        """The last bits of a product depend on how many rows BLAS is given, so another size would give other files."""
-        return min(super().tile_values, 1 << 17)
+    def tile_rows(self) -> int:
+        return self._product_rows * 2
+
+    @property
+    def _product_rows(self) -> int:
+        """The last bits of a product depend on how many rows BLAS is given, so another count would give other files."""
+        return self.rows_within(min(self.tile_values, _PRODUCT_VALUES))
 
     def inputs(self) -> Iterable[Tensor]:
         return self.weight, self.down, self.up, *filter(None, [self.magnitudes])
@@ -64,18 +70,28 @@ class Updated(Decoded):
             right = held((self.down, "floats"), None, lambda: all_floats(self.down)).reshape(rank, -1)
         update = buffer("low-rank update", out.shape, "<f4")
         if math.frexp(self.scale)[0] == 0.5:  # A power of two rounds alike wherever it is applied.
-            np.matmul(left * np.float32(self.scale), right, out=update)
+            self._multiply(left * np.float32(self.scale), right, update)
         else:
-            np.matmul(left, right, out=update)
+            self._multiply(left, right, update)
             update *= np.float32(self.scale)
         out += update
+
+    def _multiply(self, left: Array, right: Array, out: Array) -> None:
+        import numpy as np
+
+        step = self._product_rows
+        if len(out) % step:
+            for first in range(0, len(out), step):
+                np.matmul(left[first : first + step], right, out=out[first : first + step])
+        else:
+            np.matmul(left.reshape(-1, step, left.shape[1]), right, out=out.reshape(-1, step, self.width))
 
     def _column_factors(self) -> Array:
         """An output is a column here, so its length takes a pass over all rows."""
         import numpy as np
 
         assert self.magnitudes is not None
-        sums, tile = np.zeros(self.width), np.empty((self.tile_rows, self.width), "<f4")
+        sums, tile = np.zeros(self.width), np.empty((self._product_rows, self.width), "<f4")
         for first in range(0, self.shape[0], len(tile)):
             rows = tile[: self.shape[0] - first]
             self._add(first, rows)
