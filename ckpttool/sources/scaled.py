@@ -143,7 +143,7 @@ def spread(values: Array, grid: Array, group: int, column_groups: Tensor | None 
     import numpy as np
 
     if column_groups is not None and (order := _disordered(column_groups, group, grid.shape[1])) is not None:
-        return values, grid.take(order, axis=1), values
+        return values, grid.take(order, axis=1, out=buffer("spread grid", values.shape, "<f4"), mode="clip"), values
     rows, width = values.shape
     if grid.shape[1] == 1:
         return values, grid, values

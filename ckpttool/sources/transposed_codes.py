@@ -120,10 +120,10 @@ class PackedAlongOutputs(_Grouped):
         import numpy as np
 
         words = np.ascontiguousarray(_columns(self.codes, first // 8, (first + len(out)) // 8).T)
-        nibbles = fields(words.view(np.uint8), 4).reshape(len(words), -1, 8)
-        rows = out.reshape(len(words), 8, -1)
-        for output, place in enumerate(_AWQ_NIBBLES):
-            rows[:, output] = nibbles[:, :, place]
+        codes = buffer("awq codes", (len(words), 8, self.width), "<u4")
+        np.right_shift(words.view("<u4")[:, None], 4 * np.array(_AWQ_NIBBLES, "<u4")[:, None], out=codes)
+        codes &= 15
+        out[:] = codes.view("<i4").reshape(out.shape)
         points = fields(_octets(_columns(self.zero_points, first // 8, (first + len(out)) // 8)), 4)
         self._scale(first, out, points.reshape(len(points), -1, 8)[:, :, _AWQ_NIBBLES].reshape(len(points), -1))
 
