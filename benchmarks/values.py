@@ -12,7 +12,8 @@ def values(data, out, race):
     a, b = standard / "a.safetensors", standard / "b.safetensors"
     fp8, base, lora, blocks = (folder / name for name in ("fp8", "base", "lora", "Q4_K_M.gguf"))
     made = out / "out.safetensors"
-    cache_only(data, a, b, standard / "float32.pt", folder)
+    small_a, small_b = (make("many_tensors", data) / f"60000-{side}" for side in "ab")
+    cache_only(data, a, b, standard / "float32.pt", folder, small_a, small_b)
     # The limit of a job that writes is a copy of a file as large as its output.
     jobs = {
         "`inspect --stats`": (["inspect", a, "--stats"], ["stats", a], ["cat", a]),
@@ -31,6 +32,16 @@ def values(data, out, race):
             ["convert", blocks, made, "--dequantize"],
             ["gguf_blocks", blocks, made],
             ["cp", standard / "float32.pt", made],
+        ),
+        "`inspect --stats`, 60,000 small tensors": (
+            ["inspect", small_a, "--stats"],
+            ["stats", small_a],
+            ["cat", *small_a.iterdir()],
+        ),
+        "`average` of two such": (
+            ["average", small_a, small_b, "-o", made],
+            ["average", small_a, small_b, made],
+            ["cp", "-r", small_a, out],
         ),
     }
     table("job", "ckpttool", "script", "script / ckpttool", "limit", "ckpttool / limit")

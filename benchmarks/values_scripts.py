@@ -5,11 +5,17 @@ import sys
 from pathlib import Path
 
 
-def stats(path):
-    """Unlike ckpttool, it sums in float32 and makes no histogram."""
+def load(path):
+    """One file, or a folder of shards."""
     from safetensors.torch import load_file
 
-    for name, tensor in load_file(path).items():
+    files = sorted(Path(path).glob("*.safetensors")) or [path]
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def stats(path):
+    """Unlike ckpttool, it sums in float32 and makes no histogram."""
+    for name, tensor in load(path).items():
         values = tensor.float()
         low, high = values.aminmax()
         zeros, nan, inf = (mask.count_nonzero() for mask in (values == 0, values.isnan(), values.isinf()))
@@ -18,9 +24,9 @@ def stats(path):
 
 def average(path_a, path_b, destination):
     """Unlike ckpttool, it sums in float32 and looks for no NaN."""
-    from safetensors.torch import load_file, save_file
+    from safetensors.torch import save_file
 
-    first, second = load_file(path_a), load_file(path_b)
+    first, second = load(path_a), load(path_b)
     save_file({name: ((a.float() + second[name].float()) / 2).to(a.dtype) for name, a in first.items()}, destination)
 
 
