@@ -54,6 +54,7 @@ class Adapter(Protocol):
     # Its files are usually exports. Beside another framework's checkpoints, they are not listed and never pruned.
     is_export: bool = False
     implied_suffix: str = ""  # An ending that users leave out when they name its checkpoints.
+    states_for_history: int = 3  # So many of the newest saves are read again for `history`, with state and config.
 
     def claims(self, probe: Probe) -> bool:
         """Whether this file or folder is one of the framework's checkpoints, even a damaged one."""

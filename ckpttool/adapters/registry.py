@@ -24,6 +24,7 @@ from ckpttool.storage.outages import stops_at_outage
 from ckpttool.storage.store import store_of
 
 ENTRY_POINT_GROUP = "ckpttool.adapters"
+_suffixes: dict[int, tuple[tuple[Adapter, ...], tuple[str, ...]]] = {}
 
 
 @cache
@@ -90,12 +91,11 @@ def adapter_of(checkpoint: Checkpoint) -> Adapter:
 
 
 def declared_suffixes() -> tuple[str, ...]:
-    return _suffixes_of(all_adapters())
-
-
-@cache
-def _suffixes_of(adapters: tuple[Adapter, ...]) -> tuple[str, ...]:
-    return tuple(suffix for adapter in adapters for suffix in adapter.suffixes)
+    """Asked for at every look at a name. A plug-in's adapter need not be hashable, so they are kept by identity."""
+    adapters = all_adapters()
+    if id(adapters) not in _suffixes:
+        _suffixes[id(adapters)] = adapters, tuple(suffix for adapter in adapters for suffix in adapter.suffixes)
+    return _suffixes[id(adapters)][1]
 
 
 def declared_pointers() -> list[Pointer]:

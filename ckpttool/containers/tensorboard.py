@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpttool.containers.protobuf import FIXED32, as_float, fields, signed
+from ckpttool.containers.protobuf import FIXED32, as_float, fields, read_varint, signed
 from ckpttool.model.crc_kinds import crc32c
 from ckpttool.model.errors import corrupt
 from ckpttool.model.limits import MIB
@@ -19,6 +21,8 @@ _WALL_TIME, _STEP, _SUMMARY, _SESSION_LOG = 1, 2, 5, 7  # The fields of an event
 _TAG, _SIMPLE_VALUE, _TENSOR = 1, 2, 8  # of a value in its summary,
 _DTYPE, _SHAPE, _CONTENT, _FLOAT_VALUES, _DOUBLE_VALUES = 1, 2, 4, 5, 6  # and of a tensor.
 _STATUS, _START = 1, 1
+_PLAIN_SCALAR = re.compile(rb"\t(.{8})\x10([\x80-\xff]{0,8}[\x00-\x7f])(.{6,125})\x15(.{4})", re.DOTALL)
+_TIME_AND_VALUE = struct.Struct("<df")
 _PACKED_FLOATS = {1: "<f", 2: "<d"}  # By TensorFlow's number for the dtype.
 
 
@@ -33,7 +37,7 @@ def read_events(path: Path) -> Iterator[Event]:
     """A last record that is still being written is left out."""
     for end, record, checksum in _records(path):
         try:
-            event = _event(record)
+            event = _plain_scalar(record) or _event(record)
         except ValueError as error:
             raise corrupt(path, f"the record before byte {end:,} is not an event") from error
         if (event.scalars or event.is_restart) and _masked_crc(record) != checksum:
@@ -43,11 +47,13 @@ def read_events(path: Path) -> Iterator[Event]:
 
 def _records(path: Path) -> Iterator[tuple[int, bytes, int]]:
     blob, end = open_file(path), 0
-    file = stream(blob, MIB)
+    file, checked = stream(blob, MIB), set()
     while len(head := file.read(_FRAME_HEAD.size)) == _FRAME_HEAD.size:
         size, checksum = _FRAME_HEAD.unpack(head)
-        if _masked_crc(head[:8]) != checksum:
-            raise corrupt(path, f"the record at byte {end:,} has a damaged length")
+        if head not in checked:
+            if _masked_crc(head[:8]) != checksum:
+                raise corrupt(path, f"the record at byte {end:,} has a damaged length")
+            checked.add(head)
         end += _FRAME_HEAD.size + size + 4
         if end > blob.size:
             return
@@ -60,6 +66,22 @@ def _records(path: Path) -> Iterator[tuple[int, bytes, int]]:
 def _masked_crc(data: bytes) -> int:
     crc = crc32c(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _plain_scalar(record: bytes) -> Event | None:
+    """Nearly all of a long log is events of a time, a step and one float, which are decoded in one go."""
+    if (match := _PLAIN_SCALAR.fullmatch(record)) is None or (tag := _tag_in(match[3])) is None:
+        return None
+    time, value = _TIME_AND_VALUE.unpack(match[1] + match[4])
+    return Event(time, read_varint(match[2], 0)[0], [(tag, value)], False)
+
+
+@lru_cache(maxsize=4096)
+def _tag_in(summary: bytes) -> str | None:
+    """Of the bytes between an event's step and its float, if they hold nothing but the tag."""
+    tag = summary[6:]
+    is_plain = len(tag) < 119 and summary[:6] == b"*%c\n%c\n%c" % (len(tag) + 9, len(tag) + 7, len(tag))
+    return tag.decode() if is_plain else None
 
 
 def _event(record: bytes) -> Event:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -44,7 +45,7 @@ class Log:
 
     @property
     def metrics(self) -> set[str]:
-        return {name for rows in (self.rows, self.by_name) for row in rows.values() for name in row}
+        return set(chain.from_iterable(chain(self.rows.values(), self.by_name.values())))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from ckpttool.model.run import Entry, Run, Stamp
 from ckpttool.runs import ranking
 from ckpttool.runs.best import choose_best
 from ckpttool.runs.survey import Need, Survey, main_runs, survey
+from ckpttool.runs.walk import OnRead
 from ckpttool.storage.files import PathLike, as_path, is_link
 from ckpttool.storage.outages import stops_at_outage
 
@@ -54,10 +55,10 @@ class RunListing:
 def bytes_of(entries: Iterable[Entry]) -> int:
     """A file that is hard-linked, or that two checkpoints share, counts once, and a symbolic link not at all."""
     stamps = (stamp for entry in entries for stamp in entry.stamps if not is_link(stamp.path))
-    return sum({identity_of(stamp): stamp.size for stamp in stamps}.values())
+    return sum({_identity_of(stamp): stamp.size for stamp in stamps}.values())
 
 
-def identity_of(stamp: Stamp) -> Hashable:
+def _identity_of(stamp: Stamp) -> Hashable:
     """The same for the hard links of one file. Stores and some mounts number no files."""
     return stamp.inode if stamp.links > 1 else stamp.path
 
@@ -69,10 +70,11 @@ def find_runs(
     resources: Resources,
     *,
     need: Need = "scores",
+    on_read: OnRead | None = None,
 ) -> Survey:
     patterns = (patterns,) if isinstance(patterns, str) else patterns
     scores = None if metrics_file is None else as_path(metrics_file)
-    return survey(Probe(as_path(run), resources.max_memory), patterns, scores, need=need)
+    return survey(Probe(as_path(run), resources.max_memory), patterns, scores, need=need, on_read=on_read)
 
 
 def notes_of(runs: Sequence[Run], general: Sequence[Note]) -> list[Note]:

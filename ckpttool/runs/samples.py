@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckpttool.adapters.common.filenames import numbers_in
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import read_checkpoint
 from ckpttool.model.checkpoint import Checkpoint
@@ -15,6 +17,7 @@ from ckpttool.model.numbers import read_numbers
 from ckpttool.model.run import Entry, Stamp
 from ckpttool.model.tensor import Tensor
 from ckpttool.storage.sampling import sampling
+from ckpttool.storage.store import store_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -23,6 +26,7 @@ _READS = 12
 _VALUES = 2400
 _MOST_READS = 2000  # Where the first look finds that nothing changed.
 _LEAST_A_READ = 16
+_MOST_TAKEN_EARLY = 5000  # About 60 MB.
 _LEAST_TO_CORRELATE = 8
 
 
@@ -63,6 +67,13 @@ class Sampler:
 
     max_memory: int
     taken: dict[tuple[Stamp, ...], Sample] = field(default_factory=dict)
+    seen: dict[Path, Sample] = field(default_factory=dict)  # Taken early, and not yet asked for.
+
+    def see(self, entry: Entry, checkpoint: Checkpoint) -> None:
+        """Sample what is likely to be a save of a series while it is open, where small reads are cheap."""
+        is_likely = entry.status == "complete" and entry.contents.is_model and numbers_in(entry.path.name)
+        if is_likely and len(self.seen) < _MOST_TAKEN_EARLY and not store_of(entry.path).reads_ahead:
+            self.seen[entry.path] = _sample_of(checkpoint, thorough=False)
 
     def of_series(self, saves: Sequence[Entry]) -> list[Sample]:
         for save in saves:
@@ -74,16 +85,24 @@ class Sampler:
         return samples
 
     def _take(self, save: Entry, thorough: bool) -> Sample:
-        import numpy as np
-
+        if not thorough and save.path in self.seen:
+            return self.seen.pop(save.path)
         try:
-            checkpoint = read_checkpoint(Probe(save.path, self.max_memory))
-            chosen = _spread(checkpoint, thorough)
-            with sampling(), np.errstate(all="ignore"):
-                pieces = {each.name: _piece(each, max(_VALUES // len(chosen), _LEAST_A_READ)) for each in chosen}
-        except CheckpointError:  # Rotated away or unreadable. Nothing is deleted on the word of its values.
+            return _sample_of(read_checkpoint(Probe(save.path, self.max_memory)), thorough)
+        except CheckpointError:  # Rotated away.
             return Sample()
-        return Sample({name: piece for name, piece in pieces.items() if np.isfinite(piece).all()})
+
+
+def _sample_of(checkpoint: Checkpoint, thorough: bool) -> Sample:
+    import numpy as np
+
+    try:
+        chosen = _spread(checkpoint, thorough)
+        with sampling(), np.errstate(all="ignore"):
+            pieces = {each.name: _piece(each, max(_VALUES // len(chosen), _LEAST_A_READ)) for each in chosen}
+    except CheckpointError:  # Nothing is deleted on the word of values that cannot be read.
+        return Sample()
+    return Sample({name: piece for name, piece in pieces.items() if np.isfinite(piece).all()})
 
 
 def _spread(checkpoint: Checkpoint, thorough: bool) -> list[Tensor]:

@@ -24,7 +24,6 @@ from ckpttool.runs.score_rows import Match, Matcher
 from ckpttool.storage.files import real_path
 
 Summaries = Mapping[Path, Checkpoint | None]
-_STATES_FOR_HISTORY = 3
 
 
 @dataclass(frozen=True)
@@ -86,10 +85,11 @@ def _histories(folder: Probe, formats: Sequence[Sequence[Entry]], summaries: Sum
 
 
 def _checkpoints(entries: Sequence[Entry], summaries: Summaries, max_memory: int) -> list[Checkpoint]:
-    """Only the newest come with their state."""
+    """Only the newest are read again, to come with their state."""
     checkpoints = [replace(s, step=e.step, epoch=e.epoch) for e in entries if (s := summaries.get(e.path)) is not None]
     whole = [index for index, each in enumerate(checkpoints) if not each.problems and not each.unfinished]
-    for index in {*whole[-_STATES_FOR_HISTORY:], *range(len(checkpoints))[-1:]}:
+    wanted = adapter_of(checkpoints[0]).states_for_history if checkpoints else 0
+    for index in {*whole[-wanted:], len(checkpoints) - 1} if wanted else ():
         with suppress(CheckpointError):
             summary = checkpoints[index]
             full = read_checkpoint(Probe(summary.path, max_memory))

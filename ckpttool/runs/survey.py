@@ -21,7 +21,7 @@ from ckpttool.runs.naming import Pattern
 from ckpttool.runs.ordering import in_order
 from ckpttool.runs.scores import score_run
 from ckpttool.runs.shortlist import settle_the_newest
-from ckpttool.runs.walk import Folder, Walk
+from ckpttool.runs.walk import Folder, OnRead, Walk
 
 # These are plainly no series, so only `prune`, which must account for all that it leaves, mentions them.
 _QUIET_DOUBTS = ("labelled", "no_model", "exports")
@@ -70,13 +70,18 @@ class Survey:
 
 @sharing_folders()
 def survey(
-    root: Probe, patterns: Sequence[str] = (), metrics_file: Path | None = None, *, need: Need = "scores"
+    root: Probe,
+    patterns: Sequence[str] = (),
+    metrics_file: Path | None = None,
+    *,
+    need: Need = "scores",
+    on_read: OnRead | None = None,
 ) -> Survey:
     if not root.is_folder:
         remedy = "Give the folder that holds the checkpoints; `ckpttool inspect` shows one file"
         raise RefusedError(root.path, "not_a_folder", "this is a file, not a run folder", remedy)
     given = given_logs(metrics_file) if metrics_file is not None else []
-    walk = Walk([Pattern.parse(text) for text in patterns], needs_only_newest=need == "newest")
+    walk = Walk([Pattern.parse(text) for text in patterns], needs_only_newest=need == "newest", on_read=on_read)
     folders = walk.folders_under(root)
     runs = tuple(_as_run(each, given, need) for each in folders if each.members)
     doubts = tuple(doubt for each in folders for doubt in each.doubts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -12,6 +12,7 @@ from ckpttool.adapters.common.companions import names_a_part
 from ckpttool.adapters.common.filenames import numbers_in, parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_for, all_adapters
+from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
 from ckpttool.model.run import Doubt, Entry
@@ -32,6 +33,8 @@ _NEVER_RUNS = INSTALLED_CODE | {"wandb", "lost+found", "superseded"}
 _NOT_ENTERED_IF_IT_HAS = {"pyvenv.cfg", removal.TRASH_MARK}
 _MAX_DEPTH = 100
 
+# Is shown each checkpoint while its tensors are known, which spares reading it again. It may turn out to be no save.
+OnRead = Callable[[Entry, Checkpoint], None]
 # What may be or hold a checkpoint, with its framework's word on it, and whether it is a folder to enter.
 _Item = tuple[Probe, Save | None, bool]
 
@@ -50,6 +53,7 @@ class Folder:
 class Walk:
     patterns: Sequence[Pattern]
     needs_only_newest: bool = False  # Then a very long series is opened only in part.
+    on_read: OnRead | None = None
     shortlists: list[Shortlist] = field(default_factory=list)
     data_files: list[DataFile] = field(default_factory=list)
     unfinished_prunes: list[Path] = field(default_factory=list)
@@ -75,7 +79,7 @@ class Walk:
             elif save is None and (data_file := self._as_data_file(inner)):
                 data.append(data_file)
             else:
-                candidates.append(examine(inner, folder.path, save))
+                candidates.append(self._examine(inner, folder.path, save))
         saves_after_all = named_as_saves(data, candidates)
         candidates += [examine(folder / each.path.name, folder.path) for each in saves_after_all]
         self.data_files += [each for each in data if each not in saves_after_all]
@@ -84,6 +88,12 @@ class Walk:
         sorting = sort_into_series(saves, self.patterns, folder.path)
         here = Folder(folder, sorting.members, sorting.doubts, files if names_a_part(folder.name) else ())
         return _with_best_subfolders(here, below) if here.members or here.doubts or here.files else below
+
+    def _examine(self, probe: Probe, run: Path, save: Save | None) -> Candidate:
+        candidate = examine(probe, run, save)
+        if self.on_read is not None and probe.checkpoint is not None:
+            self.on_read(candidate.entry, probe.checkpoint)
+        return candidate
 
     def _wanted(self, contents: list[_Item]) -> Iterator[_Item]:
         """Each is let go as it is given, and with it all that was read of it."""
@@ -110,7 +120,7 @@ class Walk:
             if folder.files & _NOT_ENTERED_IF_IT_HAS:
                 return [], []
             is_claimed = adapter_for(folder) is not None
-            candidate = examine(folder, parent.path, save) if is_claimed or save else None
+            candidate = self._examine(folder, parent.path, save) if is_claimed or save else None
             inside = [] if is_link(folder.path) else self._visit(folder, candidate, depth)
         except CheckpointError as error:
             if error.cause == "bad_journal":

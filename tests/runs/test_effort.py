@@ -16,8 +16,10 @@ from support.run_folders import DAY, aged, loop, save
 
 import ckpttool
 from ckpttool import Policy
+from ckpttool.adapters import probe
 from ckpttool.adapters.common.logs import finding
-from ckpttool.containers import glance
+from ckpttool.containers import glance, tensorboard
+from ckpttool.ops.du import sizes
 from ckpttool.runs import shortlist, walk
 from ckpttool.storage.local.blob import FileBlob
 
@@ -34,7 +36,7 @@ RECORDS = 10_000
 def examined(monkeypatch):
     """The names of the files and folders that were read as checkpoints."""
     names, real = Counter(), walk.examine
-    monkeypatch.setattr(walk, "examine", lambda probe, *rest: names.update([probe.name]) or real(probe, *rest))
+    monkeypatch.setattr(walk, "examine", lambda file, *rest: names.update([file.name]) or real(file, *rest))
     return names
 
 
@@ -231,3 +233,29 @@ def test_effort_grows_as_the_folder_does(tmp_path, make, command):
         make(run := tmp_path / f"{len(counts)}" / "run", count)
         counts.append(calls(COMMANDS[command], run))
     assert counts[2] < 3.6 * counts[1]  # The first is for imports and caches.
+
+
+@pytest.mark.parametrize("command", ["prune", "du"])
+def test_most_saves_are_read_once(tmp_path, monkeypatch, command):
+    reads, real = Counter(), probe.read_document
+    monkeypatch.setattr(probe, "read_document", lambda blob, cap: reads.update([blob.path]) or real(blob, cap))
+    COMMANDS[command](series(tmp_path, 16))
+    assert (len(reads), sum(count > 1 for count in reads.values()) <= 4) == (16, True)
+
+
+def test_du_counts_a_crowd_of_files_as_it_does_a_few(tmp_path, monkeypatch):
+    cut(series(tmp_path, 2, "step_{}/model.pt") / "step_20/model.pt")
+    for number in range(8):
+        (tmp_path / f"step_{10 + number % 2 * 10}/{number}.png").write_bytes(bytes(number))
+    os.link(tmp_path / "step_20/7.png", tmp_path / "step_20/same.png")
+    few = ckpttool.du(tmp_path).to_json()
+    monkeypatch.setattr(sizes, "_MANY_FILES", 3)
+    assert (ckpttool.du(tmp_path).to_json(), few["files"]) == (few, 10)
+
+
+@pytest.mark.parametrize("tag", ["a", "val/löss\n\x15", "x" * 118, "x" * 119, "x" * 300])
+def test_the_short_way_through_an_event_gives_what_the_long_way_does(tmp_path, monkeypatch, tag):
+    log = events(tmp_path, {tag: {0: 1.5, 1: -0.25, 300: float("inf"), 2**62: 3, -4: 1}})
+    quick = list(tensorboard.read_events(log))
+    monkeypatch.setattr(tensorboard, "_plain_scalar", lambda record: None)
+    assert (quick, len(quick)) == (list(tensorboard.read_events(log)), 6)

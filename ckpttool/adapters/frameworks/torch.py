@@ -39,6 +39,7 @@ class Torch(Adapter):
     priority = -100
     suffixes = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".pickle", ".safetensors")
     pointers = tuple(map(Pointer, _POINTER_FILES))
+    states_for_history = 1
 
     def claims(self, probe: Probe) -> bool:
         return not probe.is_folder

@@ -6,19 +6,22 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from ckpttool.adapters.probe import Probe, sharing_folders
+from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.run import Entry, Run, Stamp
+from ckpttool.model.run import Entry, Run
 from ckpttool.ops.du.duplicates import duplicates_among
 from ckpttool.ops.du.records import SHARES, BrokenSave, DiskUsage, RunUsage
 from ckpttool.ops.du.savings import savings_in
-from ckpttool.ops.du.sizes import shares_of, stamps_under
-from ckpttool.ops.listing import identity_of
+from ckpttool.ops.du.sizes import Sizes, shares_of
 from ckpttool.runs.examine import examine
+from ckpttool.runs.samples import Sampler
+from ckpttool.runs.stripping import parts_of
 from ckpttool.runs.survey import Survey, survey
 from ckpttool.storage.files import PathLike, as_path, is_folder, is_link, real_path
 from ckpttool.storage.outages import stops_at_outage
@@ -40,25 +43,23 @@ def du(
     given = [paths] if isinstance(paths, (str, os.PathLike)) else paths or ["."]
     roots, notes = _outermost(list(map(as_path, given))), list[Note]()
     patterns = (patterns,) if isinstance(patterns, str) else patterns
-    first_links: dict[object, Stamp] = {}
-    for stamp in (stamp for root in roots for stamp in stamps_under(root, notes)):
-        first_links.setdefault(identity_of(stamp), stamp)
-    sizes = {stamp.path: stamp.size for stamp in first_links.values()}
-    surveys = _surveys(roots, patterns, _Progress(resources, "finding checkpoints", sizes), notes)
+    sizes = Sizes(notes)
+    for root in roots:
+        sizes.add(root)
+    headers = _Headers(resources.max_memory)
+    surveys = _surveys(roots, patterns, _Progress(resources, "finding checkpoints", sizes.bytes), headers, notes)
     runs = [*(run for found in surveys for run in found.runs), *_single_files(roots, resources)]
     saves = [entry for run in runs for entry in run.entries]
-    usages = _usages(runs, sizes, _shares(saves, _Progress(resources, "reading headers", sizes)))
+    usages = _usages(runs, sizes.bytes, headers.shares(saves, _Progress(resources, "reading headers", sizes.bytes)))
     return DiskUsage(
         paths=tuple(roots),
-        bytes=sum(sizes.values()),
-        files=len(sizes),
+        bytes=sum(sizes.bytes.values()),
+        files=sizes.files,
         runs=tuple(sorted(usages, key=lambda usage: -usage.bytes)),
         broken=tuple(
-            BrokenSave(save.path, save.status, sum(sizes.get(file, 0) for file in save.files), save.why)
-            for save in saves
-            if save.status != "complete"
+            BrokenSave(save.path, save.status, sizes.of(save), save.why) for save in saves if save.status != "complete"
         ),
-        policies=tuple(savings_in(surveys, patterns, resources)),
+        policies=tuple(savings_in(surveys, patterns, headers.sampler, resources)),
         duplicates=tuple(duplicates_among(saves, resources, notes)) if duplicates else None,
         notes=tuple(dict.fromkeys(notes)),
     )
@@ -101,11 +102,13 @@ class _Watched(Probe):
         return _Watched(self.path / name, self.max_memory, self._reach)
 
 
-def _surveys(roots: Sequence[Path], patterns: Sequence[str], progress: _Progress, notes: list[Note]) -> list[Survey]:
+def _surveys(
+    roots: Sequence[Path], patterns: Sequence[str], progress: _Progress, headers: _Headers, notes: list[Note]
+) -> list[Survey]:
     found = []
     for root in filter(is_folder, roots):
         try:
-            found.append(survey(_Watched(root, progress.max_memory, progress.reach), patterns))
+            found.append(survey(_Watched(root, progress.max_memory, progress.reach), patterns, on_read=headers.see))
             notes += found[-1].notes
         except CheckpointError as error:
             if error.cause == "usage":
@@ -121,20 +124,39 @@ def _single_files(roots: Sequence[Path], resources: Resources) -> list[Run]:
     return [Run(save.path, (save,)) for save in saves if not (save.error and save.error.cause == "not_a_checkpoint")]
 
 
-def _shares(saves: Sequence[Entry], progress: _Progress) -> dict[Path, Counter[str]]:
-    shares: dict[Path, Counter[str]] = {}
-    for save in saves:
-        with suppress(CheckpointError):  # It is listed as broken, and its files count as other.
-            shares |= shares_of(save, progress.max_memory) if save.format else {}
-        progress.reach(save.files)
-    progress.finish()
-    return shares
+class _Headers:
+    """Takes what it needs from each checkpoint as the search for runs reads it, so that few are read again."""
+
+    def __init__(self, max_memory: int) -> None:
+        self.sampler = Sampler(max_memory)
+        self._alone: dict[Path, dict[Path, Counter[str]]] = {}  # A save's shares, unless it gets companions.
+
+    def see(self, entry: Entry, checkpoint: Checkpoint) -> None:
+        self.sampler.see(entry, checkpoint)
+        self._alone[entry.path] = shares_of(entry, [checkpoint])
+
+    def shares(self, saves: Sequence[Entry], progress: _Progress) -> dict[Path, Counter[str]]:
+        shares: dict[Path, Counter[str]] = {}
+        for save in saves:
+            if save.path in self._alone and not save.companions:
+                shares |= self._alone[save.path]
+            elif save.format:
+                with suppress(CheckpointError):  # It is listed as broken, and its files count as other.
+                    shares |= shares_of(save, parts_of(save, progress.max_memory))
+            progress.reach(save.files)
+        progress.finish()
+        return shares
 
 
 def _usages(runs: Sequence[Run], sizes: Mapping[Path, int], shares: Mapping[Path, Counter[str]]) -> list[RunUsage]:
     held = {run.path: Counter[str]() for run in runs}
+
+    @cache
+    def run_above(folder: Path) -> Path | None:
+        return next((place for place in (folder, *folder.parents) if place in held), None)
+
     for file, size in sizes.items():
-        if (run := next((place for place in (file, *file.parents) if place in held), None)) is not None:
+        if (run := file if file in held else run_above(file.parent)) is not None:
             tensors = shares.get(file, Counter())
             held[run].update({**tensors, "other": size - tensors.total()})
     return [

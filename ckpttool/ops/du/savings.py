@@ -10,27 +10,29 @@ from dataclasses import replace
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.resources import Resources
 from ckpttool.model.run import Entry
+from ckpttool.ops.digests import listed_digests
 from ckpttool.ops.du.records import Saving
 from ckpttool.ops.prune.operation import Planner
 from ckpttool.ops.prune.policy import Policy
 from ckpttool.ops.prune.strip import Strip, plan_strip
 from ckpttool.runs.ranking import scored_metrics
+from ckpttool.runs.samples import Sampler
 from ckpttool.runs.survey import Survey
 from ckpttool.storage.files import is_link
 from ckpttool.storage.store import store_of
 
 
 class _StripEstimates:
-    """Saves of one series and form free the same, give or take a few bytes, so only the first is rehearsed."""
+    """Saves of one series and form free about the same in any run, so only the first is rehearsed."""
 
     def __init__(self, max_memory: int) -> None:
         self._max_memory = max_memory
         self._examples: dict[object, Strip | None] = {}
 
     def __call__(self, save: Entry) -> Strip | None:
-        if any(each.links > 1 or is_link(each.path) for each in save.stamps):
+        if any(each.links > 1 or is_link(each.path) for each in save.stamps) or listed_digests(save.files):
             return plan_strip(save, None, self._max_memory)
-        form = save.run, save.series, save.contents.structure, len(save.files), float(f"{save.bytes:.2g}")
+        form = save.format, save.series, save.contents.structure, len(save.files), float(f"{save.bytes:.3g}")
         if form not in self._examples:
             self._examples[form] = None
             with suppress(CheckpointError):
@@ -45,10 +47,12 @@ def _as_for(example: Strip, save: Entry) -> Strip:
     return replace(example, entry=save, removed=removed, rewritten=rewritten)
 
 
-def savings_in(surveys: Sequence[Survey], patterns: Sequence[str], resources: Resources) -> Iterator[Saving]:
+def savings_in(
+    surveys: Sequence[Survey], patterns: Sequence[str], sampler: Sampler, resources: Resources
+) -> Iterator[Saving]:
     estimates = _StripEstimates(resources.max_memory)
     writable = [found for found in surveys if store_of(found.path).can_write]
-    planners = {found.path: Planner(found, resources, estimates, None) for found in writable}
+    planners = {found.path: Planner(found, resources, sampler, estimates, None) for found in writable}
     declared = [word for pattern in patterns for word in ("--pattern", pattern)]
     for rules, policy in _policies(writable):
         freed = {path: planner.plan(policy, recursive=True).bytes for path, planner in planners.items()}

@@ -52,8 +52,9 @@ def _as_listed(run: Path, links: Sequence[Link]) -> list[Link]:
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    """Without plain files, of which a data set has millions, but for the mark of a trash."""
     with suppress(OSError), os.scandir(folder) as entries:
-        return list(entries)
+        return [each for each in entries if each.name == TRASH_MARK or not each.is_file(follow_symlinks=False)]
     return []
 
 

@@ -25,7 +25,7 @@ from ckpttool.ops.prune.verify import verified
 from ckpttool.ops.soundness import Soundness
 from ckpttool.runs.ranking import Objective
 from ckpttool.runs.samples import Sampler
-from ckpttool.runs.survey import Survey
+from ckpttool.runs.survey import Need, Survey
 from ckpttool.runs.trainings import trainings_of
 from ckpttool.storage.files import PathLike, as_path, require_writable
 from ckpttool.storage.outages import stops_at_outage
@@ -60,7 +60,9 @@ def prune(
             detail,
             "Leave it out. To be able to undo a prune, turn on the bucket's versioning",
         )
-    found = find_runs(run, patterns, metrics_file, resources, need="scores" if policy.keep_best else "records")
+    sampler = Sampler(resources.max_memory)
+    need: Need = "scores" if policy.keep_best else "records"
+    found = find_runs(run, patterns, metrics_file, resources, need=need, on_read=sampler.see)
     if not recursive:
         found.only_run("Give the folder of one of them, or --recursive to prune each by itself")
     trash_path = None if trash is None else _checked_trash(as_path(trash), found.path, found.main_runs)
@@ -69,7 +71,7 @@ def prune(
         return plan_strip(save, trash_path and trash_path / save.run.relative_to(found.path), resources.max_memory)
 
     with sharing_folders():
-        planner = Planner(found, resources, strip_of, None if quick else Soundness(resources))
+        planner = Planner(found, resources, sampler, strip_of, None if quick else Soundness(resources))
         plan = replace(planner.plan(policy, recursive=recursive), trash=trash_path)
     return plan.apply() if apply else plan
 
@@ -77,10 +79,13 @@ def prune(
 class Planner:
     """Makes plans for one survey. What does not depend on the policy is read once."""
 
-    def __init__(self, found: Survey, resources: Resources, strip_of: StripPlanner, soundness: Soundness | None):
+    def __init__(
+        self, found: Survey, resources: Resources, sampler: Sampler, strip_of: StripPlanner, soundness: Soundness | None
+    ):
         self._found, self._resources, self._strip_of, self._soundness = found, resources, strip_of, soundness
         self._links = links_into([run.path for run in found.main_runs], links_around(found.path))
-        self._trainings = {run.path: trainings_of(run, Sampler(resources.max_memory)) for run in found.main_runs}
+        self._trainings = {run.path: trainings_of(run, replace(sampler, taken={})) for run in found.main_runs}
+        self._empty: dict[Path, bool] = {}
         self._doubted = frozenset(entry.path for doubt in found.doubts for entry in doubt.entries)
 
     def plan(self, policy: Policy, *, recursive: bool) -> PrunePlan:
@@ -127,18 +132,19 @@ class Planner:
         )
 
     def _sparing_the_last_state(self, decision: Decision) -> StripPlanner:
-        relied_on = decision.optimizers.losing
-        keepers = {entry.path: entry for entries in relied_on.values() for entry in entries}
-        empty = {path for path, entry in keepers.items() if has_empty_optimizer(entry, self._resources.max_memory)}
-
         def strip_of(save: Entry) -> Strip | None:
-            strip, newest = self._strip_of(save), relied_on[save.path]
-            if strip and newest and all(entry.path in empty for entry in newest):
+            strip, newest = self._strip_of(save), decision.optimizers.losing[save.path]
+            if strip and newest and all(map(self._is_empty, newest)):
                 detail = f"the optimizer of {newest[0].name}, which was to be resumed from, has no state"
                 raise cannot_strip(save.path, "newest_is_empty", detail)
             return strip
 
         return strip_of
+
+    def _is_empty(self, save: Entry) -> bool:
+        if save.path not in self._empty:
+            self._empty[save.path] = has_empty_optimizer(save, self._resources.max_memory)
+        return self._empty[save.path]
 
 
 def _left_alone(run: Run, why: RefusedError) -> PrunePlan:

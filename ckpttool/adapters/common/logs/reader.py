@@ -59,9 +59,10 @@ def may_be_score(name: str) -> bool:
 def renamed(log: Log, rename: Callable[[str], str | None]) -> Log:
     """The log with other names for its metrics, and without those that get None."""
     names = {old: new for old in log.metrics if (new := rename(old)) is not None}
+    unchanged = {old for old, new in names.items() if old == new}
 
-    def changed(row: Row) -> Row:
-        return {names[name]: value for name, value in row.items() if name in names}
+    def changed(row: Row) -> Row:  # A long log has a million rows, so those that stay as they are are not copied.
+        return row if row.keys() <= unchanged else {names[name]: value for name, value in row.items() if name in names}
 
     return replace(
         log,
