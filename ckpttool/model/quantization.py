@@ -9,7 +9,7 @@ from ckpttool.model.errors import CheckpointError
 from ckpttool.model.tensor import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class QuantizedWeight:
     values: Tensor  # Reads as float32. It has the name and shape that the weight has in an unquantized model.
     parts: tuple[Tensor, ...]  # All that is stored for it, the codes first.

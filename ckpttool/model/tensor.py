@@ -39,6 +39,10 @@ class Source(ABC):
     def blobs(self) -> tuple[Blob, ...]:
         """The stored bytes that the elements are made from."""
 
+    def first_blob(self) -> Blob | None:
+        """The first of `blobs`, which may be found without making the others."""
+        return next(iter(self.blobs()), None)
+
     def verbatim(self) -> tuple[Blob, int] | None:
         """The blob and offset at which the elements lie exactly as `read_into` gives them, if they do."""
         return None
@@ -354,8 +358,8 @@ def _are_distinct_rows(tensors: Sequence[Tensor], forms: set[Form]) -> bool:
 
 
 def _first_start(tensor: Tensor) -> int:
-    blobs = tensor.source.blobs() if tensor.source else ()
-    return _start_of(blobs[0]) if blobs else 0
+    blob = tensor.source.first_blob() if tensor.source else None
+    return 0 if blob is None else _start_of(blob)
 
 
 def _start_of(blob: Blob) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.model.quantization import Quantization
-from ckpttool.model.tensor import Source, Tensor, untied
+from ckpttool.model.tensor import Source, Tensor, stored_bytes, untied
 
 
 @dataclass(frozen=True)
@@ -56,4 +56,4 @@ def _bits(weights: Sequence[Tensor], parts: Mapping[Source | None, Sequence[Tens
     count = sum(weight.numel for weight in weights)
     if not count or not all(part.has_data for part in stored):
         return None
-    return 8 * sum(min(part.nbytes, part.source.stored_bytes) for part in stored if part.source) / count
+    return 8 * sum(map(stored_bytes, stored)) / count

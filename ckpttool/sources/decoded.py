@@ -29,7 +29,7 @@ _ALWAYS_HELD = 6  # All that one tile needs, whatever its size.
 _BAND_BYTES = 4 * MIB
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Decoded(Source):
     """Tiles always begin at the same places, so a value does not depend on the range that was asked for."""
 
@@ -65,7 +65,12 @@ class Decoded(Source):
         return self.label
 
     def blobs(self) -> tuple[Blob, ...]:
-        return tuple(dict.fromkeys(blob for each in self.inputs() if each.source for blob in each.source.blobs()))
+        sources = [each.source for each in self.inputs()]
+        return tuple(dict.fromkeys([blob for source in sources if source for blob in source.blobs()]))
+
+    def first_blob(self) -> Blob | None:
+        source = next(iter(self.inputs())).source
+        return source and source.first_blob()
 
     def read_into(self, start: int, out: memoryview) -> None:
         import numpy as np

@@ -88,7 +88,7 @@ class PackedFp4(Decoded):
         fp4_pairs().take(octets, out=out.reshape(-1).view("<u8"), mode="clip")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Step:
     """One operation on every value, with a number or with a grid that has an entry for each block of values."""
 
@@ -98,7 +98,7 @@ class Step:
     column_groups: Tensor | None = None  # Each column's place in the grid, where they are not in order.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Scaled(Decoded):
     """`codes` reads as numbers, and has this shape. Axes before the last two stack matrices, each with its own grid."""
 

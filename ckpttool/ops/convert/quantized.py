@@ -48,12 +48,19 @@ def require_no_blocks(path: Path, tensors: Sequence[Tensor], transform: Transfor
         raise RefusedError(path, "cannot_hold", detail, "Add --dequantize")
 
 
+def _left_out(parts: Sequence[Tensor], chosen: Sequence[Tensor]) -> set[Tensor]:
+    """The parts that are not chosen under any name. Mostly all are, and their memory need not be compared."""
+    missing = set(parts).difference(chosen)
+    memory = {tensor.memory for tensor in chosen} if missing else ()
+    return {part for part in missing if part.memory not in memory}
+
+
 def quantization_notes(
     checkpoint: Checkpoint, tensors: Sequence[Tensor], transform: Transform, keeps_config: bool
 ) -> Iterator[Note]:
     """`tensors` are those selected from `checkpoint`, which has been dequantized if that was asked for."""
-    chosen = {tensor.memory for tensor in tensors if checkpoint.quantization.weights}
-    weights = [each for each in checkpoint.quantization.weights if any(part.memory in chosen for part in each.parts)]
+    left_out = _left_out([part for each in checkpoint.quantization.weights for part in each.parts], tensors)
+    weights = [each for each in checkpoint.quantization.weights if not left_out.issuperset(each.parts)]
     kept = [each.values for each in weights] + [tensor for tensor in tensors if tensor.layout == "quantized"]
     if kept and transform.dtype is not None:
         what = f"{plural(len(kept), 'quantized weight')} ({some(schemes_in(kept))})"
@@ -61,7 +68,7 @@ def quantization_notes(
             f"--dtype leaves the codes and scales of {what} as they are; --dequantize writes them as {transform.dtype}"
         )
         yield Note("quantized_not_cast", text)
-    if split := [each.values.name for each in weights if any(part.memory not in chosen for part in each.parts)]:
+    if split := [each.values.name for each in weights if not left_out.isdisjoint(each.parts)]:
         yield Note("quantized_split", f"the selection leaves out parts of {some(split)}, so the rest cannot be decoded")
     if weights and checkpoint.quantization.declared and not keeps_config:
         text = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 
 from ckpttool.adapters.common.quantized.module import Module
@@ -36,7 +37,7 @@ def decode(module: Module) -> Scaled:
     steps = [Step("multiply", scale, block)]
     if module.has("weight_zero_point"):
         steps.insert(0, Step("subtract", module.take("weight_zero_point", shape=scale.shape), block))
-    return Scaled(shape, codes, tuple(steps), label=f"{'int8' if is_integer else 'fp8'} {extent}")
+    return Scaled(shape, codes, tuple(steps), label=sys.intern(f"{'int8' if is_integer else 'fp8'} {extent}"))
 
 
 def _scale(module: Module, name: str) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckpttool.adapters.common.conv1d import is_conv1d
@@ -12,9 +12,10 @@ from ckpttool.adapters.common.quantized.module import CODE_TYPES, Module, unknow
 from ckpttool.adapters.common.quantized.settings import method_of, model_config, settings_of
 from ckpttool.containers.document import parsing
 from ckpttool.model.checkpoint import Checkpoint
+from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
 from ckpttool.model.quantization import Quantization, QuantizedWeight
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.tensor import Tensor, tied_groups
 from ckpttool.sources.decoded import Decoded
 from ckpttool.sources.transposed_codes import Turned
 
@@ -65,12 +66,13 @@ def group_weights(checkpoint: Checkpoint) -> Quantization:
     extras: list[Tensor] = []
     weights: list[QuantizedWeight] = []
     errors: dict[str, CheckpointError] = {}
-    sources: dict[Hashable, Decoded] = {}
+    ties = _Ties(checkpoint.tensors)
+    activation_parts = _parts_in_use(checkpoint.tensors, _ACTIVATION_PARTS)
     for module in _modules(checkpoint, settings):
         try:
-            if weight := _weight_of(module, method, config, sources):
+            if weight := _weight_of(module, method, config, ties):
                 weights.append(weight)
-                extras += map(module.peek, filter(module.has, _ACTIVATION_PARTS))
+                extras += map(module.peek, filter(module.has, activation_parts))
         except CheckpointError as error:
             if not isinstance(error, DamagedError) and error.cause != "unknown_quantization":
                 raise  # Such as a store that does not answer.
@@ -78,6 +80,26 @@ def group_weights(checkpoint: Checkpoint) -> Quantization:
     extras += _cache_scales(checkpoint) if weights and method else ()
     is_declared = checkpoint.config and checkpoint.config.keys() & _MODEL_KEYS and _promises_codes(settings)
     return Quantization(tuple(weights), tuple(extras), tuple(errors.values()), method if is_declared else None)
+
+
+def _parts_in_use(tensors: Sequence[Tensor], parts: tuple[str, ...]) -> list[str]:
+    """So that each of many layers is not asked for what none has."""
+    names = [tensor.name for tensor in tensors if tensor.name.endswith(parts)]
+    return [part for part in parts if any(name.endswith(part) for name in names)]
+
+
+class _Ties:
+    """Lets the weights of layers that are tied be tied too."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tied = {tensor for group in tied_groups(tensors) for tensor in group}
+        self._sources: dict[Hashable, Decoded] = {}
+
+    def shared(self, source: Decoded, parts: Sequence[Tensor]) -> Decoded:
+        """The first source that was made from the same memory."""
+        if self._tied.isdisjoint(parts):
+            return source
+        return self._sources.setdefault((source.label, *(part.memory for part in parts)), source)
 
 
 def _cache_scales(checkpoint: Checkpoint) -> list[Tensor]:
@@ -102,10 +124,7 @@ def _modules(checkpoint: Checkpoint, settings: Mapping[str, object]) -> Iterator
                 yield Module(checkpoint.path, prefix, tensors, settings, leaf)
 
 
-def _weight_of(
-    module: Module, method: str | None, config: Mapping[str, object], sources: dict[Hashable, Decoded]
-) -> QuantizedWeight | None:
-    """`sources` lets the weights of layers that are tied be tied too."""
+def _weight_of(module: Module, method: str | None, config: Mapping[str, object], ties: _Ties) -> QuantizedWeight | None:
     candidates = [_SCHEMES[name] for name in ([method] if method else _SELF_DESCRIBING)]
     if require_known := candidates[0].require_known:
         require_known(module)
@@ -120,18 +139,18 @@ def _weight_of(
         raise module.misfit(f"the quantization config has a faulty pattern ({error})", "config_mismatch") from error
     if scheme.turns_conv1d and len(source.shape) == 2 and is_conv1d(module.name, config):
         source = Turned(source.shape[::-1], source.as_tensor(), label=source.label)
-    source = sources.setdefault((source.label, *(part.memory for part in module.taken)), source)
+    source = ties.shared(source, module.taken)
     codes = module.taken[0]
     name = module.weight_name
-    return QuantizedWeight(
-        source.as_tensor().placed(codes.role, name, _place(codes, module.prefix, name)),
-        tuple(module.taken),
-        tuple(module.scales),
-    )
+    name = codes.name if name == codes.name else name  # One string serves both.
+    values = Tensor(DType.FLOAT32, source.shape, source, "dense", codes.role, name, _place(codes, module.prefix, name))
+    return QuantizedWeight(values, tuple(module.taken), tuple(module.scales))
 
 
 def _place(codes: Tensor, prefix: str, name: str) -> tuple[object, ...]:
     """Where the weight would lie in the state tree: beside its codes, under its own key."""
+    if name == codes.name:
+        return codes.where
     key = codes.where[-1] if codes.where else None
     if not isinstance(key, str) or not codes.name.endswith(key) or len(codes.name) - len(key) > len(prefix):
         return codes.where

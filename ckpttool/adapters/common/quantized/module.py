@@ -44,9 +44,9 @@ class Module:
         return self.name_of(part) in self.tensors
 
     def peek(self, part: str) -> Tensor:
-        if not self.has(part):
+        if (tensor := self.tensors.get(self.name_of(part))) is None:
             raise self.misfit(f"{self.name_of(part)} is missing, and the quantized weight needs it", "missing_part")
-        return self.tensors[self.name_of(part)]
+        return tensor
 
     def take(self, part: str, *dtypes: DType, shape: tuple[int, ...] | None = None) -> Tensor:
         tensor = self.peek(part)
@@ -77,7 +77,9 @@ class Module:
     def require_grid(self, grid: Tensor, shape: tuple[int, ...], block: tuple[int, int]) -> None:
         """Axes of size 1 may be left out or added."""
         wanted = (*shape[:-2], *(math.ceil(size / step) for size, step in zip(shape[-2:], block, strict=True)))
-        if [size for size in grid.shape if size != 1] != [size for size in wanted if size != 1]:
+        if grid.shape != wanted and [size for size in grid.shape if size != 1] != [
+            size for size in wanted if size != 1
+        ]:
             raise self.wrong_shape(grid, f"{list(wanted)} for {list(shape)} in blocks of {block[0]} by {block[1]}")
 
     def count(self, settings: Mapping[str, Any], key: str, *, or_all: int | None = None) -> int:
