@@ -19,7 +19,7 @@ def stats(path):
         values = tensor.float()
         low, high = values.aminmax()
         zeros, nan, inf = (mask.count_nonzero() for mask in (values == 0, values.isnan(), values.isinf()))
-        print(name, low, high, values.mean(), values.std(correction=0), zeros, nan, inf)
+        print(name, *(each.item() for each in (low, high, values.mean(), values.std(correction=0), zeros, nan, inf)))
 
 
 def average(path_a, path_b, destination):
