@@ -70,7 +70,7 @@ class Decoded(Source):
 
     def first_blob(self) -> Blob | None:
         source = next(iter(self.inputs())).source
-        return source and source.first_blob()
+        return source.first_blob() if source else None
 
     def read_into(self, start: int, out: memoryview) -> None:
         import numpy as np
