@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +37,7 @@ class Sample:
 
     pieces: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def is_blank(self) -> bool:
         """Whether it says nothing of where the save belongs, as when the save is ruined."""
         return not any(piece.any() for piece in self.pieces.values())

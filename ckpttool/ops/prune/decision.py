@@ -97,8 +97,9 @@ def _outside_trainings(case: Case, entries: Sequence[Entry]) -> Iterator[Keep]:
 
 
 def _broken(case: Case, members: Sequence[Entry], whole: Sequence[Entry]) -> Iterator[Keep]:
+    smallest = min(whole, key=lambda each: each.bytes, default=None)
     for entry in members:
-        if entry.status != "complete" and (why := protection.spares_broken(entry, whole, case.policy, case.now)):
+        if entry.status != "complete" and (why := protection.spares_broken(entry, smallest, case.policy, case.now)):
             yield Keep(entry, f"{entry.status}, {why}")
 
 

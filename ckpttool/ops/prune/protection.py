@@ -86,8 +86,8 @@ def _is_a_model_added(save: Entry, file: Path, inner: str) -> bool:
     )
 
 
-def spares_broken(entry: Entry, siblings: Sequence[Entry], policy: Policy, now: float) -> str | None:
-    """Why an incomplete or damaged save stays. `siblings` are the whole saves of its training."""
+def spares_broken(entry: Entry, whole: Entry | None, policy: Policy, now: float) -> str | None:
+    """Why an incomplete or damaged save stays. `whole` is the smallest whole save of its training."""
     if not policy.delete_broken:
         return "and is deleted only with --delete-broken"
     if now - entry.modified < policy.grace:
@@ -98,7 +98,7 @@ def spares_broken(entry: Entry, siblings: Sequence[Entry], policy: Policy, now: 
         return "but it may just be in a form that ckpttool cannot read"
     if entry.error is not None and _may_be_readable(entry, entry.error):
         return f"but it may just be unreadable here ({entry.error.cause})"
-    if not policy.delete_all and _may_be_mendable(entry, siblings):
+    if not policy.delete_all and _may_be_mendable(entry, whole):
         return "but its weights may still be recoverable"
     return None
 
@@ -110,13 +110,12 @@ def _may_be_readable(entry: Entry, error: CheckpointError) -> bool:
     return not never_began or error.cause == "permission_denied"
 
 
-def _may_be_mendable(entry: Entry, siblings: Sequence[Entry]) -> bool:
+def _may_be_mendable(entry: Entry, whole: Entry | None) -> bool:
     cause = entry.error.cause if entry.error else None
     if not entry.bytes or cause == "crc_mismatch":
         return False
-    if cause == "git_lfs_pointer" or not siblings:
+    if cause == "git_lfs_pointer" or whole is None:
         return cause not in _DATA_IS_LOST
-    whole = min(siblings, key=lambda each: each.bytes)
     names = {part_name(file.name) for file in whole.contents.weight_files}
     ours, theirs = (sum(s.size for s in each.stamps if part_name(s.path.name) in names) for each in (entry, whole))
     return ours >= theirs * _NEARLY_ALL or (not ours and entry.bytes >= whole.bytes * _NEARLY_ALL)
