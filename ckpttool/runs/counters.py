@@ -8,10 +8,16 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
-from ckpttool.adapters.common.filenames import Meaning, numbers_in, with_numbers
+from ckpttool.adapters.common.filenames import (
+    Meaning,
+    may_precede_a_score,
+    names_length,
+    numbers_in,
+    with_numbers,
+    without_temporary_ending,
+)
 from ckpttool.adapters.common.vocabulary import words
 from ckpttool.model.run import Naming
-from ckpttool.runs import naming
 from ckpttool.runs.examine import Candidate
 
 _Unit = Literal["step", "epoch", "count"]
@@ -22,14 +28,14 @@ _AXES: tuple[_Unit, ...] = ("step", "epoch")
 def alike_names(candidates: Sequence[Candidate]) -> list[Alike]:
     groups: dict[str, list[Candidate]] = {}
     for each in candidates:
-        name = naming.without_temporary_ending(each.name)
+        name = without_temporary_ending(each.name)
         shape = with_numbers(name, {number: f"\0{number.meaning}" for number in numbers_in(name)})
         groups.setdefault(shape, []).append(each)
     return [Alike(members) for members in groups.values()]
 
 
 def _name(candidate: Candidate) -> str:
-    return naming.without_temporary_ending(candidate.name)
+    return without_temporary_ending(candidate.name)
 
 
 class Alike:
@@ -103,7 +109,7 @@ class Alike:
     def _counters(self) -> dict[_Unit, int]:
         """The name's own word says which number counts, or else the contents do."""
         is_a_shard = "-of-" in self._example and not any(each.entry.companions for each in self.members)
-        if is_a_shard or naming.names_length(self._example, self.members[0].entry.is_folder):
+        if is_a_shard or names_length(self._example, self.members[0].entry.is_folder):
             return {}
         found = self._steps_and_epochs()
         counts = [place for place in self._places("count") if place not in found.values() and self._counts(place)]
@@ -180,7 +186,7 @@ class Alike:
             for p in self._places("decimal")
             if p > first
         }
-        unnamed = [place for place, label in labels.items() if naming.may_precede_a_score(label)]
+        unnamed = [place for place, label in labels.items() if may_precede_a_score(label)]
         fixed = [place for place in range(len(numbers)) if place not in (*scores, *unnamed)]
         clashes = Counter(tuple(row[place] for place in fixed) for row in self._rows.values())
         if max(clashes.values()) == 1:

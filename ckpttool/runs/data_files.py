@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool.adapters.common.companions import label_of
-from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.filenames import names_a_data_set, names_a_model, parse_name
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import declared_suffixes
 from ckpttool.containers.glance import glance
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import some
-from ckpttool.runs import naming
 from ckpttool.runs.examine import Candidate
 
 
@@ -32,9 +31,9 @@ def as_data_file(file: Probe) -> DataFile | None:
         finding = glance(file.blob, file.head, declared_suffixes())
         if finding == "read" or label_of(file.name).part is not None:
             return None
-        if finding == "no_arrays" or naming.names_a_data_set(file.name):
+        if finding == "no_arrays" or names_a_data_set(file.name):
             return DataFile(file.path, is_plain=True)
-        if parse_name(file.name).counter is None and not naming.names_a_model(file.name):
+        if parse_name(file.name).counter is None and not names_a_model(file.name):
             return DataFile(file.path, is_plain=False)
     return None
 

@@ -14,10 +14,10 @@ from itertools import pairwise, zip_longest
 from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
+from ckpttool.adapters.common.filenames import names_only_a_checkpoint
 from ckpttool.adapters.common.training_settings import is_learning_rate
 from ckpttool.model.phrases import plural
 from ckpttool.model.run import Entry
-from ckpttool.runs.naming import names_only_a_checkpoint
 from ckpttool.runs.ordering import CLOCK_JITTER_SECONDS
 from ckpttool.runs.samples import Sample
 

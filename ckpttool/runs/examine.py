@@ -12,7 +12,7 @@ from typing import Any
 
 from ckpttool.adapters.base import Save
 from ckpttool.adapters.common.companions import recorded
-from ckpttool.adapters.common.filenames import parse_name
+from ckpttool.adapters.common.filenames import is_temporary, parse_name
 from ckpttool.adapters.common.strip_marks import MARK, with_mark
 from ckpttool.adapters.common.training_settings import defining_settings
 from ckpttool.adapters.probe import Probe
@@ -22,7 +22,6 @@ from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
 from ckpttool.model.plain_values import number_in
 from ckpttool.model.run import Contents, Entry
 from ckpttool.model.tensor import Role, files_of
-from ckpttool.runs.naming import is_temporary
 from ckpttool.storage.files import files_under, is_dir, is_link
 from ckpttool.storage.removal import stamp
 from ckpttool.storage.sampling import sampling

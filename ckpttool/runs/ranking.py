@@ -8,13 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpttool.adapters.common.filenames import parse_name, stem_of
+from ckpttool.adapters.common.filenames import names_only_a_checkpoint, parse_name, stem_of
 from ckpttool.adapters.common.vocabulary import direction_of, words
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Mode
 from ckpttool.model.notes import Note
 from ckpttool.model.run import Entry, Run
-from ckpttool.runs.naming import names_only_a_checkpoint
 from ckpttool.runs.ordering import REUSE_SECONDS
 
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev"}

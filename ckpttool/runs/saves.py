@@ -8,11 +8,17 @@ from itertools import pairwise, permutations
 
 from ckpttool.adapters.common import companions
 from ckpttool.adapters.common.companions import Label, label_of
-from ckpttool.adapters.common.filenames import numbers_in, parse_name, with_numbers
+from ckpttool.adapters.common.filenames import (
+    is_temporary,
+    names_data,
+    numbers_in,
+    parse_name,
+    special_kind,
+    with_numbers,
+)
 from ckpttool.adapters.common.vocabulary import words
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.run import Companion, Contents, Entry, Part
-from ckpttool.runs import naming
 from ckpttool.runs.completeness import NEW_NORM
 from ckpttool.runs.examine import Candidate, deciding_error, with_files
 
@@ -60,12 +66,12 @@ def as_saves(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 def _may_be_paired(candidate: Candidate) -> bool:
     is_a_set = candidate.save is not None and len(candidate.save.files) > 1
-    return not is_a_set and not naming.is_temporary(candidate.entry.path.name)
+    return not is_a_set and not is_temporary(candidate.entry.path.name)
 
 
 def _could_lead(file: _File) -> bool:
     entry = file.candidate.entry
-    return entry.contents.is_model or (isinstance(entry.error, DamagedError) and not naming.names_data(entry.name))
+    return entry.contents.is_model or (isinstance(entry.error, DamagedError) and not names_data(entry.name))
 
 
 def _paired_by_name(files: Sequence[_File]) -> Iterator[_Pairing]:
@@ -142,7 +148,7 @@ def _paired_by_contents(files: Sequence[_File], leaders: set[_File]) -> list[_Pa
     """Names that say nothing of parts, but that were written in step with one model's and hold something else."""
     streams: dict[str, dict[float, _File]] = {}
     for file in files:
-        if file.label.count is not None and naming.special_kind(file.label.name) is None:
+        if file.label.count is not None and special_kind(file.label.name) is None:
             streams.setdefault(file.stream, {})[file.label.count] = file
     long = [stream for stream in streams.values() if len(stream) > 1]
     options: dict[_File, list[_Pairing]] = {}

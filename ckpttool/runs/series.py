@@ -12,19 +12,24 @@ from pathlib import Path
 from ckpttool.adapters.common.filenames import (
     NameFacts,
     Number,
+    before_versioning,
     has_checkpoint_ending,
+    names_another_format,
+    names_data,
+    names_only_a_checkpoint,
     numbers_in,
     parse_name,
+    special_kind,
     with_numbers,
+    without_temporary_ending,
 )
 from ckpttool.adapters.registry import adapter_of, all_adapters
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.phrases import plural
 from ckpttool.model.run import Doubt, Entry, Naming
-from ckpttool.runs import naming
 from ckpttool.runs.counters import Alike, alike_names
 from ckpttool.runs.examine import Candidate
-from ckpttool.runs.naming import Pattern
+from ckpttool.runs.patterns import Pattern
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ def sort_into_series(candidates: Sequence[Candidate], patterns: Sequence[Pattern
     rest, exports = _without_exports(_without_unlikely_layouts(rest), vouched)
     vouched += [_laid_out(each) for each in rest if each.save is not None]
     rest = [each for each in rest if each.save is None]
-    versioned = {naming.before_versioning(each.name) for each in rest}
+    versioned = {before_versioning(each.name) for each in rest}
     named = [_with_kind(each, versioned) for each in rest if _may_be_checkpoint(each)]
     named = [each for group in alike_names(named) for each in _numbered(group)]
     readable = {each.entry.series for each in (*vouched, *named) if each.summary is not None} - {""}
@@ -79,13 +84,13 @@ def _declared(candidates: Sequence[Candidate], pattern: Pattern) -> tuple[list[C
     is_mixed = len({(facts.step, facts.epoch, facts.count) for _, _, facts in matched}) < len(matched)
     declared = []
     for each, name, facts in matched:
-        kind = naming.special_kind(each.name)
+        kind = special_kind(each.name)
         varying = [*facts.numbers, *(n for n in numbers_in(name) if n.meaning == "score")]
         declared.append(
             _placed(
                 each if each.save else each.having(step=each.entry.contents.step, epoch=each.entry.contents.epoch),
                 Naming("pattern", facts.step, facts.epoch, facts.count, pattern.text),
-                kind="numbered" if kind is None or kind == naming.special_kind(pattern.text) else kind,
+                kind="numbered" if kind is None or kind == special_kind(pattern.text) else kind,
                 series=with_numbers(name, dict.fromkeys(varying, "N")) if is_mixed else pattern.text,
             )
         )
@@ -151,7 +156,7 @@ def _laid_out(candidate: Candidate) -> Candidate:
         _layout_pattern(candidate.name, save.step, save.epoch, numbers),
     )
     has_number = (named.step, named.epoch, named.count) != (None, None, None)
-    kind = naming.special_kind(candidate.name) or ("numbered" if has_number else "unnumbered")
+    kind = special_kind(candidate.name) or ("numbered" if has_number else "unnumbered")
     return _placed(candidate, named, kind=kind, series=save.series)
 
 
@@ -169,17 +174,17 @@ def _may_be_checkpoint(candidate: Candidate) -> bool:
     summary, name = candidate.summary, candidate.name
     if candidate.lost_leader or (summary is not None and (summary.optimizers or candidate.entry.was_resumable)):
         return True
-    if naming.names_data(name):
+    if names_data(name):
         return False
     if summary is None or summary.problems:
         return True
     if not candidate.entry.has_weights:
         return False
-    return not summary.loose or (naming.names_only_a_checkpoint(name) and not candidate.entry.is_folder)
+    return not summary.loose or (names_only_a_checkpoint(name) and not candidate.entry.is_folder)
 
 
 def _with_kind(candidate: Candidate, versioned: set[str | None]) -> Candidate:
-    kind = naming.special_kind(candidate.name)
+    kind = special_kind(candidate.name)
     is_one_of_several = kind == "final" and candidate.name in versioned
     return candidate.having(kind="unnumbered" if kind is None or is_one_of_several else kind)
 
@@ -205,7 +210,7 @@ def _belongs(candidate: Candidate, readable_series: set[str]) -> bool:
     if entry.is_folder:  # Only one that an adapter claimed, and then failed to read.
         return entry.error is not None and entry.error.cause != "not_a_checkpoint"
     is_named = entry.kind != "unnumbered" or isinstance(entry.error, DamagedError)
-    return is_named and has_checkpoint_ending(naming.without_temporary_ending(candidate.name))
+    return is_named and has_checkpoint_ending(without_temporary_ending(candidate.name))
 
 
 def _unordered(members: Sequence[Candidate], run: Path) -> Iterator[Doubt]:
@@ -231,7 +236,7 @@ def _not_checkpoints(strangers: Sequence[Candidate], run: Path) -> Iterator[Doub
         first, count = group.members[0], len(group.members)
         if count > 1 and first.roles:
             yield _doubt(group, run, "no_model", "their tensors do not look like a model's")
-        elif count > 1 and first.summary is None and naming.names_another_format(first.name):
+        elif count > 1 and first.summary is None and names_another_format(first.name):
             reason = f"the {plural(count, 'file')} cannot be read, and are not listed: {first.entry.why}"
             yield replace(_doubt(group, run, "unknown_format", reason), pattern="")
 

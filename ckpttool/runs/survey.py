@@ -17,8 +17,8 @@ from ckpttool.runs.completeness import NEW_NORM, judged_by_siblings, read_pointe
 from ckpttool.runs.copies import with_copies_marked
 from ckpttool.runs.data_files import notes_on
 from ckpttool.runs.examine import Candidate
-from ckpttool.runs.naming import Pattern
 from ckpttool.runs.ordering import in_order
+from ckpttool.runs.patterns import Pattern
 from ckpttool.runs.scores import score_run
 from ckpttool.runs.shortlist import settle_the_newest
 from ckpttool.runs.walk import Folder, OnRead, Walk

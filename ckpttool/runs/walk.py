@@ -9,18 +9,23 @@ from pathlib import Path
 
 from ckpttool.adapters.base import Save
 from ckpttool.adapters.common.companions import names_a_part
-from ckpttool.adapters.common.filenames import numbers_in, parse_name
+from ckpttool.adapters.common.filenames import (
+    may_hold_tensors,
+    names_only_a_checkpoint,
+    names_only_the_best,
+    numbers_in,
+    parse_name,
+)
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import adapter_for, all_adapters
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
 from ckpttool.model.run import Doubt, Entry
-from ckpttool.runs import naming
 from ckpttool.runs.completeness import with_markers
 from ckpttool.runs.data_files import DataFile, as_data_file, named_as_saves
 from ckpttool.runs.examine import Candidate, examine
-from ckpttool.runs.naming import Pattern
+from ckpttool.runs.patterns import Pattern
 from ckpttool.runs.saves import as_saves
 from ckpttool.runs.series import sort_into_series
 from ckpttool.runs.shortlist import Shortlist, shortlists
@@ -156,7 +161,7 @@ def _contents(folder: Probe, itself: Candidate | None) -> Iterator[_Item]:
         if path not in own:
             yield folder / path.relative_to(folder.path).as_posix(), save, not save.files
     for name in folder.listing.files:
-        if name not in taken and naming.may_hold_tensors(name) and folder.path / name not in own:
+        if name not in taken and may_hold_tensors(name) and folder.path / name not in own:
             yield folder / name, None, False
     for name in folder.listing.folders:
         if name not in taken and name[0] != "." and name not in _NEVER_RUNS and folder.path / name not in own:
@@ -198,7 +203,7 @@ def _with_best_subfolders(run: Folder, below: Sequence[Folder]) -> list[Folder]:
     members, others = list(run.members), []
     for inner in below:
         theirs = {each.entry.contents.structure for each in inner.members if each.entry.status == "complete"}
-        is_best = inner.probe.path.parent == run.probe.path and naming.names_only_the_best(inner.probe.name)
+        is_best = inner.probe.path.parent == run.probe.path and names_only_the_best(inner.probe.name)
         if is_best and theirs and theirs <= models and all(each.entry.kind != "final" for each in inner.members):
             members += [
                 each.having(run=run.probe.path, kind="unnumbered" if each.entry.kind == "unnumbered" else "best")
@@ -224,5 +229,5 @@ def _holds_a_run(folder: Candidate, inside: Sequence[Folder]) -> bool:
     if any(entry.kind == "numbered" and entry.position != folder.entry.position for entry in entries):
         return True
     # An experiment's folder may well be called `resnet_ep90`, and then a best or last file in it gives it away.
-    is_plainly_a_save = folder.save is not None or naming.names_only_a_checkpoint(folder.entry.path.name)
+    is_plainly_a_save = folder.save is not None or names_only_a_checkpoint(folder.entry.path.name)
     return not is_plainly_a_save and any(entry.kind != "numbered" for entry in entries)

@@ -1,15 +1,25 @@
-"""The step, epoch and scores that a file's or folder's name gives."""
+"""What a file's or folder's name says: its step, epoch and scores, and whether it is a best, last or data file."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ckpttool.adapters.common.vocabulary import direction_of, is_score_name, is_setting_name, words
+from ckpttool.adapters.common.vocabulary import (
+    COUNTING_WORDS,
+    LOWER_IS_BETTER,
+    direction_of,
+    is_score_name,
+    is_setting_name,
+    words,
+)
 from ckpttool.adapters.registry import declared_suffixes
+
+if TYPE_CHECKING:
+    from ckpttool.model.run import Kind
 
 NAMES_REMEMBERED = 1 << 14  # Each step of a listing goes through all the names again.
 _WRAPPINGS = (".json", ".gz")  # They may follow an ending, or stand for one, and say nothing of what is inside.
@@ -49,6 +59,24 @@ _BEFORE_A_LABEL = re.compile(
 )
 _SPLITS = {"train", "val", "valid", "validation", "eval", "dev", "test"}
 _MAY_BE_NEGATIVE = {"reward", "return"}
+
+_NEVER_TENSORS = re.compile(
+    r"\.(txt|log|out|err|csv|tsv|jsonl?|ya?ml|toml|ini|cfg|md|rst|html?|xml|py[ci]?|ipynb|sh|c|cpp|h|so|js|png|jpe?g"
+    r"|gif|svg|webp|bmp|tiff?|pdf|wav|mp[34]|flac|ogg|avi|np[yz]|parquet|arrow|onnx|lock|db|sqlite)$|^events\.out\.",
+    re.IGNORECASE,
+)
+_OTHER_FORMATS = re.compile(r"\.(zip|msgpack|pdparams|params|caffemodel|t7|nemo|gguf|joblib|eqx|jld2|ot)$")
+_ROLLING = {"checkpoint", "ckpt", "chkpt", "snapshot", "resume", "current", "state"}
+_MODEL = {"model", "weights", "pytorch", "net", "params"}
+_BEST_OF = (*_ROLLING, *_MODEL, "val", "eval", "dev", "test", "train", "acc", "ema", "ep", "step", "iter", "so", "f")
+_DATA = {
+    "feature", "features", "feats", "logits", "pred", "preds", "prediction", "predictions", "output", "outputs",
+    "activations", "embeddings", "latents", "samples", "stats", "statistics", "cache", "grads", "gradients", "batch",
+    "buffer", "data", "dataset", "labels", "targets", "scores", "results", "metrics", "history", "masks",
+    "eval", "maps", "probs",
+}  # fmt: skip
+_TEMPORARY = {"tmp", "temp", "partial", "incomplete", "crdownload"}
+_VERSION_SUFFIX = re.compile(r"-v\d+(?=\.\w+$)")
 
 
 # What the words around a number say of it. A "label" tells siblings apart, as in `fold_3`, and counts nothing.
@@ -175,3 +203,89 @@ def _score_name(text: str) -> str:
     while len(parts) > 1 and words(parts[0]) in ((), ("model",), ("checkpoint",), ("ckpt",), ("best",), ("weights",)):
         parts.pop(0)
     return "_".join(parts)
+
+
+def may_hold_tensors(name: str) -> bool:
+    return not name.startswith(".") and (has_checkpoint_ending(name) or _NEVER_TENSORS.search(name) is None)
+
+
+def names_another_format(name: str) -> bool:
+    """Whether it ends as the checkpoints of a framework that cannot be read do."""
+    return _OTHER_FORMATS.search(name) is not None
+
+
+def is_temporary(name: str) -> bool:
+    found = words(name)
+    return bool(found) and (found[0] == "tmp" or found[-1] in _TEMPORARY or name.endswith((".part", ".tmp")))
+
+
+def without_temporary_ending(name: str) -> str:
+    return name.removesuffix(".tmp").removesuffix(".part")
+
+
+def may_precede_a_score(label: Sequence[str]) -> bool:
+    """Under any other label, as in `epoch9_wd0.1`, a decimal may be the setting that tells two trainings apart."""
+    return not label or label[-1] in (*_ROLLING, *_MODEL) or is_score_name(label[-1])
+
+
+def before_versioning(name: str) -> str | None:
+    """The `model.ckpt` whose name was taken when `model-v1.ckpt` was written."""
+    return _VERSION_SUFFIX.sub("", name) if _VERSION_SUFFIX.search(name) else None
+
+
+def _subject(name: str) -> list[str]:
+    return [word for word in words(stem_of(name)) if word not in COUNTING_WORDS]
+
+
+def names_data(name: str) -> bool:
+    """`logits_step500.pt` does, but `features_model_step500.pt` names a model."""
+    subject = _subject(name)
+    return bool(subject) and subject[-1] in _DATA
+
+
+def names_a_data_set(name: str) -> bool:
+    """`train.pkl` and `cifar_test_0.pt` do. A small file of such a name may be a model, as its contents will show."""
+    return names_data(name) or not _SPLITS.isdisjoint(_subject(name)[-1:])
+
+
+def names_a_model(name: str) -> bool:
+    return special_kind(name) is not None or not (_ROLLING | _MODEL).isdisjoint(words(stem_of(name)))
+
+
+def names_length(name: str, is_folder: bool) -> bool:
+    """`bert_3epochs` is an experiment of that length, and no third save of one. Files do count `1500_steps`."""
+    plurals = {"epochs", "steps", "iters", "iterations", "updates"} if is_folder else {"epochs"}
+    return not plurals.isdisjoint(words(name))
+
+
+def names_only_a_checkpoint(name: str) -> bool:
+    return set(_subject(name)) <= {*_ROLLING, *_MODEL, "best", "last", "latest", "final"}
+
+
+def names_only_the_best(name: str) -> bool:
+    """`best_models` and `best_val_loss` do, but `best_lr` may be another experiment."""
+    others = set(words(name)) - {*_ROLLING, *_MODEL, "models", "checkpoints", "ckpts"}
+    return "best" in others and all(map(is_score_name, others))
+
+
+def _says_best(word: str, name: str) -> bool:
+    """`bestloss_step5.pt` is a best file, but `bestrq_step5.pt` is a save of a model that is so called."""
+    if not word.startswith("best"):
+        return word == "modelbest"
+    rest = word.removeprefix("best")
+    is_known = not rest or rest.startswith(_BEST_OF) or is_score_name(rest) or rest.endswith(tuple(LOWER_IS_BETTER))
+    return is_known or parse_name(name).counter is None
+
+
+def special_kind(name: str) -> Kind | None:
+    found = set(words(stem_of(name)))
+    if any(_says_best(word, name) for word in found):
+        return "best"
+    if found & {"last", "latest", "lastmodel", "newest"}:
+        return "last"
+    if "final" in found:
+        return "final"
+    if not found or any(map(str.isdigit, stem_of(name))):
+        return None
+    # A script that saves to `checkpoint.pt` again and again keeps its last state there.
+    return "last" if found <= _ROLLING else "final" if found <= _MODEL else None

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ckpttool.adapters.common.filenames import may_hold_tensors
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
 from ckpttool.model.run import Entry
 from ckpttool.model.tensor import untied
 from ckpttool.ops.du.records import SHARES
-from ckpttool.runs.naming import may_hold_tensors
 from ckpttool.storage.failures import from_os_error
 from ckpttool.storage.files import is_folder, is_link, list_folder
 

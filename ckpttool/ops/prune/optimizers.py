@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ckpttool.adapters.common.filenames import special_kind
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.prune.links import Link
 from ckpttool.ops.prune.policy import Policy
 from ckpttool.ops.prune.protection import is_pinned
-from ckpttool.runs.naming import special_kind
 from ckpttool.runs.ordering import written_later
 
 

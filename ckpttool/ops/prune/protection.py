@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
-from ckpttool.adapters.common.filenames import has_checkpoint_ending
+from ckpttool.adapters.common.filenames import has_checkpoint_ending, special_kind
 from ckpttool.compute.selection import matches
 from ckpttool.model.errors import CheckpointError, DamagedError, MalformedError
 from ckpttool.model.phrases import some
@@ -15,7 +15,6 @@ from ckpttool.ops.prune.links import Link
 from ckpttool.ops.prune.policy import Policy
 from ckpttool.ops.prune.rules import Keep
 from ckpttool.runs.completeness import part_name
-from ckpttool.runs.naming import special_kind
 
 _BY_KIND = {
     "best": "a best file",

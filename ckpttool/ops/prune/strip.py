@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ckpttool.adapters.common.filenames import names_data
 from ckpttool.compute.hashing import hash_tensors
 from ckpttool.model.blob import Blob
 from ckpttool.model.errors import CheckpointError, RefusedError
@@ -15,7 +16,7 @@ from ckpttool.model.run import Entry, Stamp
 from ckpttool.model.stripped import cannot_strip
 from ckpttool.model.tensor import Tensor
 from ckpttool.ops.digests import listed_digests
-from ckpttool.runs import naming, stripping
+from ckpttool.runs import stripping
 from ckpttool.runs.stripping import Stripping
 from ckpttool.storage.blobs import MemoryBlob, Slice
 from ckpttool.storage.files import is_link, is_same_file, open_file
@@ -46,7 +47,7 @@ def plan_strip(save: Entry, trash: Path | None, max_memory: int) -> Strip | None
         raise cannot_strip(
             save.path, "on_a_store", "on remote storage, a save cannot be changed without changing its file time"
         )
-    if naming.names_data(save.name):
+    if names_data(save.name):
         raise cannot_strip(
             save.path, "would_change", "without its optimizer state, its name would make it look like data"
         )
