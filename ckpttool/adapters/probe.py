@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ckpttool.adapters.common.vocabulary import MEDIA_ENDINGS
 from ckpttool.containers.detect import HEAD_BYTES, read_document
 from ckpttool.containers.document import Document
 from ckpttool.model.blob import Blob
@@ -19,24 +20,7 @@ from ckpttool.storage.files import Listing, is_folder, list_folder, open_file
 
 T = TypeVar("T")
 
-_MEDIA = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".dcm",
-    ".xml",
-    ".wav",
-    ".flac",
-    ".mp3",
-    ".ogg",
-    ".mp4",
-)
-_MEDIA_IN_ANY_CASE = (*_MEDIA, *map(str.upper, _MEDIA))
+_MEDIA_IN_ANY_CASE = (*MEDIA_ENDINGS, *map(str.upper, MEDIA_ENDINGS))
 _CROWD = 16
 _shared: ContextVar[dict[Path, Probe] | None] = ContextVar("shared", default=None)
 

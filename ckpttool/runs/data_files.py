@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from ckpttool.adapters.common.companions import label_of
 from ckpttool.adapters.common.filenames import names_a_data_set, names_a_model, parse_name
+from ckpttool.adapters.common.vocabulary import without_digits
 from ckpttool.adapters.probe import Probe
 from ckpttool.adapters.registry import declared_suffixes
 from ckpttool.containers.glance import glance
@@ -40,12 +40,10 @@ def as_data_file(file: Probe) -> DataFile | None:
 
 def named_as_saves(files: Sequence[DataFile], candidates: Sequence[Candidate]) -> list[DataFile]:
     """`agent_900.pkl` is read beside a model called `agent_500.pkl`, however large its replay buffer has grown."""
-    shapes = {_shape(each.entry.path) for each in candidates if each.entry.contents.is_model} if files else ()
-    return [file for file in files if _shape(file.path) in shapes]
-
-
-def _shape(path: Path) -> str:
-    return re.sub(r"\d+", "#", path.name)
+    shapes = (
+        {without_digits(each.entry.path.name) for each in candidates if each.entry.contents.is_model} if files else ()
+    )
+    return [file for file in files if without_digits(file.path.name) in shapes]
 
 
 def notes_on(files: Sequence[DataFile]) -> Iterator[Note]:

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool.adapters.common.filenames import names_only_a_checkpoint, parse_name, stem_of
-from ckpttool.adapters.common.vocabulary import direction_of, words
+from ckpttool.adapters.common.vocabulary import HELD_OUT, direction_of, words
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.history import Mode
 from ckpttool.model.notes import Note
 from ckpttool.model.run import Entry, Run
 from ckpttool.runs.ordering import REUSE_SECONDS
 
-_HELD_OUT = {"val", "valid", "validation", "eval", "dev"}
+_VALIDATION = HELD_OUT - {"test"}  # Nobody chooses a best by the test set.
 _MAY_BE_NEGATIVE = {"loss", "losses", "nll", "bpd", "kid"}
 
 
@@ -121,7 +121,7 @@ def main_metrics(runs: Sequence[Run]) -> list[str]:
         return (
             place,
             "best" in found,
-            not _HELD_OUT.intersection(found),
+            not _VALIDATION.intersection(found),
             direction_of(name) is None,
             "loss" not in found,
         )
@@ -184,7 +184,7 @@ def _default_metric(path: Path, runs: Sequence[Run]) -> str | None:
         return watched.pop()
     # A running best, such as best_val_loss, is not the score of the checkpoint that holds it.
     usable = [name for name in scored if "best" not in words(name)] or scored
-    held_out = [name for name in usable if _HELD_OUT.intersection(words(name))]
+    held_out = [name for name in usable if _VALIDATION.intersection(words(name))]
     pool = held_out or usable
     for choice in ([name for name in pool if "loss" in words(name)], pool):
         if len(choice) == 1 and not watched:

@@ -12,8 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from ckpttool.adapters.common.filenames import parse_name, stem_of
-from ckpttool.adapters.common.logs.reader import HELD_OUT
-from ckpttool.adapters.common.vocabulary import is_score_name, is_setting_name, words
+from ckpttool.adapters.common.vocabulary import HELD_OUT, is_score_name, is_setting_name, words
 from ckpttool.model.history import Log, Row
 from ckpttool.model.run import Entry
 

@@ -7,7 +7,6 @@ If they do not, every save is opened.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +15,7 @@ from pathlib import Path
 from ckpttool.adapters.common.companions import counter_in, label_of
 from ckpttool.adapters.common.filenames import numbers_in, with_numbers
 from ckpttool.adapters.common.save_folders import name_kind
+from ckpttool.adapters.common.vocabulary import without_digits
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.run import Entry, Run
@@ -91,7 +91,7 @@ def _look_at(name: _Name) -> tuple[float, Hashable]:
         files = {file.name: file.stat() for file in (files_under(name.path) if name.is_folder else [name.path])}
     except (OSError, CheckpointError):
         return 0, name.path  # Like no other, so it is opened.
-    sizes = ((re.sub(r"\d+", "", file), math.log1p(status.st_size) // _SIZE_STEP) for file, status in files.items())
+    sizes = ((without_digits(file), math.log1p(status.st_size) // _SIZE_STEP) for file, status in files.items())
     return max((status.st_mtime for status in files.values()), default=0), frozenset(sizes)
 
 

@@ -119,7 +119,7 @@ WEIGHTS, VAGUE = {"fc.weight": np.ones((2, 2))}, {"w": np.ones((2, 2))}
         ("train.pkl", pickled(lambda: {"policy": WEIGHTS, "replay": records()}, 0)),
         ("logreg.pkl", pickled(lambda: {"weights": np.ones(4), "history": records()})),
         ("run_step5.pkl", pickled(lambda: {"history": records(), "net": VAGUE})),
-        ("my_model.pkl", pickled(lambda: {"history": records(), "net": VAGUE})),
+        ("model_train.pkl", pickled(lambda: {"history": records(), "net": VAGUE})),
         ("few_arrays.pkl", pickled(lambda: {"w": np.ones(100_000)})),
         ("moe.pt", lambda path: torch.save({f"{n}.weight": torch.ones(2) for n in range(3000)}, path)),
         ("agent.pt", lambda path: torch.save({"replay": records(), "q": torch.nn.Linear(2, 2).state_dict()}, path)),

@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from ckpttool.adapters.common.vocabulary import (
     COUNTING_WORDS,
     LOWER_IS_BETTER,
+    MEDIA_ENDINGS,
+    ROLLING_WORDS,
+    SPLITS,
     direction_of,
     is_score_name,
     is_setting_name,
@@ -57,15 +60,14 @@ _UNNAMED = re.compile(
 _BEFORE_A_LABEL = re.compile(
     r"(?i)(fold|rank|shard|part|seed|split|stage|phase|client|consolidated|version|trial|run|(^|[^a-z])v|-of)[-_.=]?$"
 )
-_SPLITS = {"train", "val", "valid", "validation", "eval", "dev", "test"}
 _MAY_BE_NEGATIVE = {"reward", "return"}
 
-_NEVER_TENSORS = re.compile(
-    r"\.(txt|log|out|err|csv|tsv|jsonl?|ya?ml|toml|ini|cfg|md|rst|html?|xml|py[ci]?|ipynb|sh|c|cpp|h|so|js|png|jpe?g"
-    r"|gif|svg|webp|bmp|tiff?|pdf|wav|mp[34]|flac|ogg|avi|np[yz]|parquet|arrow|onnx|lock|db|sqlite)$|^events\.out\.",
-    re.IGNORECASE,
-)
-_OTHER_FORMATS = re.compile(r"\.(zip|msgpack|pdparams|params|caffemodel|t7|nemo|gguf|joblib|eqx|jld2|ot)$")
+_NEVER_TENSORS = (
+    *MEDIA_ENDINGS, ".txt", ".log", ".out", ".err", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".ini",
+    ".cfg", ".md", ".rst", ".htm", ".html", ".py", ".pyc", ".pyi", ".ipynb", ".sh", ".c", ".cpp", ".h", ".so", ".js",
+    ".pdf", ".npy", ".parquet", ".arrow", ".lock", ".db", ".sqlite",
+)  # fmt: skip
+_OTHER_FORMATS = re.compile(r"\.(zip|pdparams|params|caffemodel|t7|joblib|eqx|jld2|ot)$")
 _ROLLING = {"checkpoint", "ckpt", "chkpt", "snapshot", "resume", "current", "state"}
 _MODEL = {"model", "weights", "pytorch", "net", "params"}
 _BEST_OF = (*_ROLLING, *_MODEL, "val", "eval", "dev", "test", "train", "acc", "ema", "ep", "step", "iter", "so", "f")
@@ -193,7 +195,7 @@ def with_numbers(name: str, texts: Mapping[Number, str]) -> str:
 
 def _is_score(name: str, value: str) -> bool:
     if value.lstrip("-").isdigit():  # `val_loss=12` is one, but `precision=16` and `val_fold=2` are settings.
-        return not _SPLITS.isdisjoint(words(name)) and direction_of(name) is not None and not is_setting_name(name)
+        return not SPLITS.isdisjoint(words(name)) and direction_of(name) is not None and not is_setting_name(name)
     return is_score_name(name) and not is_setting_name(name)
 
 
@@ -206,7 +208,9 @@ def _score_name(text: str) -> str:
 
 
 def may_hold_tensors(name: str) -> bool:
-    return not name.startswith(".") and (has_checkpoint_ending(name) or _NEVER_TENSORS.search(name) is None)
+    """An ending that an adapter declares overrides the list of those that never do."""
+    is_other = name.lower().endswith(_NEVER_TENSORS) or name.startswith("events.out.")
+    return not name.startswith(".") and (not is_other or has_checkpoint_ending(name))
 
 
 def names_another_format(name: str) -> bool:
@@ -245,7 +249,8 @@ def names_data(name: str) -> bool:
 
 def names_a_data_set(name: str) -> bool:
     """`train.pkl` and `cifar_test_0.pt` do. A small file of such a name may be a model, as its contents will show."""
-    return names_data(name) or not _SPLITS.isdisjoint(_subject(name)[-1:])
+    is_of_a_split = not (SPLITS - {"training"}).isdisjoint(_subject(name)[-1:])
+    return names_data(name) or (is_of_a_split and not names_a_model(name))
 
 
 def names_a_model(name: str) -> bool:
@@ -259,7 +264,7 @@ def names_length(name: str, is_folder: bool) -> bool:
 
 
 def names_only_a_checkpoint(name: str) -> bool:
-    return set(_subject(name)) <= {*_ROLLING, *_MODEL, "best", "last", "latest", "final"}
+    return set(_subject(name)) <= {*_ROLLING, *_MODEL, *ROLLING_WORDS}
 
 
 def names_only_the_best(name: str) -> bool:

@@ -13,7 +13,7 @@ from ckpttool.adapters.common.filenames import has_checkpoint_ending, parse_name
 from ckpttool.adapters.common.rank_files import rank_sets, read_ranks
 from ckpttool.adapters.common.role_hints import is_scheduler, role_named
 from ckpttool.adapters.common.roles import Where, place_tensors
-from ckpttool.adapters.common.vocabulary import words
+from ckpttool.adapters.common.vocabulary import without_digits, words
 from ckpttool.adapters.draft import Draft
 from ckpttool.adapters.probe import Probe
 from ckpttool.containers.text.files import read_json_object
@@ -57,7 +57,7 @@ class FolderFiles:
     def of(cls, folder: Probe) -> FolderFiles:
         found = cls(rank_sets(n for n in folder.listing.files if n[0] != "." and has_checkpoint_ending(n)))
         bare = {name: stem_of(_without_count_of(folder, name)) for name in found.sets}
-        blanked = [re.sub(r"\d+", "", stem) for stem in bare.values()]
+        blanked = [without_digits(stem) for stem in bare.values()]
         for name, stem in bare.items():
             if _LEADING.fullmatch(name):
                 found.leading.append(name)
@@ -94,7 +94,7 @@ def _is_numbered(stem: str, blanked: list[str]) -> bool:
     """`model_5` is, and so is `model5` beside `model6`; `resnet50` by itself is not, nor `critic_2`."""
     if not any(map(str.isdigit, stem)) or (names_a_network(stem) and not re.search(r"\d\d", stem)):
         return bool(parse_name(stem).spans)
-    return bool(parse_name(stem).spans or _COUNTER.search(stem)) or blanked.count(re.sub(r"\d+", "", stem)) > 1
+    return bool(parse_name(stem).spans or _COUNTER.search(stem)) or blanked.count(without_digits(stem)) > 1
 
 
 def names_a_network(name: str) -> bool:
@@ -108,9 +108,9 @@ def names_a_keepsake(name: str) -> bool:
 
 def is_usual(folder: Probe, name: str) -> bool:
     """Whether the nearest saves all have a file or subfolder of this name, so that their trainer wrote it."""
-    pattern = re.sub(r"\d+", "", folder.name)
+    pattern = without_digits(folder.name)
     with suppress(CheckpointError):
-        kin = (n for n in folder.parent.listing.folders if n != folder.name and re.sub(r"\d+", "", n) == pattern)
+        kin = (n for n in folder.parent.listing.folders if n != folder.name and without_digits(n) == pattern)
         listings = [(folder.parent / other).listing for other in islice(kin, _NEIGHBOURS)]
         held = sum(name in (*listing.files, *listing.folders) for listing in listings)
         return held * 2 > len(listings) and not names_a_keepsake(name)

@@ -11,7 +11,7 @@ from typing import Literal
 from ckpttool.adapters.common.filenames import parse_name, stem_of
 from ckpttool.adapters.common.folder_files import FolderFiles, names_a_network
 from ckpttool.adapters.common.subfolders import MAX_SUBFOLDERS
-from ckpttool.adapters.common.vocabulary import is_score_name, words
+from ckpttool.adapters.common.vocabulary import COUNTING_WORDS, ROLLING_WORDS, is_score_name, words
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
@@ -22,15 +22,11 @@ NameKind = Literal["save", "mixed", "number", "date"]
 _SAVE_WORDS = frozenset(
     {"checkpoint", "checkpoints", "ckpt", "ckpts", "chkpt", "snapshot", "snapshots", "save", "saves"}
 )
-_COUNTING_WORDS = frozenset({
-    "global", "step", "steps", "epoch", "epochs", "ep", "iter", "iters", "iteration", "iterations", "it", "itr",
-    "update", "updates", "k", "t",
-})  # fmt: skip
+_COUNTING_WORDS = COUNTING_WORDS - {"v"} | {"t"}  # `checkpoint_v2/` is an experiment, and `checkpoint_t900/` a save.
 _DATE = re.compile(r"(?<!\d)(19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d([-_+T ]?[0-2]\d[-_:.]?[0-5]\d|(?!\d))")
 _EXPERIMENT_FILE = re.compile(r"events\.out\..*|.*\.(log|out|csv|tsv|jsonl)|(.*log.*|cout|std\w+)\.txt|(run|log)\.json")
 _EXPERIMENT_FOLDER = re.compile(r"\.hydra|wandb|mlruns|tb|tensorboard|runs|(\w+_)?logs?")
 _SIBLING_WORDS = frozenset({"seed", "fold", "trial", "split", "multirun", "sweep", "version"})
-_ROLLING_WORDS = frozenset({"best", "last", "latest", "final"})
 _MAX_DEPTH = 2
 
 
@@ -49,13 +45,13 @@ def name_kind(name: str) -> NameKind | None:
         return None
     is_counted = (facts.step, facts.epoch, facts.count) != (None, None, None)
     rest = [word for word in said - _SAVE_WORDS - _COUNTING_WORDS if not (facts.metrics and is_score_name(word))]
-    return "save" if is_counted and not rest and not said & _ROLLING_WORDS else "mixed"
+    return "save" if is_counted and not rest and not said & ROLLING_WORDS else "mixed"
 
 
 def holds_several_saves(files: FolderFiles) -> bool:
     """Numbered files, or a best or last one beside another model."""
     models = [*files.leading, *files.others]
-    is_rolling = any(_ROLLING_WORDS.intersection(words(stem_of(name))) for name in models)
+    is_rolling = any(ROLLING_WORDS.intersection(words(stem_of(name))) for name in models)
     return files.has_series or (is_rolling and len(models) > 1)
 
 
@@ -82,14 +78,14 @@ def part_folders(folder: Probe, depth: int = _MAX_DEPTH) -> list[str] | None:
 
 def _may_name_a_part(name: str) -> bool:
     said = set(words(name))
-    if said & (_SIBLING_WORDS | _ROLLING_WORDS) or parse_name(name).spans:
+    if said & (_SIBLING_WORDS | ROLLING_WORDS) or parse_name(name).spans:
         return False
     return not any(map(str.isdigit, name)) or names_a_network(name) or bool(said & {"ema", "optimizer", "optim"})
 
 
 def _is_a_run(folder: Probe, files: FolderFiles) -> bool:
     is_sharded = any(".index." in name or "-of-" in name or name.endswith("_states.pt") for name in folder.files)
-    is_rolling = any(_ROLLING_WORDS.intersection(words(name)) for name in files.sets)
+    is_rolling = any(ROLLING_WORDS.intersection(words(name)) for name in files.sets)
     return (files.has_series and not is_sharded) or is_rolling or has_logs(folder)
 
 

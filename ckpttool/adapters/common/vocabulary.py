@@ -19,9 +19,16 @@ HIGHER_IS_BETTER = frozenset({
     "return", "pearson", "spearman", "spearmanr", "matthews", "mcc", "correlation", "em", "fitness", "kappa",
 })  # fmt: skip
 COUNTING_WORDS = frozenset({
-    "step", "steps", "global", "epoch", "epochs", "ep", "iter", "iters", "iteration", "it", "itr", "update", "updates",
-    "k", "v",
+    "step", "steps", "global", "epoch", "epochs", "ep", "iter", "iters", "iteration", "iterations", "it", "itr",
+    "update", "updates", "k", "v",
 })  # fmt: skip
+HELD_OUT = frozenset({"val", "valid", "validation", "eval", "evaluation", "dev", "test"})
+SPLITS = HELD_OUT | {"train", "training"}
+ROLLING_WORDS = frozenset({"best", "last", "latest", "final"})  # Of files that are written over, or that end a run.
+MEDIA_ENDINGS = (
+    ".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".svg", ".tif", ".tiff", ".dcm", ".xml", ".wav", ".flac", ".mp3",
+    ".ogg", ".mp4", ".avi",
+)  # fmt: skip
 _SCORE_WORDS = LOWER_IS_BETTER | HIGHER_IS_BETTER | {"metric", "score", "best", "val", "valid", "validation", "eval"}
 _SETTING_WORDS = frozenset({
     "lr", "learning", "version", "time", "timestamp", "elapsed", "runtime", "seconds", "second", "flos", "seed",
@@ -35,6 +42,11 @@ _SETTING_WORDS = frozenset({
 def words(text: str) -> tuple[str, ...]:
     """Lower-case words, split at punctuation, digits and changes of case."""
     return tuple(word.lower() for word in _WORD.findall(text.replace("mAP", "Map").replace("IoU", "Iou")))
+
+
+def without_digits(name: str) -> str:
+    """The same for names that differ only in their numbers."""
+    return re.sub(r"\d+", "", name)
 
 
 def is_score_name(name: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -20,6 +19,7 @@ from ckpttool.adapters.common.logs.starts import as_one_training
 from ckpttool.adapters.common.logs.surroundings import labels_in, surroundings_of
 from ckpttool.adapters.common.logs.tables import add_tables, table_logs
 from ckpttool.adapters.common.logs.wandb import add_wandb, wandb_logs
+from ckpttool.adapters.common.vocabulary import without_digits
 from ckpttool.adapters.probe import Probe, shared
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, UnreadableError
@@ -65,7 +65,7 @@ class _Found:
         parts = tuple(part if part == self.place.split or not label_of(part) else "*" for part in self.place.parts)
         name = self.log.path.name
         is_tracker = self.log.period is not None
-        return parts, self.log.axis, self.log.numbering, "" if is_tracker else re.sub(r"\d+", "", name)
+        return parts, self.log.axis, self.log.numbering, "" if is_tracker else without_digits(name)
 
     def at_most(self, standing: Standing) -> _Found:
         return replace(self, log=replace(self.log, standing=max(self.log.standing, standing, key=STANDINGS.index)))

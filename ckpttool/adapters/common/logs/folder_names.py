@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from ckpttool.adapters.common.logs.reader import SPLITS
-from ckpttool.adapters.common.vocabulary import words
+from ckpttool.adapters.common.vocabulary import SPLITS, words
 
 CHECKPOINT_WORDS = frozenset({
     "checkpoints", "checkpoint", "ckpts", "ckpt", "chkpt", "chkpts", "ck", "weights", "snapshots", "snapshot", "saved",

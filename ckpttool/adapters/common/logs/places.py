@@ -13,9 +13,8 @@ from ckpttool.adapters.common.logs.evaluations import is_evaluations_file
 from ckpttool.adapters.common.logs.events import is_event_file
 from ckpttool.adapters.common.logs.folder_names import is_generated, label_of, says_checkpoints, says_logs
 from ckpttool.adapters.common.logs.mlflow import is_mlflow_run
-from ckpttool.adapters.common.logs.reader import SPLITS
 from ckpttool.adapters.common.logs.tables import PLAIN_ENDINGS, may_be_table
-from ckpttool.adapters.common.vocabulary import words
+from ckpttool.adapters.common.vocabulary import SPLITS, words
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import CheckpointError
 from ckpttool.storage.files import file_size, files_under, is_link

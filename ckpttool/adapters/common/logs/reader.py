@@ -8,14 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
-from ckpttool.adapters.common.vocabulary import is_setting_name, words
+from ckpttool.adapters.common.vocabulary import SPLITS, is_setting_name, words
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.history import Goal, History, Log, Row
 from ckpttool.model.notes import Note
 
-HELD_OUT = frozenset({"val", "valid", "validation", "eval", "evaluation", "dev", "test"})
-SPLITS = HELD_OUT | {"train", "training"}
 _NEVER_SCORES = ("hp_metric", "_", "config/", "hparams/", "params/", "lr/")
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from ckpttool.adapters.common.logs.folder_names import is_generated, label_of, says_checkpoints
 from ckpttool.adapters.common.logs.places import Place, Search, holds_saves
+from ckpttool.adapters.common.vocabulary import without_digits
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import CheckpointError
 
@@ -54,8 +54,8 @@ def _has_neighbours(run: Probe, home: Probe, search: Search) -> bool:
         return True
     if search.enters_any:  # The search passes over a folder with many subfolders, as `checkpoints/` of a sweep has.
         return home is not run.parent and _has_a_sibling_run(run, search.skips)
-    shape = re.sub(r"\d+", "", run.name)
-    is_one_of_many = sum(re.sub(r"\d+", "", name) == shape for name in home.listing.folders) > 1
+    shape = without_digits(run.name)
+    is_one_of_many = sum(without_digits(name) == shape for name in home.listing.folders) > 1
     return is_one_of_many or Search(search.own, search.skips).meets_a_run(home)
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from ckpttool.adapters.common.filenames import parse_name
 from ckpttool.adapters.common.logs.folder_names import LOG_WORDS
-from ckpttool.adapters.common.logs.reader import SPLITS, LogReader, of_split
+from ckpttool.adapters.common.logs.reader import LogReader, of_split
 from ckpttool.adapters.common.logs.records import counter_columns, logs_of, may_be_checkpoint_column
-from ckpttool.adapters.common.vocabulary import is_score_name, words
+from ckpttool.adapters.common.vocabulary import SPLITS, is_score_name, words
 from ckpttool.adapters.probe import Probe
 from ckpttool.model.errors import CheckpointError, UnreadableError
 from ckpttool.model.history import Log
