@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -62,13 +63,24 @@ def _one_checkpoint(path: PathLike, resources: Resources) -> Probe:
 def load_target(path: PathLike, resources: Resources) -> Checkpoint | tuple[Run, ...]:
     """As `load_checkpoint`, but a folder of checkpoints gives its runs, and one with none gives no runs."""
     probe = Probe(locate(path, resources), resources.max_memory)
-    if probe.is_folder:
+    if probe.is_folder and not _is_only_a_model(probe):
         runs = _runs(probe)
         if (alone := _alone(probe, runs)) is None:
             return runs
         if alone.path != probe.path:
             probe = Probe(alone.path, resources.max_memory)
     return read_save(probe)
+
+
+def _is_only_a_model(folder: Probe) -> bool:
+    """Whether all that the folder holds belongs to one checkpoint, so that no run need be looked for in it."""
+    if folder.listing.folders or not store_of(folder.path).can_rename or (adapter := adapter_for(folder)) is None:
+        return False
+    try:
+        read = {file.name for file in read_checkpoint(folder).files}
+    except CheckpointError:
+        return False
+    return all(any(fnmatchcase(name, glob) for glob in adapter.own_files) for name in folder.files - read)
 
 
 def is_a_run(path: Path, runs: tuple[Run, ...]) -> CheckpointError:

@@ -18,8 +18,6 @@ from ckpttool.model.table import Form, Table
 from ckpttool.model.tensor import Layout, Source, Tensor, unplaced
 from ckpttool.model.tree import Global, PickledObject, resolve
 from ckpttool.sources.dense import Adjusted, Contiguous, checked_sizes, little_endian, view
-from ckpttool.sources.quantized import Quantized, Unpacked
-from ckpttool.sources.sparse import Compressed, Coordinates, Sparse
 from ckpttool.sources.strided import c_strides
 
 STORAGE_DTYPES = {
@@ -223,6 +221,8 @@ class TensorBuilders:
         return [checked_sizes(self.path, numbers[row * width : (row + 1) * width]) for row in range(table.shape[0])]
 
     def quantized(self, record: Any, offset: Any, size: Any, stride: Any, parameters: Any, *rest: Any) -> Tensor:
+        from ckpttool.sources.quantized import Quantized, Unpacked
+
         storage, shape = self._storage(record), self._shape(size)
         if storage.dtype.category != "quantized":
             raise ValueError(f"a quantized tensor is stored as {storage.dtype}")
@@ -244,6 +244,8 @@ class TensorBuilders:
         return Tensor(storage.dtype, shape, Quantized(integers, scales, zero_points, along), "quantized")
 
     def sparse(self, layout: Any, data: Any) -> Tensor:
+        from ckpttool.sources.sparse import Compressed, Coordinates, Sparse
+
         name = str(layout.args[0] if isinstance(layout, PickledObject) else layout).removeprefix("torch.")
         if name not in _SPARSE_LAYOUTS:
             raise unsupported(self.path, f"the tensor layout {name} is not known")

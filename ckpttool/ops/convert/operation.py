@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckpttool.compute.cast import Overflowed
 from ckpttool.compute.renaming import NO_RENAMING, Renaming, rename_tensors, unused_rules
@@ -20,22 +20,21 @@ from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import Role, Tensor
-from ckpttool.ops.convert import fitting, quantized
 from ckpttool.ops.convert import paths as convert_paths
-from ckpttool.ops.convert.mapped import apply_mapping
-from ckpttool.ops.convert.original import as_original
+from ckpttool.ops.convert import quantized
 from ckpttool.ops.convert.records import Conversion as Conversion
 from ckpttool.ops.convert.records import FitChange
 from ckpttool.ops.convert.state import Shaper
-from ckpttool.ops.convert.tied_copies import with_copies_tied
 from ckpttool.ops.logical import Base, Merge, merge_adapter, schemes_of, translation_of
-from ckpttool.ops.mapping import NameMapping, read_mapping
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.storage.files import PathLike, as_path, require_writable
 from ckpttool.storage.outages import stops_at_outage
 from ckpttool.writers.bundle import DEFAULT_PACKAGING, Bundle, Omission, Packaging, Target
 from ckpttool.writers.emit import emit, require_room
 from ckpttool.writers.plan import Plan
+
+if TYPE_CHECKING:
+    from ckpttool.ops.mapping import NameMapping
 
 
 @stops_at_outage
@@ -128,11 +127,15 @@ class Job:
         if (mapping is not None or fit_to is not None) and _is_whole(self.selection):
             raise usage("--mapping and --fit-to write only a model's weights", "Leave out --include")
         if mapping is not None:
+            from ckpttool.ops.mapping import read_mapping
+
             job = replace(job, mapping=read_mapping(as_path(mapping)))
         if fit_to is not None:
             reference = fit_to if isinstance(fit_to, Checkpoint) else load_checkpoint(fit_to, self.resources)
             job = replace(job, reference=reference)
         if job.reference is not None and self.target == "hf" and self.packaging.config is None:
+            from ckpttool.ops.convert import fitting
+
             job = replace(job, packaging=replace(self.packaging, config=fitting.config_of(job.reference)))
         return job
 
@@ -158,6 +161,8 @@ class Job:
             if merge is not None:
                 bundle = replace(bundle, base=merge.base.path, config_changes=merge.config_changes)
             if self.packaging.tied == "once":
+                from ckpttool.ops.convert.tied_copies import with_copies_tied
+
                 bundle, of_ties = with_copies_tied(bundle, self.packaging, self.resources)
                 remarks += of_ties
             writer = importlib.import_module(f"ckpttool.writers.{self.target}")
@@ -222,6 +227,8 @@ class Job:
         keeps_config = self.target == "hf" or _is_whole(self.selection)
         notes = list(quantized.quantization_notes(checkpoint, selected.tensors, self.transform, keeps_config))
         if self.target == "hf" and (translation := translation_of(checkpoint)):
+            from ckpttool.ops.convert.original import as_original
+
             return as_original(checkpoint, selected, translation, builds_config=self.packaging.config is None)
         return checkpoint, selected, notes
 
@@ -243,6 +250,8 @@ class Job:
         named: Sequence[Tensor] = rename_tensors(selected.tensors, self.renaming, path)
         former = [tensor.name for tensor in selected.tensors]
         if self.mapping is not None:
+            from ckpttool.ops.convert.mapped import apply_mapping
+
             mapped = apply_mapping(
                 checkpoint, named, former, self.mapping, self.selection, self.transform, self.resources
             )
@@ -252,6 +261,8 @@ class Job:
         parts = quantized.protected_parts(checkpoint, self.transform)
         shaped = shape_tensors(named, former, self.transform, path, self.resources.max_memory, parts)
         if self.reference is not None and shaped:
+            from ckpttool.ops.convert import fitting
+
             fit = fitting.fit(checkpoint, shaped, self.reference, self.resources)
             named, shaped, former, result.fitted = fit.tensors, fit.tensors, [], tuple(fit.changes)
             result.omitted += fit.omitted
@@ -259,6 +270,8 @@ class Job:
         result.tensors = cast_tensors(shaped, former, self.transform, path, parts)
         result.cast = sum(old.dtype is not new.dtype for old, new in zip(named, result.tensors, strict=False))
         if self.reference is not None:
+            from ckpttool.ops.convert import fitting
+
             needs_config = self.target == "hf" and self.packaging.config is None
             result.notes += fitting.notes(result.tensors, self.reference, self.target, needs_config=needs_config)
         return result
@@ -270,6 +283,8 @@ class Job:
         with_companions = self.target == "torch" and self.mapping is None
         state = shaper.whole() if whole else shaper.flat(with_companions=with_companions)
         if self.reference is not None and with_companions:
+            from ckpttool.ops.convert import fitting
+
             state, of_extras = fitting.with_extra_state(tensors, state, weights.found_renaming, self.reference)
             weights.fitted += tuple(of_extras)
         if not tensors and not (whole and state):
