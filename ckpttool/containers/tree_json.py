@@ -23,16 +23,22 @@ _OBJECT_FIELDS = ("callee", "args", "kwargs", "state", "items", "elements", "val
 
 def tensor_leaves(tree: Any) -> Iterator[tuple[Where, Tensor]]:
     """Every tensor in a tree with the keys that lead to it, depth first. A shared container is entered once."""
-    pending: list[tuple[Where, Any]] = [((), resolve(tree))]
-    entered = set()
+    root = resolve(tree)
+    if isinstance(root, Tensor):
+        yield (), root
+    pending: list[tuple[Where, Iterator[tuple[Any, Any]]]] = [((), children(root))]
+    entered = {id(root)}
     while pending:
-        where, node = pending.pop()
-        if isinstance(node, Tensor):
-            yield where, node
-        elif id(node) not in entered:
-            entered.add(id(node))
-            inner = [((*where, k), child) for k, child in children(node) if isinstance(child, (Tensor, *CONTAINERS))]
-            pending += reversed(inner)
+        above, rest = pending[-1]
+        for key, node in rest:
+            if isinstance(node, Tensor):
+                yield (*above, key), node
+            elif isinstance(node, CONTAINERS) and id(node) not in entered:
+                entered.add(id(node))
+                pending.append(((*above, key), children(node)))
+                break
+        else:
+            pending.pop()
 
 
 def in_stable_order(members: Any) -> list[Any]:

@@ -311,6 +311,11 @@ def tied_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
+def first_of_ties(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """For each that is tied, the first that is the same memory."""
+    return {tensor: group[0] for group in tied_groups(tensors) for tensor in group}
+
+
 def untied(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The tensors, with each tied group counted once, under its first name."""
     listed = list(tensors)

@@ -7,12 +7,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple
 
 from ckpttool.model.folding import fold
+from ckpttool.model.lazy import Mapped
 from ckpttool.ops.diff import Diff, FieldDiff, TensorDiff
-from ckpttool.ops.diff.ranking import mark_of, prominence, severity
+from ckpttool.ops.diff.ranking import by_prominence, mark_of, prominence, severity
 from ckpttool.ops.diff.wording import percent
 from ckpttool.render import markdown, units
 from ckpttool.render.screen import Screen, Style, Styled, Table
@@ -25,6 +26,7 @@ _BAR_WIDTH = 10
 _LONGEST_VALUE = 32
 _EVERYTHING = 10**9
 _STYLES: dict[str, Style] = {"added": "good", "removed": "bad", "reshaped": "warn", "unchecked": "warn"}
+_Group = tuple[TensorDiff, str, list[TensorDiff]]  # The most changed of a row, its label, and all in it.
 
 
 class _Part(NamedTuple):
@@ -138,34 +140,36 @@ def _label(entry: TensorDiff, roles: bool) -> str:
 
 def _changes(entries: Sequence[TensorDiff], most: int, unfolded: bool, roles: bool, block: str) -> _Part:
     """A folded row shows its most changed layer, so that one layer's jump is not averaged away."""
+    groups: Sequence[_Group]
     if unfolded:
-        groups = [(entry, _label(entry, roles), [entry]) for entry in entries]
+        groups = Mapped(lambda entry: (entry, _label(entry, roles), [entry]), by_prominence(entries)[:most])
     else:
         folded = fold(entries, lambda entry: _label(entry, roles), mark_of)
         groups = [(min(members, key=severity), name, members) for name, members in folded]
-    groups.sort(key=lambda group: prominence(group[0]))
-    shown = groups[:most]
-    longest = max((worst.rel_l2 or 0 for worst, _, _ in shown if mark_of(worst) == "moved"), default=0)
-    styled = cache(Styled)  # There are few different bars and remarks, which the rows can share.
-    rows = []
-    for worst, name, members in shown:
-        rel_l2 = worst.rel_l2
-        share = 0 if not rel_l2 else min(rel_l2 / longest, 1) if longest and math.isfinite(rel_l2) else 1
-        bar = block * max(round(share * _BAR_WIDTH), int(share > 0))
-        rows.append((
-            name,
-            Styled(_which(worst, name), "dim") if len(members) > 1 else "",
-            "-" if rel_l2 is None else percent(rel_l2),
-            styled(bar, "bad" if mark_of(worst) == "nonfinite" else "accent"),
-            units.number(worst.max_abs, 3),
-            "-" if worst.cosine is None else f"{worst.cosine:.4f}",
-            percent((worst.changed or 0) / max(worst.compared, 1)),
-            styled(*_remark(worst, members)),
-        ))  # fmt: skip
-    which = "worst" if any(row[1] for row in rows) else ""
+        groups = sorted(groups, key=lambda group: prominence(group[0]))[:most]
+    longest = max((worst.rel_l2 or 0 for worst, _, _ in groups if mark_of(worst) == "moved"), default=0)
+    which = "worst" if any(len(members) > 1 for _, _, members in groups) else ""
     header = ["largest changes", which, "rel L2", "", "max abs", "cosine", "changed", ""]
+    rows = Mapped(partial(_change_row, longest, block), groups)
     table = Table(header, rows, (1, 2, 4, 5, 6), remark=True, split="./", spare=(6, 5, 4))
-    return _Part(table, sum(len(members) for _, _, members in groups[most:]))
+    return _Part(table, len(entries) - sum(len(members) for _, _, members in groups))
+
+
+def _change_row(longest: float, block: str, group: _Group) -> tuple[str, ...]:
+    worst, name, members = group
+    changed, max_abs, rel_l2, cosine = worst.figures[:4]
+    share = 0 if not rel_l2 else min(rel_l2 / longest, 1) if longest and math.isfinite(rel_l2) else 1
+    bar = block * max(round(share * _BAR_WIDTH), int(share > 0))
+    return (
+        name,
+        Styled(_which(worst, name), "dim") if len(members) > 1 else "",
+        "-" if rel_l2 is None else percent(rel_l2),
+        Styled(bar, "bad" if mark_of(worst) == "nonfinite" else "accent"),
+        units.number(max_abs, 3),
+        "-" if cosine is None else f"{cosine:.4f}",
+        percent((changed or 0) / max(worst.compared, 1)),
+        Styled(*_remark(worst, members)),
+    )
 
 
 def _which(worst: TensorDiff, folded: str) -> str:
@@ -188,25 +192,29 @@ def _remark(worst: TensorDiff, members: Sequence[TensorDiff]) -> tuple[str, Styl
 
 def _others(entries: Sequence[TensorDiff], everything: bool, roles: bool) -> _Part:
     if everything:
-        groups = [(_label(entry, roles), [entry]) for entry in entries]
+        order = {status: place for place, status in enumerate(dict.fromkeys(entry.status for entry in entries))}
+        listed = sorted(entries, key=lambda entry: order[entry.status])
+        groups: Sequence[tuple[str, list[TensorDiff]]] = Mapped(lambda e: (_label(e, roles), [e]), listed)
     else:
-        groups = fold(entries, lambda e: _label(e, roles), lambda e: (e.status, _detail(e, None)))
+        groups = _a_few_of_each(fold(entries, lambda e: _label(e, roles), lambda e: (e.status, _detail(e, None))))
+    table = Table(["status", "tensor", ""], Mapped(_other_row, groups), name=1, split="./", remark=True)
+    return _Part(table, len(entries) - sum(len(members) for _, members in groups))
+
+
+def _a_few_of_each(groups: Sequence[tuple[str, list[TensorDiff]]]) -> list[tuple[str, list[TensorDiff]]]:
+    """Each kind of difference gets a row before any gets a second."""
     by_status: dict[str, list[tuple[str, list[TensorDiff]]]] = {}
     for group in groups:
         by_status.setdefault(group[1][0].status, []).append(group)
-    # Each kind of difference gets a row before any gets a second.
-    turns = sorted((turn, order) for order, kind in enumerate(by_status.values()) for turn in range(len(kind)))
-    chosen = set(turns if everything else turns[:_MOST_OTHER_ROWS])
-    rows: list[list[str]] = []
-    hidden = 0
-    for order, (status, kind) in enumerate(by_status.items()):
-        for turn, (name, members) in enumerate(kind):
-            if (turn, order) in chosen:
-                detail = _detail(members[0], " and so on" * (len(members) > 1))
-                rows.append([Styled(status, _STYLES.get(status, "plain")), name, Styled(detail, "dim")])
-            else:
-                hidden += len(members)
-    return _Part(Table(["status", "tensor", ""], rows, name=1, split="./", remark=True), hidden)
+    kinds = list(by_status.values())
+    turns = sorted((turn, order) for order, kind in enumerate(kinds) for turn in range(len(kind)))
+    return [kinds[order][turn] for order, turn in sorted(each[::-1] for each in turns[:_MOST_OTHER_ROWS])]
+
+
+def _other_row(group: tuple[str, list[TensorDiff]]) -> list[str]:
+    name, members = group
+    status, detail = members[0].status, _detail(members[0], " and so on" * (len(members) > 1))
+    return [Styled(status, _STYLES.get(status, "plain")), name, Styled(detail, "dim")]
 
 
 def _detail(entry: TensorDiff, after_name: str | None) -> str:

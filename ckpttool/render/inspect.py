@@ -12,6 +12,7 @@ from typing import Any
 
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
+from ckpttool.model.lazy import Mapped
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.tensor import Role, Tensor, forms_of, untied
 from ckpttool.ops.inspect import Inspection, TensorGroup
@@ -190,17 +191,17 @@ def _show_groups(screen: Screen, inspection: Inspection, groups: Sequence[Tensor
     else:
         header += ["elements"]
     numeric = range(4, len(header) - inspection.has_statistics)
-    described = cache(_described)  # A large model has few kinds of tensor, whose rows can share these cells.
+    described = cache(_described)  # A large model has few kinds of tensor.
     hashes = any(group.sha256 for group in groups)  # A folded row has none.
-    rows = []
-    for group in groups:
+
+    def row_of(group: TensorGroup) -> list[str]:
         first = group.tensors[0]
         dtype, shape, elements = described(first.stored_as, first.layout, first.shape, len(group.tensors))
         row = [first.role if roles else "", group.name or '""', dtype, shape]
         row += _statistics(screen, group) if inspection.has_statistics else [elements]
-        if hashes:
-            row.append(Styled((group.sha256 or "-")[: None if everything else 12], "dim"))
-        rows.append(row)
+        return [*row, Styled((group.sha256 or "-")[: None if everything else 12], "dim")] if hashes else row
+
+    rows = Mapped(row_of, groups)
     header += ["sha256"] * hashes
     if everything:
         screen.table(Table(header, rows, numeric, name=1))

@@ -12,6 +12,7 @@ from typing import TextIO
 
 import click
 
+from ckpttool.model.lazy import Joined, Mapped
 from ckpttool.model.phrases import printable
 from ckpttool.render.cells import GAP, Style, Styled, Table, like, span, width_of
 
@@ -88,15 +89,17 @@ class Screen:
     def table(self, table: Table) -> Sequence[int]:
         """Gives the spare columns that there was no room for."""
         header = [[Styled(title, "dim") for title in table.header]] if table.header else []
-        table = table._replace(header=None, rows=list(map(self._safe, (*header, *table.rows))))
-        columns = range(len(table.rows[0]))
-        widths = [min(max(width_of(row[column]) for row in table.rows), _WIDEST_PADDING) for column in columns]
+        table = table._replace(header=None, rows=Mapped(self._safe, Joined(header, table.rows)))
+        widths = [0] * len(table.rows[0])
+        for row in table.rows:
+            widths = list(map(max, widths, map(width_of, row)))
+        widths = [min(width, _WIDEST_PADDING) for width in widths]
         lines: Iterable[list[str]] = _aligned(table, widths)
         dropped: Sequence[int] = ()
         if table.indent + span(widths) > self.width:
             from ckpttool.render.narrow_table import narrowed
 
-            lines, dropped = narrowed(table, widths, self.width)
+            lines, dropped = narrowed(table._replace(rows=list(table.rows)), widths, self.width)
         for line in lines:
             self._write(line)
         return dropped

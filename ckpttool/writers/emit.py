@@ -177,24 +177,39 @@ def _pieces(span: Span, place: _Place) -> Iterator[tuple[int, memoryview]]:
 
 
 def _verify(plan: Plan, paths: Sequence[Path], resources: Resources) -> None:
-    rows = []
+    rows, ledger, read = [], Ledger(), list[Tensor]()
     for file, path in zip(plan.files, paths, strict=True):
-        if hasattr(os, "posix_fadvise"):  # So that it is the disk that is read, and not its cache.
-            with opened_to_write(path) as descriptor:
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        try:
-            pairs = file.read_back(path)
-        except CheckpointError as error:
-            raise not_as_written(plan.folder / file.name, error.detail) from error
-        pairs += [(dequantized(meant), dequantized(found)) for meant, found in pairs if meant.layout == "quantized"]
-        for meant, found in pairs:
-            if (meant.dtype, meant.shape, meant.layout) != (found.dtype, found.shape, found.layout):
-                raise not_as_written(plan.folder / file.name, f"{meant.name} has another dtype or shape")
-            if meant.has_data:
-                rows += [Row(parts, plan.folder / file.name) for _, parts in in_bands(meant, found)]
-    for index, is_same in map_spans(_same_bytes, rows, resources, "verifying"):
+        shown = plan.folder / file.name
+        meant, found = _read_back(file, path, shown)
+        read += (*meant, *found)
+        batches, rest = in_batches([meant, found], resources)
+        for batch, is_same in map_batches(_same_batch, batches, resources, "verifying", ledger):
+            rest += () if is_same else batch.indices
+        rows += [Row(parts, shown) for index in rest for _, parts in in_bands(meant[index], found[index])]
+    for index, is_same in map_spans(_same_bytes, rows, resources, "verifying", ledger=ledger):
         if not is_same:
             raise not_as_written(rows[index].context, f"{rows[index].tensors[0].name} has other values")
+    ledger.require_sound(read, resources)
+
+
+def _read_back(file: FilePlan, path: Path, shown: Path) -> tuple[list[Tensor], list[Tensor]]:
+    """The tensors with values that were meant, and what a reader finds for each."""
+    if hasattr(os, "posix_fadvise"):  # So that it is the disk that is read, and not its cache.
+        with opened_to_write(path) as descriptor:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    try:
+        pairs = file.read_back(path)
+    except CheckpointError as error:
+        raise not_as_written(shown, error.detail) from error
+    pairs += [(dequantized(meant), dequantized(found)) for meant, found in pairs if meant.layout == "quantized"]
+    for meant, found in pairs:
+        if meant.form.kind != found.form.kind:
+            raise not_as_written(shown, f"{meant.name} has another dtype or shape")
+    return [meant for meant, _ in pairs if meant.has_data], [found for meant, found in pairs if meant.has_data]
+
+
+def _same_batch(batch: Batch, data: list[memoryview]) -> bool:
+    return bytes(data[0]) == bytes(data[1])
 
 
 def _same_bytes(span: Span) -> bool:

@@ -11,6 +11,7 @@ from ckpttool.adapters.frameworks.numpy import ROLE_PREFIXES
 from ckpttool.containers.numpy import MAGIC, read_npz
 from ckpttool.model.dtypes import BY_NUMPY_CODE, DType
 from ckpttool.model.errors import corrupt
+from ckpttool.model.lazy import Mapped
 from ckpttool.model.limits import DEFAULT_MAX_MEMORY
 from ckpttool.model.tensor import Tensor
 from ckpttool.model.tree import CONTAINERS, children, key_text
@@ -19,7 +20,7 @@ from ckpttool.storage.blobs import MemoryBlob
 from ckpttool.storage.files import open_file
 from ckpttool.writers.bundle import Bundle, Omission, Packaging, cannot_hold, require_plain
 from ckpttool.writers.plan import Pairs, Plan
-from ckpttool.writers.zip_archive import Segment, stored_zip
+from ckpttool.writers.zip_archive import Contents, stored_zip
 
 _ALIGNMENT = 64
 _LONGEST_KEY = 0xFFFF - len(".npy")
@@ -33,9 +34,7 @@ def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
         raise cannot_hold(bundle.path, unfit, "npz cannot hold the name", "Change it with --rename")
     if bundle.whole:
         arrays |= {key: array for key, array in _progress(bundle).items() if key not in arrays and _is_name(key)}
-    records: list[tuple[str, list[Segment]]] = [
-        (f"{key}.npy", [_header(tensor), tensor]) for key, tensor in arrays.items()
-    ]
+    records: Contents = Mapped(lambda key: (f"{key}.npy", [_header(arrays[key]), arrays[key]]), list(arrays))
     file = stored_zip(destination.name, records, partial(_read_back, arrays))
     omitted = _values_left_out(bundle, arrays) if bundle.whole else []
     return Plan(path=destination, folder=destination.parent, files=[file], omitted=omitted)

@@ -12,6 +12,7 @@ from ckpttool.containers.detect import read_document
 from ckpttool.containers.tree_json import Encoder, tensor_leaves
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import corrupt
+from ckpttool.model.lazy import Joined, Mapped
 from ckpttool.model.limits import DEFAULT_MAX_MEMORY
 from ckpttool.model.tensor import Tensor
 from ckpttool.storage.files import open_file
@@ -19,7 +20,7 @@ from ckpttool.writers.bundle import Bundle, ForeignObject, Packaging, cannot_hol
 from ckpttool.writers.plain_data import foreign_objects, plain_data
 from ckpttool.writers.plan import FilePlan, Pairs, Plan
 from ckpttool.writers.torch_pickle import Pickler
-from ckpttool.writers.zip_archive import Segment, stored_zip
+from ckpttool.writers.zip_archive import Contents, Segment, stored_zip
 
 
 def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
@@ -39,15 +40,16 @@ def torch_file(
         raise cannot_hold(source, unfit, f"torch has no {unfit[0].dtype}", "Use --to safetensors")
     if unfit := [tensor for tensor in leaves if tensor.dtype is DType.FLOAT4_E2M1FN]:
         raise cannot_hold(source, unfit, f"torch has no {unfit[0].dtype}", "Add --dequantize")
-    pickler = Pickler(keep_objects)
+    pickler = Pickler(keep_objects, leaves)
     pickler.dump(tree)
     # There is no .format_version: it would let torch assume its own writer's exact layout.
-    records: list[tuple[str, Sequence[Segment]]] = [("data.pkl", pickler.segments), ("byteorder", [b"little"])]
-    records += [(f"data/{key}", [tensor]) for key, tensor in enumerate(pickler.storages)]
-    records.append(("version", [b"3\n"]))
+    first: Contents = [("archive/data.pkl", pickler.segments), ("archive/byteorder", [b"little"])]
+    storages = pickler.storages
+    data: Contents = Mapped(lambda key: (f"archive/data/{key}", [storages[key]]), range(len(storages)))
+    last: list[tuple[str, Sequence[Segment]]] = [("archive/version", [b"3\n"])]
     if described is not None and (text := _manifest(described, leaves)):
-        records.append((manifest.RECORD_NAME, [text.encode()]))
-    contents = [(f"archive/{record}", segments) for record, segments in records]
+        last.append((f"archive/{manifest.RECORD_NAME}", [text.encode()]))
+    contents = Joined(first, data, last)
     return stored_zip(name, contents, partial(_read_back, leaves)), objects
 
 
@@ -58,10 +60,15 @@ def _manifest(bundle: Bundle, leaves: Sequence[Tensor]) -> str | None:
     numbers: dict[Any, int] = {}
     for number, leaf in enumerate(leaves):
         numbers.setdefault(leaf, number)
-        numbers.setdefault(leaf.memory or leaf, number)
+    if not all(map(numbers.__contains__, bundle.tensors)):
+        numbers |= {leaf.memory: number for number, leaf in reversed(list(enumerate(leaves))) if leaf.memory}
     encoder, entries = Encoder(numbers.__getitem__), []
     for tensor in bundle.tensors:
-        entry = {"role": tensor.role, "name": tensor.name, "leaf": numbers.get(tensor, numbers.get(tensor.memory))}
+        entry = {
+            "role": tensor.role,
+            "name": tensor.name,
+            "leaf": numbers.get(tensor if tensor in numbers else tensor.memory),
+        }
         if entry["leaf"] is None:
             raise cannot_hold(bundle.path, [tensor], "plain data has no place for", "Add --keep-objects")
         if own := {key: value for key, value in (tensor.attributes or {}).items() if key in ("need_grad", "index")}:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 import struct
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from ckpttool.containers.tree_json import in_stable_order, unwritable
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.limits import MIB
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.tensor import Tensor, forms_of, tied_groups
 from ckpttool.model.tree import CONTAINERS, Global, OrderedState, PickledObject
 from ckpttool.sources.quantized import Quantized, Unpacked
 from ckpttool.sources.sparse import Sparse
@@ -41,6 +41,9 @@ class _RawBytes:
     tensor: Tensor
 
 
+_NO_HOOKS = object()  # An empty OrderedDict that nothing refers to again.
+
+
 def _rebuild(function: str, *args: Any) -> PickledObject:
     return PickledObject(Global("torch._utils", function), args)
 
@@ -48,7 +51,11 @@ def _rebuild(function: str, *args: Any) -> PickledObject:
 class Pickler:
     """After `dump`, `segments` is the pickle, with tensors standing for their bytes, and `storages` its records."""
 
-    def __init__(self, keep_objects: bool) -> None:
+    def __init__(self, keep_objects: bool, leaves: Sequence[Tensor]) -> None:
+        """`leaves` are the tensors of the tree that will be dumped."""
+        # With no tie, and no tensor that is made of others, a storage is never looked for again.
+        is_plain = all(form.layout == "dense" and not form.attributes for form in forms_of(leaves))
+        self._may_share = not is_plain or bool(tied_groups(leaves))
         self.segments: list[bytearray | Tensor] = []
         self.storages: list[Tensor] = []
         self._keep_objects = keep_objects
@@ -61,11 +68,13 @@ class Pickler:
     def dump(self, tree: Any) -> None:
         self._out += pickle.PROTO + b"\x02"
         self._save(tree)
-        self.segments.append(self._out + pickle.STOP)
+        self._out += pickle.STOP
+        self.segments.append(self._out)
+        self._memo.clear()
 
     def _put(self, key: Hashable, node: Any = None) -> None:
         self._memo[key], self._puts = self._puts, self._puts + 1
-        self._alive.append(node)
+        self._alive += [node] * (node is not None)
         self._out += pickle.LONG_BINPUT + struct.pack("<I", self._memo[key])
 
     def _recall(self, key: Hashable) -> bool:
@@ -87,6 +96,9 @@ class Pickler:
             self._global(node)
         elif isinstance(node, Tensor):
             self._tensor(node)
+        elif node is _NO_HOOKS:
+            self._call(_ORDERED_DICT)
+            self._put(_NO_HOOKS)
         elif isinstance(node, _Storage):
             self._storage(node)
         elif isinstance(node, CONTAINERS):
@@ -190,7 +202,9 @@ class Pickler:
 
     def _storage(self, storage: _Storage) -> None:
         tensor, kind = storage.tensor, _STORAGE_CLASSES.get(storage.dtype)
-        key = self._keys.setdefault(tensor.memory or tensor, str(len(self.storages)))
+        key = str(len(self.storages))
+        if self._may_share:
+            key = self._keys.setdefault(tensor.memory or tensor, key)
         if int(key) == len(self.storages):
             self.storages.append(tensor)
         if kind is None:
@@ -246,7 +260,7 @@ def _plain_tensor(tensor: Tensor) -> PickledObject:
         parameters = scheme, source.scale, source.zero_point, *(() if source.axis is None else (source.axis,))
         storage = _Storage(stored, tensor.dtype)
         return _rebuild("_rebuild_qtensor", storage, 0, shape, strides, parameters, False, OrderedState())
-    args = _Storage(tensor, tensor.dtype), 0, shape, strides, requires_grad, OrderedState()
+    args = _Storage(tensor, tensor.dtype), 0, shape, strides, requires_grad, _NO_HOOKS
     if tensor.dtype in _STORAGE_CLASSES:
         return _rebuild("_rebuild_tensor_v2", *args)
     return _rebuild("_rebuild_tensor_v3", *args, dtype)

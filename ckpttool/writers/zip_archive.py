@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import struct
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from ckpttool.model.lazy import Mapped
 from ckpttool.model.tensor import Tensor
 from ckpttool.storage import crc
 from ckpttool.writers.plan import FilePlan, Pairs, Piece
@@ -17,6 +19,7 @@ _ZIP64_FROM = 0xFFFFFFFF
 _FIRST_DATE = 0x21  # 1 January 1980: the same input must give the same bytes.
 _UTF8_NAME = 0x800
 Segment = bytes | bytearray | Tensor
+Contents = Sequence[tuple[str, Sequence[Segment]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,42 +51,48 @@ def _size(segment: Segment) -> int:
     return segment.nbytes if isinstance(segment, Tensor) else len(segment)
 
 
-def stored_zip(
-    name: str, contents: Sequence[tuple[str, Sequence[Segment]]], read_back: Callable[[Path], Pairs]
-) -> FilePlan:
+def _records(contents: Contents) -> Iterator[tuple[_Record, int]]:
+    """Each with the offset of its data. They are made anew for each pass, as there may be a great many."""
+    position = 0
+    for name, segments in contents:
+        record = _Record(name.encode(), position, sum(map(_size, segments)), segments)
+        start = position + len(record.local_header(0))
+        yield record, start
+        position = start + record.size
+
+
+def stored_zip(name: str, contents: Contents, read_back: Callable[[Path], Pairs]) -> FilePlan:
     """`contents` gives each record's name, and the bytes and tensors that make it up."""
-    records, pieces, tensors, position = [], [], [], 0
-    for record_name, segments in contents:
-        record = _Record(record_name.encode(), position, sum(map(_size, segments)), segments)
-        records.append(record)
-        position += len(record.local_header(0))
-        for segment in segments:
+    tensors, offsets, position, directory_size = list[Tensor](), array("Q"), 0, 0
+    for record, start in _records(contents):
+        position, directory_size = start, directory_size + len(record.central_header(0))
+        for segment in record.segments:
             if isinstance(segment, Tensor):
-                tensors.append((position, segment))
-            else:
-                pieces.append((position, bytes(segment)))
+                tensors.append(segment)
+                offsets.append(position)
             position += _size(segment)
-    directory_size = sum(len(record.central_header(0)) for record in records)
     return FilePlan(
         name=name,
-        size=position + directory_size + len(_end(len(records), position, directory_size)),
-        pieces=pieces,
-        tensors=tensors,
-        closing=partial(_headers, records, position),
+        size=position + directory_size + len(_end(len(contents), position, directory_size)),
+        tensors=Mapped(lambda index: (offsets[index], tensors[index]), range(len(tensors))),
+        closing=partial(_all_but_tensors, contents, position),
         read_back=read_back,
     )
 
 
-def _headers(records: Sequence[_Record], directory_offset: int, tensor_crcs: Sequence[int]) -> Iterator[Piece]:
+def _all_but_tensors(contents: Contents, directory_offset: int, tensor_crcs: Sequence[int]) -> Iterator[Piece]:
     known, directory = iter(tensor_crcs), bytearray()
-    for record in records:
-        checksum = 0
+    for record, start in _records(contents):
+        checksum, position = 0, start
         for segment in record.segments:
+            if not isinstance(segment, Tensor):
+                yield position, memoryview(segment)
             own = next(known) if isinstance(segment, Tensor) else crc.crc32(memoryview(segment))
-            checksum = crc.combine(checksum, own, _size(segment))
+            checksum, position = crc.combine(checksum, own, _size(segment)), position + _size(segment)
         directory += record.central_header(checksum)
         yield record.offset, record.local_header(checksum)
-    yield directory_offset, bytes(directory) + _end(len(records), directory_offset, len(directory))
+    directory += _end(len(contents), directory_offset, len(directory))
+    yield directory_offset, memoryview(directory)
 
 
 def _end(count: int, offset: int, size: int) -> bytes:

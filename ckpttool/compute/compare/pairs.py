@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, takewhile
 
 from ckpttool.compute.bands import in_bands
-from ckpttool.compute.batches import in_batches, map_batches
+from ckpttool.compute.batches import Batch, in_batches, map_batches
 from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.compare.records import Comparison, Distance, Tolerance
 from ckpttool.compute.spans import Row, Span, map_spans
@@ -65,19 +65,18 @@ def compare_each(
     if batches:
         from ckpttool.compute.compare.small import compare_batch
 
-        ledger, differs, read = Ledger(), False, []
+        ledger, read, last = Ledger(), list[Batch](), len(a)
         with closing(map_batches(partial(compare_batch, tolerance), batches, resources, "comparing", ledger)) as done:
-            for batch, results in done:
+            for batch, results in takewhile(lambda each: each[0].indices[0] < last, done):
                 read.append(batch)
                 for index, result in zip(batch.indices, results, strict=True):
-                    if result is None:
+                    if result is None or (quick and result.differs):  # An earlier difference may be among the rest.
                         rest.append(index)
-                    else:
+                        last = last if result is None else min(last, index)
+                    elif index < last:
                         yield index, result
-                if differs := quick and any(result.differs for result in results if result):
-                    break
         ledger.require_sound((side[index] for batch in read for side in (a, b) for index in batch.indices), resources)
-        rest = [] if differs else sorted(rest)
+        rest = sorted(index for index in rest if index <= last)
     found = _compare_in_spans([(a[index], b[index]) for index in rest], resources, tolerance, quick)
     yield from ((index, result) for index, result in zip(rest, found, strict=True) if result)
 

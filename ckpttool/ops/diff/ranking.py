@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ckpttool.model.tensor import ROLES
@@ -45,3 +46,11 @@ def prominence(entry: TensorDiff) -> tuple[bool, bool, int, int, float]:
     """A sort key for several roles. An optimizer's moments move far more than the weights, and would bury them."""
     rank, size = severity(entry)
     return _WORST_FIRST[rank] == "same", _WORST_FIRST[rank] != "nonfinite", ROLES.index(entry.role), rank, size
+
+
+def by_prominence(entries: Iterable[TensorDiff]) -> list[TensorDiff]:
+    """Sorted by `prominence`, a class at a time, so that no long key is held for each."""
+    classes: dict[tuple[int, ...], list[TensorDiff]] = {}
+    for entry in entries:
+        classes.setdefault(prominence(entry)[:-1], []).append(entry)
+    return [entry for key in sorted(classes) for entry in sorted(classes[key], key=lambda each: severity(each)[1])]

@@ -86,16 +86,18 @@ def _applicable(
 
 
 def _with_globs(checkpoint: Checkpoint, tensors: Sequence[Tensor], selection: Selection, renaming: Renaming) -> Side:
-    hits = {t: [glob for glob in selection.select if matches(t.name, glob)] for t in tensors}
-    unselected = {t for t in tensors if selection.select and not hits[t]}
+    unmatched = frozenset(glob for glob in selection.select if not any(matches(t.name, glob) for t in tensors))
+    unselected = {t for t in tensors if selection.select and not any(matches(t.name, g) for g in selection.select)}
     excluded = {t for t in tensors if any(matches(t.name, glob) for glob in selection.exclude)}
+    if not renaming:
+        return Side(checkpoint, tuple(tensors), frozenset(unselected), frozenset(excluded), unmatched)
     renamed = _renamed(tensors, unselected | excluded, renaming, checkpoint.path)
     return Side(
         checkpoint,
         tuple(renamed[t] for t in tensors if t in renamed),
         frozenset(renamed[t] for t in unselected if t in renamed),
         frozenset(renamed[t] for t in excluded if t in renamed),
-        frozenset(selection.select).difference(*hits.values()),
+        unmatched,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckpttool.model.resources import Resources
 from ckpttool.ops.diff import Diff, FieldDiff, TensorDiff
-from ckpttool.ops.diff.ranking import mark_of, prominence
+from ckpttool.ops.diff.ranking import by_prominence, mark_of
 from ckpttool.ops.diff.wording import percent
 from ckpttool.ops.report.change_map import change_map
 from ckpttool.ops.report.histograms import histogram_of
@@ -18,11 +18,12 @@ from ckpttool.ops.report.html.content import Chapter, Histogram, Histograms, Num
 from ckpttool.ops.report.layers import qualified
 
 _HISTOGRAMS = 6
+_MOST_ROWS = 25_000  # A browser is slow with more.
 _TONES: dict[str, Tone] = {"nonfinite": "bad", "structure": "warn", "unchecked": "warn"}
 
 
 def diff_chapter(diff: Diff, resources: Resources) -> Chapter:
-    ranked = sorted(diff.tensors, key=prominence)
+    ranked = by_prominence(diff.tensors)
     sections = []
     groups: dict[TensorDiff, int] = {}
     if any(mark_of(entry) != "same" for entry in ranked):
@@ -34,7 +35,10 @@ def diff_chapter(diff: Diff, resources: Resources) -> Chapter:
     if figures := list(islice(_histograms(ranked, resources), _HISTOGRAMS)):
         sections.append(Section("Largest changes", "Elements by value, counted on a log scale.", Histograms(figures)))
     sections.append(_fields(diff.fields))
-    sections.append(Section("Tensors", "Click a heading to sort.", _tensors(ranked, groups)))
+    caption = "Click a heading to sort."
+    if len(ranked) > _MOST_ROWS:
+        caption += f" These are the {_MOST_ROWS:,} most changed of {len(ranked):,}; `ckpttool diff --all` lists all."
+    sections.append(Section("Tensors", caption, _tensors(ranked[:_MOST_ROWS], groups)))
     tone: Tone = "good" if diff.ok else "warn" if diff.verdict == "equivalent" else "bad"
     subject = " \u2192 ".join(side.path.absolute().name for side in (diff.a, diff.b))
     return Chapter(subject, diff.verdict, tone, diff.summary, list(_facts(diff)), sections)

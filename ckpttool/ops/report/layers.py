@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable
+from sys import intern
 from typing import NamedTuple
 
 from ckpttool.model.tensor import Role
@@ -50,7 +51,7 @@ def places(names: Iterable[str]) -> dict[str, Place]:
 def _place(name: str) -> Place:
     for pattern in _INDICES:
         if match := pattern.search(name, 0, _LONGEST_NAME):
-            return Place(name[: match.start()], match[0], name[match.end() + 1 :])
+            return Place(*map(intern, (name[: match.start()], match[0], name[match.end() + 1 :])))
     return Place("", "", name)
 
 
