@@ -18,6 +18,17 @@ from listing import listing
 from values import values
 
 SCRIPT = [sys.executable, HERE / "torch_scripts.py"]
+START_UP = [sys.executable, "-c", "import click"]
+
+
+def _against_the_script(race, title, jobs):
+    table(title, "ckpttool", "torch script", "script / ckpttool", "limit", "ckpttool / limit")
+    for name, (ours, theirs, limit) in jobs.items():
+        times = race({"ours": CKPTTOOL + ours, "script": SCRIPT + theirs, "limit": limit})
+        tool, script, floor = times.values()
+        label = "importing click" if limit is START_UP else f"`{limit[0]}`"
+        speedup, overhead = script.seconds / tool.seconds, tool.seconds / floor.seconds
+        row(name, tool, script, f"{speedup:.1f}x", f"{label} {floor.seconds:.2f} s", f"{overhead:.1f}x")
 
 
 def rivals(data, out, race):
@@ -25,10 +36,9 @@ def rivals(data, out, race):
     pt, same, other, wide = (folder / name for name in ("a.pt", "a.safetensors", "b.safetensors", "float32.pt"))
     made = out / "out.safetensors"
     cache_only(data, folder)
-    start_up = [sys.executable, "-c", "import click"]
     jobs = {
-        "`inspect` a .pt": (["inspect", pt], ["inspect", pt], start_up),
-        "`inspect --json`": (["inspect", pt, "--json"], ["inspect", pt], start_up),
+        "`inspect` a .pt": (["inspect", pt], ["inspect", pt], START_UP),
+        "`inspect --json`": (["inspect", pt, "--json"], ["inspect", pt], START_UP),
         "`diff`, every value changed": (["diff", same, other], ["diff", same, other], ["cat", same, other]),
         "`diff`, .pt against equal safetensors": (["diff", pt, same], ["diff", pt, same], ["cat", pt, same]),
         "`validate` with values": (["validate", pt], ["validate", pt], ["cat", pt]),
@@ -39,13 +49,7 @@ def rivals(data, out, race):
             ["cat", wide],
         ),
     }
-    table("job", "ckpttool", "torch script", "script / ckpttool", "limit", "ckpttool / limit")
-    for name, (ours, theirs, limit) in jobs.items():
-        times = race({"ours": CKPTTOOL + ours, "script": SCRIPT + theirs, "limit": limit})
-        tool, script, floor = times.values()
-        label = "importing click" if limit is start_up else f"`{limit[0]}`"
-        speedup, overhead = script.seconds / tool.seconds, tool.seconds / floor.seconds
-        row(name, tool, script, f"{speedup:.1f}x", f"{label} {floor.seconds:.2f} s", f"{overhead:.1f}x")
+    _against_the_script(race, "job", jobs)
     if shutil.which("sft"):
         tool, sft = race(
             {"ours": [*CKPTTOOL, "diff", same, other], "sft": ["sft", "diff", same, other, "--delta"]}
@@ -122,15 +126,28 @@ def dtypes(data, out, race):
 
 
 def many_tensors(data, out, race):
+    folder, made = make("many_tensors", data), out / "out.safetensors"
+    a, b = folder / "60000-a", folder / "60000-b"
+    cache_only(data, a, b)
+    jobs = {
+        "`inspect`": (["inspect", a], START_UP),
+        "`diff`, all changed": (["diff", a, b], ["cat", *a.iterdir(), *b.iterdir()]),
+        "`validate`": (["validate", a], ["cat", *a.iterdir()]),
+        "`convert` to one file": (["convert", a, made], ["cp", "-r", a, out]),
+    }
+    _against_the_script(race, "60,000 tensors", {name: (job, job, limit) for name, (job, limit) in jobs.items()})
+
+
+def most_tensors(data, out, race):
     folder = make("many_tensors", data)
-    small, large = (
-        {"`inspect`": ["inspect", folder / f"{count}-a.pt"]}
-        | _commands(folder / f"{count}-a.pt", folder / f"{count}-b.safetensors", out)
-        for count in (20_000, 200_000)
-    )
     table("small tensors", "20,000", "200,000", "growth")
-    for name in ("`inspect`", "`diff`", "`convert`"):
-        _growth(race, name, small[name], large[name], warm_up=False)
+    for ending, label in (("", "shards"), (".pt", "a .pt")):
+        small, large = (
+            {"`inspect`": ["inspect", a]} | _commands(a, b, out)
+            for a, b in ([folder / f"{count}-a{ending}", folder / f"{count}-b"] for count in (20_000, 200_000))
+        )
+        for name in ("`inspect`", "`diff`", "`convert`") if ending else small:
+            _growth(race, f"{label}, {name}", small[name], large[name], warm_up=False)
 
 
 def cold(data, out, race):
@@ -142,7 +159,8 @@ def cold(data, out, race):
 
 def main():
     sections = {
-        each.__name__: each for each in (rivals, values, dtypes, cold, listing, many_tensors, one_tensor, tenfold)
+        each.__name__: each
+        for each in (rivals, values, dtypes, cold, listing, many_tensors, most_tensors, one_tensor, tenfold)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))

@@ -1,8 +1,8 @@
 """How to add an optional package to the environment that ckpttool runs in."""
 
-import importlib.util
 import shlex
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 
@@ -11,7 +11,7 @@ def install_command(*packages: str) -> str:
     environment = Path(sys.prefix)
     if (environment / "pipx_metadata.json").exists():
         installer = ["pipx", "inject", environment.name]
-    elif importlib.util.find_spec("pip"):
+    elif PathFinder.find_spec("pip"):  # Asking every finder would make setuptools fail to import afterwards.
         installer = [sys.executable, "-m", "pip", "install"]
     else:  # uv puts no pip into its environments.
         installer = ["uv", "pip", "install", "--python", sys.executable]

@@ -1,6 +1,7 @@
 """The remedy for a missing package fits the way that ckpttool was installed. test_installed.py runs the real tools."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,5 +21,5 @@ def test_the_command_installs_into_this_environment(tmp_path, monkeypatch, marke
     (tmp_path / "ckpttool" / marker).touch()
     monkeypatch.setattr(sys, "prefix", str(tmp_path / "ckpttool"))
     monkeypatch.setattr(sys, "executable", "/my tools/python")
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: has_pip or None)
+    monkeypatch.setattr("ckpttool.model.installing.PathFinder", SimpleNamespace(find_spec=lambda name: has_pip))
     assert install_command("jinja2", "matplotlib") == expected

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, takewhile
+from itertools import compress
 
 from ckpttool.compute.bands import in_bands
 from ckpttool.compute.batches import Batch, in_batches, map_batches
@@ -67,7 +67,9 @@ def compare_each(
 
         ledger, read, last = Ledger(), list[Batch](), len(a)
         with closing(map_batches(partial(compare_batch, tolerance), batches, resources, "comparing", ledger)) as done:
-            for batch, results in takewhile(lambda each: each[0].indices[0] < last, done):
+            for batch, results in done:
+                if batch.indices[0] > last:
+                    break
                 read.append(batch)
                 for index, result in zip(batch.indices, results, strict=True):
                     if result is None or (quick and result.differs):  # An earlier difference may be among the rest.
