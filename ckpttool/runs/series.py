@@ -174,8 +174,8 @@ def _may_be_checkpoint(candidate: Candidate) -> bool:
     summary, name = candidate.summary, candidate.name
     if candidate.lost_leader or (summary is not None and (summary.optimizers or candidate.entry.was_resumable)):
         return True
-    if names_data(name):
-        return False
+    if names_data(name):  # But `output/` and `results/` are also where a script saves its one model.
+        return candidate.entry.is_folder and candidate.entry.contents.is_model and not numbers_in(name)
     if summary is None or summary.problems:
         return True
     if not candidate.entry.has_weights:

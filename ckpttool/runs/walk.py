@@ -34,8 +34,8 @@ from ckpttool.storage.files import Listing, is_link, lexists
 from ckpttool.storage.store import store_of
 
 INSTALLED_CODE = frozenset({"__pycache__", "node_modules", "site-packages"})
-_NEVER_RUNS = INSTALLED_CODE | {"wandb", "lost+found", "superseded"}
-_NOT_ENTERED_IF_IT_HAS = {"pyvenv.cfg", removal.TRASH_MARK}
+NEVER_RUNS = INSTALLED_CODE | {"wandb", "lost+found", "superseded"}
+NOT_ENTERED_IF_IT_HAS = {"pyvenv.cfg", removal.TRASH_MARK}
 _MAX_DEPTH = 100
 
 # Is shown each checkpoint while its tensors are known, which spares reading it again. It may turn out to be no save.
@@ -122,7 +122,7 @@ class Walk:
             return [], []
         try:
             self._hide_what_was_pruned(folder)
-            if folder.files & _NOT_ENTERED_IF_IT_HAS:
+            if folder.files & NOT_ENTERED_IF_IT_HAS:
                 return [], []
             is_claimed = adapter_for(folder) is not None
             candidate = self._examine(folder, parent.path, save) if is_claimed or save else None
@@ -164,7 +164,7 @@ def _contents(folder: Probe, itself: Candidate | None) -> Iterator[_Item]:
         if name not in taken and may_hold_tensors(name) and folder.path / name not in own:
             yield folder / name, None, False
     for name in folder.listing.folders:
-        if name not in taken and name[0] != "." and name not in _NEVER_RUNS and folder.path / name not in own:
+        if name not in taken and name[0] != "." and name not in NEVER_RUNS and folder.path / name not in own:
             yield folder / name, None, True
 
 

@@ -13,9 +13,9 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError, RefusedError, UnreadableError, usage
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.ops.opening import load_checkpoint, load_target
+from ckpttool.ops.opening import load_checkpoint, load_target, locate
 from ckpttool.ops.validate.given_config import read_given_config
-from ckpttool.ops.validate.other_files import check_other_weights, check_strays
+from ckpttool.ops.validate.other_files import Covered, check_the_rest
 from ckpttool.ops.validate.plan import Plan
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, RunHealth, Validation, is_outage
 from ckpttool.ops.validate.user_model import build_model
@@ -131,14 +131,18 @@ def _validate_target(target: Target, plan: Plan) -> Iterator[Outcome]:
         return
     if isinstance(found, Checkpoint):
         yield from checks_and_notes(found, plan)
-        if found.path.is_dir():
-            yield from check_other_weights(found, plan.resources)
-        elif outcomes.path in found.path.parents:
-            yield from check_strays([outcomes.path], {*found.files}, plan.resources)
+        covered = Covered()
+        covered.add(found)
+        if outcomes.path in found.path.parents:  # The folder holds this one checkpoint.
+            covered.runs.add(outcomes.path)
+            yield from check_the_rest(outcomes.path, covered, plan.resources)
+        elif found.path in covered.models:
+            yield from check_the_rest(found.path, covered, plan.resources)
         return
-    results = [outcome for run in found for outcome in validate_run(run, plan)]
-    claimed = {file for run in found for entry in run.entries for file in (entry.path, *entry.files)}
-    results += check_strays([outcomes.path, *(run.path for run in found)], claimed, plan.resources)
+    top = locate(target, plan.resources)
+    covered = Covered(runs={top, *(run.path for run in found)})
+    results = [outcome for run in found for outcome in validate_run(run, plan, covered)]
+    results += check_the_rest(top, covered, plan.resources)
     yield from results
     if not any(isinstance(outcome, Check) for outcome in results):
         what = "finished checkpoint" if any(run.entries for run in found) else "checkpoint"

@@ -1,8 +1,9 @@
-"""Files of weights that lie beside what was checked, and were not read with it."""
+"""Files of weights that lie under the folder that was given, and that no check has read."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpttool.adapters.common.filenames import has_checkpoint_ending
@@ -15,69 +16,105 @@ from ckpttool.model.phrases import some
 from ckpttool.model.resources import Resources
 from ckpttool.ops.validate.pickles import check_calls
 from ckpttool.ops.validate.results import Check, Outcomes, is_limit, is_outage
-from ckpttool.storage.files import lexists, list_folder
+from ckpttool.runs.walk import NEVER_RUNS, NOT_ENTERED_IF_IT_HAS
+from ckpttool.storage import removal
+from ckpttool.storage.files import is_dir, is_link, lexists, list_folder, real_path
+from ckpttool.storage.store import store_of
 
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 _ONLY_WEIGHTS = (".safetensors", ".onnx", ".gguf")
 _NOT_READ_HERE = (".tflite", ".ot", ".mlmodel", ".engine", ".pt2", ".pte")
+_MOST_NAMED = 12
 
 
-def check_strays(folders: Iterable[Path], claimed: Collection[Path], resources: Resources) -> Iterator[Check | Note]:
-    """Files that are named like checkpoints and are none. Some hold other data; others are damaged past telling."""
-    for folder in dict.fromkeys(folders):
-        others = []
-        for path in _files_in(folder):
-            if path.suffix in _CHECKPOINT_SUFFIXES and path not in claimed:
-                try:
-                    yield from check_calls(read_checkpoint(Probe(path, resources.max_memory)))
-                    others.append(path.name)
-                except CheckpointError as error:
-                    if is_limit(error):
-                        others.append(path.name)
-                    elif lexists(path):  # A live job may have rotated it away.
-                        yield Outcomes(path, "structure").error(error)
-        if others:
-            text = (
-                f"{folder}: these do not look like checkpoints, and are checked only if you give their paths: "
-                f"{some(others)}"
-            )
-            yield Note("not_checked", text)
+@dataclass
+class Covered:
+    """What the checks of a folder have spoken for."""
+
+    paths: set[Path] = field(default_factory=set)  # A folder stands for all that is in it.
+    models: set[Path] = field(default_factory=set)  # Folders that were read as one checkpoint.
+    runs: set[Path] = field(default_factory=set)
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        self.paths.update(checkpoint.files)
+        if is_dir(checkpoint.path):
+            self.models.add(checkpoint.path)
+
+    def model_around(self, file: Path) -> Path | None:
+        """A run's folder may hold its final model, and much else."""
+        return next((each for each in file.parents[:2] if each in self.models and each not in self.runs), None)
 
 
-def check_other_weights(checkpoint: Checkpoint, resources: Resources) -> Iterator[Check | Note]:
-    """Another copy of the model in its folder, as `model.onnx` is, is opened. Its values are not read."""
-    own, top = set(checkpoint.files), checkpoint.path
-    inner = (top / name for name in list_folder(top).folders if not name.startswith("."))
-    files = (path for folder in (top, *inner) for path in _files_in(folder) if path not in own)
-    outcomes, unchecked = Outcomes(top, "other_weights"), []
-    for path in (each for each in files if has_checkpoint_ending(each.name) or each.suffix in _NOT_READ_HERE):
-        name = str(path.relative_to(top))
+def check_the_rest(top: Path, covered: Covered, resources: Resources) -> Iterator[Check | Note]:
+    """Each fails if its header shows damage or runs code, and is else named in a note. No values are read."""
+    unchecked, links = [], list[Path]()
+    for file in _weight_files(top, covered, links):
+        name = str(file.relative_to(top))
         try:
-            other = read_checkpoint(Probe(path, resources.max_memory))
-            other.require_whole()
+            yield from _check_header(file, covered, resources)
+            unchecked.append(name)
         except CheckpointError as error:
-            if _is_damage(error, path):
-                yield outcomes.error(error)
+            if not lexists(file):  # A live job has rotated it away.
+                continue
+            if failure := _failure(error, file, covered):
+                yield failure
             else:
                 unchecked.append(f"{name} ({error.cause})")
-        else:
-            yield from check_calls(other)
-            unchecked.append(name)
     if unchecked:
-        text = (
-            f"{top}: the values in these files were not checked; to check one, give its own path: {some(unchecked, 12)}"
-        )
+        names = some(unchecked, _MOST_NAMED)
+        text = f"{top}: the values in these files were not checked; to check one, give its own path: {names}"
         yield Note("not_checked", text)
+    if outside := [each.relative_to(top) for each in links if not real_path(each).is_relative_to(real_path(top))]:
+        names = some(outside, _MOST_NAMED)
+        yield Note("not_checked", f"{top}: links to folders are not followed; to check one, give its own path: {names}")
 
 
-def _is_damage(error: CheckpointError, path: Path) -> bool:
-    """A clone often fetches only the weights that it needs, and leaves pointers for the rest."""
+def _check_header(file: Path, covered: Covered, resources: Resources) -> Iterator[Check]:
+    """Outside a model's folder, a `.bin` or an `.npz` is more often a data set, and is not opened."""
+    if file.suffix in (*_CHECKPOINT_SUFFIXES, *_ONLY_WEIGHTS) or covered.model_around(file):
+        other = read_checkpoint(Probe(file, resources.max_memory))
+        other.require_whole()
+        yield from check_calls(other)
+
+
+def _failure(error: CheckpointError, file: Path, covered: Covered) -> Check | None:
     if is_outage(error):
         raise error
+    if file.parent in covered.runs and file.suffix in _CHECKPOINT_SUFFIXES:  # It may be a save, damaged past telling.
+        return None if is_limit(error) else Outcomes(file, "structure").error(error)
+    if not _is_damage(error, file):
+        return None
+    model = covered.model_around(file)
+    return (Outcomes(model, "other_weights") if model else Outcomes(file, "structure")).error(error)
+
+
+def _is_damage(error: CheckpointError, file: Path) -> bool:
+    """A clone often fetches only the weights that it needs, and leaves pointers for the rest."""
     if error.cause == "not_a_checkpoint":
-        return path.suffix in _ONLY_WEIGHTS
+        return file.suffix in _ONLY_WEIGHTS
     return isinstance(error, DamagedError) and error.cause != "git_lfs_pointer"
 
 
-def _files_in(folder: Path) -> list[Path]:
-    return [folder / name for name in list_folder(folder).files if not name.startswith(".")]
+def _weight_files(top: Path, covered: Covered, links: list[Path]) -> Iterator[Path]:
+    """In the folders that are searched for runs. Those that are links are added to `links` instead."""
+    folders = [top]
+    for folder in folders:
+        try:
+            listing = list_folder(folder)
+        except CheckpointError as error:
+            if is_outage(error):
+                raise
+            continue  # The search for runs has said so.
+        if folder != top and not NOT_ENTERED_IF_IT_HAS.isdisjoint(listing.files):
+            continue
+        is_half_pruned = any(map(removal.is_leftover, listing.files))
+        gone = store_of(folder).condemned(folder, listing.files) if is_half_pruned else set()
+        names = {name for name in (*listing.files, *listing.folders) if not name.startswith(".")} - gone
+        for name in listing.files:
+            is_weights = has_checkpoint_ending(name) or name.endswith(_NOT_READ_HERE)
+            if is_weights and name in names and folder / name not in covered.paths:
+                yield folder / name
+        for inner in (folder / name for name in listing.folders if name in names and name not in NEVER_RUNS):
+            if inner not in covered.paths:
+                is_followed = not is_link(inner) or inner in covered.models
+                (folders if is_followed else links).append(inner)

@@ -13,6 +13,7 @@ from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note, code_of
 from ckpttool.model.run import Entry, Run
 from ckpttool.ops.soundness import Flaw, Soundness
+from ckpttool.ops.validate.other_files import Covered
 from ckpttool.ops.validate.plan import Plan
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, RunHealth, is_limit
 
@@ -38,9 +39,15 @@ def checks_and_notes(checkpoint: Checkpoint, plan: Plan) -> Iterator[Check | Not
     yield from (Note(code_of(note), f"{checkpoint.path}: {note}") for note in checkpoint.notes)
 
 
-def validate_run(run: Run, plan: Plan) -> Iterator[Outcome]:
+def validate_run(run: Run, plan: Plan, covered: Covered) -> Iterator[Outcome]:
+    """What it has spoken for is added to `covered`."""
     yield from run.notes
-    results = [_result_of(run, index, plan) for index in range(len(run.entries))]
+    results = [_result_of(run, index, plan, covered) for index in range(len(run.entries))]
+    for result in results:
+        save = result.save
+        covered.paths.update(each.path for each in save.companions)
+        if save.path not in covered.models or result.failures:  # Else its folder may hold more than was read.
+            covered.paths.update({save.path, *save.files} - {run.path})
     # Where a later save shows that a blemish is not new, the first save is excused for it too.
     constant = [each for each in results if each.was_scanned and each.flaw is None and each.failures]
     for result in constant if any(each.save.earlier for each in constant) else ():
@@ -51,7 +58,7 @@ def validate_run(run: Run, plan: Plan) -> Iterator[Outcome]:
         yield _health(run, own)
 
 
-def _result_of(run: Run, index: int, plan: Plan) -> _Result:
+def _result_of(run: Run, index: int, plan: Plan, covered: Covered) -> _Result:
     save = run.entries[index]
     result, outcomes = _Result(save), Outcomes(save.path, "structure")
     if save.error and (save.is_closed or is_limit(save.error)):
@@ -61,7 +68,7 @@ def _result_of(run: Run, index: int, plan: Plan) -> _Result:
         return result
     is_export = save.kind == "final" and any(e.kind != "final" and e.status == "complete" for e in run.entries)
     try:
-        _check_parts(result, replace(plan, resumable=False) if is_export else plan)
+        _check_parts(result, replace(plan, resumable=False) if is_export else plan, covered)
     except CheckpointError as error:
         result.outcomes.append(outcomes.error(save.error or error))
     if save.status == "damaged" and not result.failures:
@@ -73,9 +80,10 @@ def _result_of(run: Run, index: int, plan: Plan) -> _Result:
     return result
 
 
-def _check_parts(result: _Result, plan: Plan) -> None:
+def _check_parts(result: _Result, plan: Plan, covered: Covered) -> None:
     soundness = Soundness(plan.resources)
     for index, checkpoint in soundness.parts_of(result.save):
+        covered.add(checkpoint)
         scans: list[Scan] = []
         # What the user asked of the model is not asked of a discriminator or another rank's file.
         own = plan if index == 0 else _without_requests(plan)

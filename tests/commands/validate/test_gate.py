@@ -231,3 +231,46 @@ def test_memory_does_not_grow_with_the_file(saved):
         assert peak_memory("validate", path, exits=(1,)) < MEMORY_BOUND
     finally:
         path.unlink()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["data/model.safetensors", "results/deep/logits.pt", "net.onnx", "llama/onnx/model.onnx", "llama/a/b/model.onnx"],
+)
+@pytest.mark.parametrize("with_a_run", [False, True])
+def test_no_file_of_weights_under_a_folder_is_passed_over_in_silence(saved, tmp_path, name, with_a_run):
+    saved()
+    if name.startswith("llama"):
+        copy_of(FIXTURES / "hf/llama", tmp_path / "llama")
+    if with_a_run:
+        copy_of(FIXTURES / "hf/trainer", tmp_path / "run")
+    (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    if file.suffix == ".onnx":
+        file.write_bytes(min(FIXTURES.rglob("net.onnx")).read_bytes())
+    else:
+        (torch.save if file.suffix == ".pt" else save_file)(WEIGHTS, file)
+
+    result = validate(tmp_path)
+    named = [note.rpartition(": ")[2] for note in result.notes if note.code == "not_checked"]
+    assert result and named == ([] if file.parent in result.by_path() else [name])
+    cut_in_half(file)
+    assert [check.cause for check in validate(tmp_path).failures] == ["truncated"]
+
+
+def test_a_data_set_and_a_linked_folder_are_named_and_fail_nothing(tmp_path):
+    run = copy_of(FIXTURES / "hf/trainer", tmp_path / "run")
+    (run / "train.npz").write_bytes(b"PK\3\4 cut short")
+    (run / "older").symlink_to(FIXTURES / "torch/epochs")
+    (run / "newest").symlink_to("checkpoint-18")
+    (run / "superseded").mkdir()
+    (run / "superseded/step_9.pt").write_bytes(b"")
+    result = validate(run)
+    named = [note.rpartition(": ")[2] for note in result.notes if note.code == "not_checked"]
+    assert result and named == ["train.npz", "older"]
+
+
+@pytest.mark.parametrize("name", ["output", "results"])
+def test_a_model_in_a_folder_that_is_named_like_data_is_checked(saved, tmp_path, name):
+    saved()
+    model = copy_of(FIXTURES / "hf/llama", tmp_path / name)
+    assert model in validate(tmp_path).by_path()
