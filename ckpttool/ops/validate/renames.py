@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ckpttool.compute.renaming import Renaming
+from ckpttool.model.phrases import plural
 
 Shapes = Mapping[str, tuple[int, ...] | None]
 _Edit = tuple[list[str], list[str], list[str], list[str]]
@@ -20,9 +21,19 @@ def suggest_renaming(have: Shapes, want: Shapes) -> str | None:
     best = find_renaming(have, want)
     if not best:
         return None
-    start, score = _fitting(Renaming(), have, want), _fitting(best, have, want)
-    extent = "every name" if score == len(have) == len(want) else f"{score - start:,} of the names"
-    return f"`ckpttool convert {best.flags()}` would fix {extent}"
+    renamed = {best.apply(name): shape for name, shape in have.items()}
+    fixed = len(renamed.keys() & want.keys()) - len(have.keys() & want.keys())
+    extent = "every name" if renamed.keys() == want.keys() else f"{fixed:,} of the names"
+    return f"`ckpttool convert {best.flags()}` would fix {extent}{_other_shapes(renamed, want)}"
+
+
+def _other_shapes(have: Shapes, want: Shapes) -> str:
+    misfits = [
+        f"{name} is {list(shape)}, not {list(wanted)}"
+        for name, shape in have.items()
+        if shape is not None and (wanted := want.get(name)) is not None and wanted != shape
+    ]
+    return f", but {plural(len(misfits), 'tensor')} would still have the wrong shape ({misfits[0]})" if misfits else ""
 
 
 def find_renaming(have: Shapes, want: Shapes) -> Renaming:

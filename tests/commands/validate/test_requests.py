@@ -143,6 +143,17 @@ def test_the_suggested_rename_fixes_it(cli, saved, tmp_path, rename, flag):
     assert validate(tmp_path / "fixed.safetensors", **options)
 
 
+@pytest.mark.parametrize("flag", ["against", "model"])
+def test_a_wrong_shape_is_not_counted_as_a_name_that_the_rename_leaves(saved, flag):
+    state = network().state_dict()
+    options = {flag: saved(state, "reference.pt") if flag == "against" else network}
+    wrapped = {f"module.{name}": value for name, value in state.items()} | {"module.head.bias": torch.ones(77)}
+    misfit = f"1 tensor would still have the wrong shape (head.bias is [77], not {list(state['head.bias'].shape)})"
+    assert f"would fix every name, but {misfit}" in only(flag, saved(wrapped), **options).message
+    stray = wrapped | {"module.extra.weight": torch.ones(5, 5)}
+    assert f"would fix {len(state)} of the names, but {misfit}" in only(flag, saved(stray), **options).message
+
+
 def without(name, keep_versions=True):
     state = network().state_dict()
     del state[name]
