@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from ckpttool.adapters.probe import sharing_folders
@@ -28,6 +29,7 @@ from ckpttool.runs.samples import Sampler
 from ckpttool.runs.survey import Need, Survey
 from ckpttool.runs.trainings import trainings_of
 from ckpttool.storage.files import PathLike, as_path, require_writable
+from ckpttool.storage.local import replacing
 from ckpttool.storage.outages import stops_at_outage
 from ckpttool.storage.store import store_of
 
@@ -67,8 +69,13 @@ def prune(
         found.only_run("Give the folder of one of them, or --recursive to prune each by itself")
     trash_path = None if trash is None else _checked_trash(as_path(trash), found.path, found.main_runs)
 
+    obstacle_in = cache(replacing.mount_obstacle)
+
     def strip_of(save: Entry) -> Strip | None:
-        return plan_strip(save, trash_path and trash_path / save.run.relative_to(found.path), resources.max_memory)
+        strip = plan_strip(save, trash_path and trash_path / save.run.relative_to(found.path), resources.max_memory)
+        if strip and (obstacle := obstacle_in(save.run)):
+            raise cannot_strip(save.path, "on_a_mount", f"this file system cannot {obstacle}, which stripping needs")
+        return strip
 
     with sharing_folders():
         planner = Planner(found, resources, sampler, strip_of, None if quick else Soundness(resources))

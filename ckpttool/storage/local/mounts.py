@@ -34,9 +34,24 @@ def lacks_rename(error: OSError, trial: Path) -> bool:
 
 def can_rename(ours: Path) -> bool:
     try:
-        os.rename(ours, ours.with_name(f"{ours.name}-renamed"))
+        os.rename(ours, renamed(ours))
     except OSError as error:
         if error.errno not in (*_NO_RENAME, errno.EPERM):
+            raise
+        return False
+    return True
+
+
+def renamed(ours: Path) -> Path:
+    """Where `can_rename` leaves it."""
+    return ours.with_name(f"{ours.name}-renamed")
+
+
+def can_set_times(ours: Path) -> bool:
+    try:
+        os.utime(ours, ns=(10**18, 10**18))
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM):
             raise
         return False
     return True

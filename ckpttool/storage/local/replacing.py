@@ -11,10 +11,11 @@ from pathlib import Path
 from ckpttool.model.blob import Blob
 from ckpttool.model.limits import MIB
 from ckpttool.storage.failures import os_errors
+from ckpttool.storage.local import mounts
 from ckpttool.storage.local import trash as trashing
 from ckpttool.storage.local.blob import O_BINARY
 from ckpttool.storage.local.removal import ASIDE_PREFIX
-from ckpttool.storage.local.steps import require_space, sync_folder, write_at
+from ckpttool.storage.local.steps import ANYTHING, require_space, sync_folder, write_at
 
 _CHUNK = 8 * MIB
 
@@ -61,6 +62,26 @@ def put_in_place(draft: Path, path: Path) -> None:
     with os_errors(path):
         os.replace(draft, path)
         sync_folder(path.parent)
+
+
+def mount_obstacle(run: Path) -> str | None:
+    """What replacing a file takes and this file system lacks, found by trying it on a hidden file of our own.
+
+    None also where the trial cannot be made, as on a full disk: replacing then gives its own error.
+    """
+    trial = run / f"{ASIDE_PREFIX}{os.urandom(6).hex()}"
+    try:
+        with suppress(OSError):
+            trial.write_bytes(ANYTHING)
+            if not mounts.can_set_times(trial):
+                return "set a file's time"
+            if not mounts.can_rename(trial):
+                return "rename a file"
+        return None
+    finally:
+        for path in (trial, mounts.renamed(trial)):
+            with suppress(OSError):
+                os.unlink(path)
 
 
 def keep_in_trash(path: Path, trash: Path, name: str) -> None:
