@@ -96,7 +96,9 @@ def _without_unsound_newest(run: Run, resources: Resources, notes: list[Note]) -
         unsound.append(Note(flaw.cause, f"passed over {entry.path}, which is not sound: {flaw.detail}"))
         # A copy has the same weights, and must not come up in its place.
         run = replace(run, entries=tuple(e for e in run.entries if entry.path not in (e.path, e.copy_of)))
-    notes += unsound if len(unsound) <= _MOST_PASSED_OVER else [unsound[0], unsound[-1]]
+    if len(unsound) > _MOST_PASSED_OVER:
+        unsound[1:-1] = [Note("passed_over", f"passed over {len(unsound) - 2:,} more that are not sound")]
+    notes += unsound
     return run
 
 

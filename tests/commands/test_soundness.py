@@ -124,3 +124,11 @@ def test_the_checkpointer_keeps_and_resumes_from_the_last_sound_save(tmp_path, r
     with pytest.warns(UserWarning, match="passed over .*step_4, which is not sound"):
         ckpttool.Checkpointer(tmp_path).resume(state)
     assert torch.equal(state["model"][0].weight, sound)
+
+
+def test_latest_valid_accounts_for_every_save_that_it_passes_over(tmp_path):
+    for step in range(1, 7):
+        weight = torch.full((4, 4), 1.0 if step == 1 else float("nan"))
+        torch.save({"model": {"fc.weight": weight}, "step": step}, tmp_path / f"step_{step}.pt")
+    newest, between, first_bad = ckpttool.latest(tmp_path, valid=True).notes
+    assert "step_6.pt" in newest and "3 more" in between and "step_2.pt" in first_bad
