@@ -164,6 +164,12 @@ def merge_adapter(
     ]
     text = f"{plural(merged.updated, 'weight')} of {stored.path} changed by the adapter's low-rank updates"
     notes = [Note("merged", text), *merged.notes]
+    if labels := changes.get("id2label"):
+        text = (
+            f"an adapter does not record the names of its labels, so they are {some([*labels.values()])}; "
+            "set id2label and label2id in the merged model's config"
+        )
+        notes.append(Note("labels_unnamed", text))
     if schemes := schemes_of(stored):
         text = f"the base is dequantized from {some(schemes)}; merging into the unquantized model gives other values"
         notes.append(Note("quantized_base", text))

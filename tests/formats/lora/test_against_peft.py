@@ -90,7 +90,8 @@ def test_rarer_adapters_give_the_logits_of_peft_s_merge(case, options, tokens, t
         if parameter.requires_grad:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(tmp_path / "adapter")
-    ckpttool.convert(tmp_path / "adapter", tmp_path / "out", to="hf", merge_lora=True)
+    result = ckpttool.convert(tmp_path / "adapter", tmp_path / "out", to="hf", merge_lora=True)
+    assert any("LABEL_0" in note for note in result.notes) == classifies
     torch.testing.assert_close(
         logits(loaded(auto, tmp_path / "out")), logits(model.merge_and_unload()), atol=1e-5, rtol=1e-4
     )
