@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ckpttool.compute.renaming import wrappers_in
-from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, select_tensors, with_packed_weights
+from ckpttool.compute.selection import DEFAULT_SELECTION, Selection, is_packed, select_tensors, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
 from ckpttool.model.lazy import Mapped, made_whole
@@ -172,6 +172,9 @@ def _opened(
     if errors := checkpoint.quantization.errors:
         text = f"{errors[0].detail}, so its codes and scales are counted as they are stored"
         return replace(checkpoint, notes=(*checkpoint.notes, Note(errors[0].cause, text)))
+    if packed := sum(t.numel for t in checkpoint.tensors if t.role == "other" and is_packed(t)):
+        text = f"quantized layers keep {packed:,} more values packed, which are counted as other tensors"
+        return replace(checkpoint, notes=(*checkpoint.notes, Note("packed_weights", text)))
     return checkpoint
 
 

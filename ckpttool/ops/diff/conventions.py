@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ckpttool.adapters.common.translation import Translation
+from ckpttool.compute.selection import is_packed, with_packed_weights
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note
@@ -13,6 +15,9 @@ from ckpttool.model.phrases import some
 from ckpttool.model.tensor import Tensor, forms_of
 from ckpttool.ops.logical import translation_of
 from ckpttool.sources.sharded import Joined, Stretch
+
+_PACKED = re.compile(r"(.*\.|)_packed_params\._packed_params\.([01])", re.DOTALL)
+_PACKED_LEAVES = {"0": "weight", "1": "bias"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ def comparable_views(a: Checkpoint, b: Checkpoint) -> tuple[View, View]:
         return View(a, notes=(Note("compared_as_stored", text),)), View(b)
     keep_extras = bool(a.quantization and b.quantization)
     first, second = _logical(a, keep_extras), _logical(b, keep_extras)
+    first, second = _unpacked(first, second), _unpacked(second, first)
     if first.adapter == second.adapter or first.by_role("model").keys() & second.by_role("model").keys():
         return View(first), View(second)
     try:
@@ -49,6 +55,21 @@ def _logical(checkpoint: Checkpoint, keep_extras: bool) -> Checkpoint:
         return checkpoint
     tensors = (t.dequantized() if t.dtype.block > 1 else t for t in quantization.grouped(checkpoint.tensors))
     return replace(checkpoint, tensors=tuple(tensors), grouping=None)
+
+
+def _unpacked(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """Beside a plain model, torch's quantized layers take a plain layer's names, and lose their outputs' scales."""
+    if not any(map(is_packed, checkpoint.tensors)) or any(map(is_packed, other.tensors)):
+        return checkpoint
+    tensors = with_packed_weights(checkpoint).tensors
+    layers = {match[1] for tensor in tensors if (match := _PACKED.fullmatch(tensor.name))}
+    of_outputs = {layer + leaf for layer in layers for leaf in ("scale", "zero_point")}
+
+    def plain(tensor: Tensor) -> Tensor:
+        match = _PACKED.fullmatch(tensor.name)
+        return tensor.placed(tensor.role, match[1] + _PACKED_LEAVES[match[2]], tensor.where) if match else tensor
+
+    return replace(checkpoint, tensors=tuple(plain(t) for t in tensors if t.name not in of_outputs), grouping=None)
 
 
 def _translated(label: str, converted: Checkpoint, original: Checkpoint, translation: Translation) -> tuple[View, View]:
