@@ -47,6 +47,9 @@ def _of_matching(tensors: Sequence[TensorDiff], match: Matching) -> Iterator[Not
         )
         yield Note("ambiguous_pairs", text)
     removed, added = ([entry for entry in tensors if entry.status == status] for status in ("removed", "added"))
+    if match == "values" and added and any(entry.name.endswith("running_var") for entry in removed):
+        text = "B may have each batch norm folded into the layer before it; to check the weights, export without that"
+        yield Note("maybe_folded", text)
     if match == "names" and _share_sizes(removed, added) > len(tensors) / 5:
         yield Note(
             "try_match_values", "many tensor names are on one side only; --match values pairs tensors by their values"

@@ -228,3 +228,13 @@ def test_matching_and_mapping_stream(tmp_path):
     assert peak_memory("diff", a, b, *flags) < MEMORY_BOUND
     assert peak_memory("convert", a, out, "--mapping", mapping) < MEMORY_BOUND
     assert torch.equal(load_file(out)["x"], large.T)
+
+
+def test_a_folded_batch_norm_is_given_as_a_likely_reason(compare):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 3), torch.nn.BatchNorm2d(4))
+    model(torch.randn(2, 2, 5, 5))
+    folded = torch.nn.utils.fuse_conv_bn_eval(*model.eval())
+    for other, is_noted in ((folded, True), (model, False)):
+        notes = compare(model.state_dict(), other.state_dict(), match="values").notes
+        assert any(note.code == "maybe_folded" for note in notes) == is_noted
