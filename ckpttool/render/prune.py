@@ -10,8 +10,11 @@ from ckpttool.model.phrases import plural, some
 from ckpttool.model.run import Doubt
 from ckpttool.ops.listing import bytes_of
 from ckpttool.ops.prune.plan import Deletion, Kept, NotStripped, PrunePlan
+from ckpttool.ops.prune.rules import NO_RULE
 from ckpttool.render import units
 from ckpttool.render.screen import Screen, Styled, Table
+
+_MOST_UNTOUCHED = 5
 
 
 def show_plan(screen: Screen, plan: PrunePlan) -> None:
@@ -57,15 +60,31 @@ def _show_skipped(screen: Screen, skipped: Sequence[Doubt]) -> None:
 
 def _show_steps(screen: Screen, steps: Sequence[Kept | Deletion], verb: str) -> None:
     rows = []
-    for step in steps:
-        action, reason = _action(step, verb)
-        rows.append([action, step.entry.name, units.counter(step.entry.position), units.size(step.entry.bytes), reason])
+    for is_untouched, group in groupby(steps, key=_is_untouched):
+        stretch = list(group)
+        if is_untouched and len(stretch) > _MOST_UNTOUCHED:
+            first, *between, last = stretch
+            size = units.size(bytes_of(step.entry for step in between))
+            rest = [Styled("keep", "good"), Styled(f"{len(between):,} more", "dim"), "", size, ""]
+            rows += [_row(first, verb), rest, _row(last, verb)]
+        else:
+            rows += [_row(step, verb) for step in stretch]
     screen.table(Table(None, rows, right=(2, 3), name=1, remark=True, indent=2))
     trainings = [each for each in dict.fromkeys(step.training for step in steps) if each and each.saves[1:]]
     for training in trainings:
         span = f"{training.saves[0].name} to {training.saves[-1].name}" if trainings[1:] else training.series
         evidence = f"{training.evidence.level}: {training.evidence.reason}"
         screen.line("  ", Styled(f"{span}: one training ({evidence})", "dim"), indent=4)
+
+
+def _is_untouched(step: Kept | Deletion) -> bool:
+    """Rows like this, by the dozen, would hide the one broken save that goes."""
+    return isinstance(step, Kept) and step.reasons == (NO_RULE,) and not (step.strip or step.not_stripped)
+
+
+def _row(step: Kept | Deletion, verb: str) -> list[str]:
+    action, reason = _action(step, verb)
+    return [action, step.entry.name, units.counter(step.entry.position), units.size(step.entry.bytes), reason]
 
 
 def _action(step: Kept | Deletion, verb: str) -> tuple[str, str]:

@@ -11,6 +11,8 @@ from ckpttool.ops.prune.policy import Policy
 from ckpttool.runs.ordering import written_later
 from ckpttool.runs.ranking import Objective, ranked
 
+NO_RULE = "no rule deletes it"
+
 
 @dataclass(frozen=True)
 class Keep:
@@ -25,7 +27,7 @@ def by_rules(line: Sequence[Entry], policy: Policy, objectives: Sequence[Objecti
     if policy.delete_all or not line:
         return
     if not policy.has_counting_rule and (policy.delete_broken or policy.keep_optimizer is not None):
-        yield from (Keep(entry, "no rule deletes it") for entry in line)
+        yield from (Keep(entry, NO_RULE) for entry in line)
         return
     yield from _newest(line, policy.keep or 0, "newest")
     for objective in objectives:
