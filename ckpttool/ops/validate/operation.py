@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
@@ -75,7 +76,8 @@ def validate(
         selection=selection,
         resources=resources,
     )
-    outcomes = [outcome for target in targets for outcome in _validate_target(target, plan)]
+    given = {each.path if isinstance(each, Checkpoint) else as_path(each) for each in targets}
+    outcomes = [outcome for target in targets for outcome in _validate_target(target, plan, given)]
     checks = [_strictly(each) if strict else each for each in outcomes if isinstance(each, Check)]
     notes = tuple(each for each in outcomes if isinstance(each, Note))
     return Validation(tuple(checks), notes, tuple(each for each in outcomes if isinstance(each, RunHealth)))
@@ -117,7 +119,8 @@ def _strictly(check: Check) -> Check:
     return replace(check, status="fail", message=f"skipped, which --strict does not allow: {check.message}")
 
 
-def _validate_target(target: Target, plan: Plan) -> Iterator[Outcome]:
+def _validate_target(target: Target, plan: Plan, given: set[Path]) -> Iterator[Outcome]:
+    """`given` has the path of every target. One that lies under this target is checked in its own turn."""
     if isinstance(target, Checkpoint):
         yield from checks_and_notes(target, plan)
         return
@@ -131,7 +134,7 @@ def _validate_target(target: Target, plan: Plan) -> Iterator[Outcome]:
         return
     if isinstance(found, Checkpoint):
         yield from checks_and_notes(found, plan)
-        covered = Covered()
+        covered = Covered(set(given))
         covered.add(found)
         if outcomes.path in found.path.parents:  # The folder holds this one checkpoint.
             covered.runs.add(outcomes.path)
@@ -140,7 +143,7 @@ def _validate_target(target: Target, plan: Plan) -> Iterator[Outcome]:
             yield from check_the_rest(found.path, covered, plan.resources)
         return
     top = locate(target, plan.resources)
-    covered = Covered(runs={top, *(run.path for run in found)})
+    covered = Covered(set(given), runs={top, *(run.path for run in found)})
     results = [outcome for run in found for outcome in validate_run(run, plan, covered)]
     results += check_the_rest(top, covered, plan.resources)
     yield from results

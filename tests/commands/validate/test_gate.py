@@ -253,6 +253,7 @@ def test_no_file_of_weights_under_a_folder_is_passed_over_in_silence(saved, tmp_
     result = validate(tmp_path)
     named = [note.rpartition(": ")[2] for note in result.notes if note.code == "not_checked"]
     assert result and named == ([] if file.parent in result.by_path() else [name])
+    assert not any(note.code == "not_checked" for note in validate([tmp_path, file]).notes)
     cut_in_half(file)
     assert [check.cause for check in validate(tmp_path).failures] == ["truncated"]
 
