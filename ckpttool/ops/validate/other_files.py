@@ -16,9 +16,7 @@ from ckpttool.model.phrases import some
 from ckpttool.model.resources import Resources
 from ckpttool.ops.validate.pickles import check_calls
 from ckpttool.ops.validate.results import Check, Outcomes, is_limit, is_outage
-from ckpttool.runs.walk import NEVER_RUNS, NOT_ENTERED_IF_IT_HAS
-from ckpttool.storage import removal
-from ckpttool.storage.files import is_dir, is_link, lexists, list_folder, real_path
+from ckpttool.storage.files import Listing, is_dir, is_link, lexists, list_folder, real_path
 from ckpttool.storage.store import store_of
 
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
@@ -47,8 +45,9 @@ class Covered:
 
 def check_the_rest(top: Path, covered: Covered, resources: Resources) -> Iterator[Check | Note]:
     """Each fails if its header shows damage or runs code, and is else named in a note. No values are read."""
-    unchecked, links = [], list[Path]()
-    for file in _weight_files(top, covered, links):
+    unchecked: list[str] = []
+    unsearched: list[str] = []
+    for file in _weight_files(top, covered, unsearched):
         name = str(file.relative_to(top))
         try:
             yield from _check_header(file, covered, resources)
@@ -64,9 +63,9 @@ def check_the_rest(top: Path, covered: Covered, resources: Resources) -> Iterato
         names = some(unchecked, _MOST_NAMED)
         text = f"{top}: the values in these files were not checked; to check one, give its own path: {names}"
         yield Note("not_checked", text)
-    if outside := [each.relative_to(top) for each in links if not real_path(each).is_relative_to(real_path(top))]:
-        names = some(outside, _MOST_NAMED)
-        yield Note("not_checked", f"{top}: links to folders are not followed; to check one, give its own path: {names}")
+    if unsearched:
+        names = some(unsearched, _MOST_NAMED)
+        yield Note("not_checked", f"{top}: these folders were not searched; to check one, give its own path: {names}")
 
 
 def _check_header(file: Path, covered: Covered, resources: Resources) -> Iterator[Check]:
@@ -95,8 +94,8 @@ def _is_damage(error: CheckpointError, file: Path) -> bool:
     return isinstance(error, DamagedError) and error.cause != "git_lfs_pointer"
 
 
-def _weight_files(top: Path, covered: Covered, links: list[Path]) -> Iterator[Path]:
-    """In the folders that are searched for runs. Those that are links are added to `links` instead."""
+def _weight_files(top: Path, covered: Covered, unsearched: list[str]) -> Iterator[Path]:
+    """In the folders that are searched for runs. `unsearched` gets each that cannot be, with the reason."""
     folders = [top]
     for folder in folders:
         try:
@@ -104,17 +103,32 @@ def _weight_files(top: Path, covered: Covered, links: list[Path]) -> Iterator[Pa
         except CheckpointError as error:
             if is_outage(error):
                 raise
-            continue  # The search for runs has said so.
-        if folder != top and not NOT_ENTERED_IF_IT_HAS.isdisjoint(listing.files):
+            if error.cause != "not_found":
+                unsearched.append(f"{folder.relative_to(top)} ({error.cause})")
             continue
-        is_half_pruned = any(map(removal.is_leftover, listing.files))
-        gone = store_of(folder).condemned(folder, listing.files) if is_half_pruned else set()
-        names = {name for name in (*listing.files, *listing.folders) if not name.startswith(".")} - gone
+        if listing.folders or folder != top or any(name.startswith(".") for name in listing.files):
+            listing = _searched_part(folder, listing, is_top=folder == top)
         for name in listing.files:
-            is_weights = has_checkpoint_ending(name) or name.endswith(_NOT_READ_HERE)
-            if is_weights and name in names and folder / name not in covered.paths:
+            if (has_checkpoint_ending(name) or name.endswith(_NOT_READ_HERE)) and folder / name not in covered.paths:
                 yield folder / name
-        for inner in (folder / name for name in listing.folders if name in names and name not in NEVER_RUNS):
-            if inner not in covered.paths:
-                is_followed = not is_link(inner) or inner in covered.models
-                (folders if is_followed else links).append(inner)
+        for inner in (folder / name for name in listing.folders if folder / name not in covered.paths):
+            if not is_link(inner) or inner in covered.models:
+                folders.append(inner)
+            elif not real_path(inner).is_relative_to(real_path(top)):
+                unsearched.append(f"{inner.relative_to(top)} (a link)")
+
+
+def _searched_part(folder: Path, listing: Listing, *, is_top: bool) -> Listing:
+    """Without what is hidden, is never a run, or is condemned by an interrupted prune."""
+    from ckpttool.runs.walk import NEVER_RUNS, NOT_ENTERED_IF_IT_HAS  # A plain model's folder needs neither.
+    from ckpttool.storage.removal import is_leftover
+
+    if not is_top and not NOT_ENTERED_IF_IT_HAS.isdisjoint(listing.files):
+        return Listing((), ())
+    gone = store_of(folder).condemned(folder, listing.files) if any(map(is_leftover, listing.files)) else set()
+    left_out = gone | NEVER_RUNS
+    files, folders = (
+        tuple(name for name in names if not name.startswith(".") and name not in left_out)
+        for names in (listing.files, listing.folders)
+    )
+    return Listing(files, folders)

@@ -267,7 +267,7 @@ def test_a_data_set_and_a_linked_folder_are_named_and_fail_nothing(tmp_path):
     (run / "superseded/step_9.pt").write_bytes(b"")
     result = validate(run)
     named = [note.rpartition(": ")[2] for note in result.notes if note.code == "not_checked"]
-    assert result and named == ["train.npz", "older"]
+    assert result and named == ["train.npz", "older (a link)"]
 
 
 @pytest.mark.parametrize("name", ["output", "results"])
