@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 from ckpttool.compute.renaming import wrappers_in
@@ -201,12 +201,12 @@ def _select(checkpoint: Checkpoint, selection: Selection) -> tuple[tuple[Tensor,
 
 def _measured(
     checkpoint: Checkpoint, named: Sequence[tuple[str, list[Tensor]]], resources: Resources
-) -> tuple[list[tuple[str, list[Tensor]]], list[Statistics | None]]:
+) -> tuple[Sequence[tuple[str, list[Tensor]]], Sequence[Statistics | None]]:
     """The groups and their statistics. Members with NaN or Inf are folded apart, so that no other is blamed."""
-    first = _statistics(checkpoint, [members for _, members in named], resources)
+    first = _statistics(checkpoint, Mapped(itemgetter(1), named), resources)
     mixed = [m for (_, m), each in zip(named, first, strict=True) if m[1:] and each and (each.nan or each.inf)]
     if not mixed:
-        return list(named), list(first)
+        return named, first
     from ckpttool.compute.scan import scan_values
 
     suspects = [tensor for members in mixed for tensor in members]
@@ -225,6 +225,8 @@ def _statistics(
 ) -> Sequence[Statistics | None]:
     from ckpttool.compute.statistics import describe
 
+    if not checkpoint.quantization.parts:
+        return describe(groups, resources)
     meant = iter(_meant(checkpoint, [tensor for group in groups for tensor in group]))
     return describe([[next(meant) for _ in group] for group in groups], resources)
 
@@ -232,11 +234,9 @@ def _statistics(
 def _meant(checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> list[Tensor]:
     """A quantized weight's codes stand for its values, and its other parts for none."""
     quantization = checkpoint.quantization
-    if not quantization.parts:
-        return list(tensors)
     meant = {part.memory: replace(part, source=None) for part in quantization.parts}
     meant |= {weight.parts[0].memory: weight.values for weight in quantization.weights}
-    return [meant.get(tensor.memory, tensor) for tensor in tensors]
+    return [meant.get(tensor.memory, tensor) if meant else tensor for tensor in tensors]
 
 
 def _hashes(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
-from ckpttool.model.table import Form, Table
+from ckpttool.model.table import Form, Table, row_numbers
 from ckpttool.model.tensor import Source, Tensor, settled, unplaced
 from ckpttool.storage.scratch import scratch
 
@@ -61,7 +61,7 @@ class _Derived(Table):
         for rows, tensor in zip(self._inputs, tensors, strict=True):
             rows.append(tensor.origin)
         self.positions.append(self._tables[0].positions[tensors[0].origin])
-        return len(self.positions) - 1
+        return row_numbers(len(self.positions))[len(self.positions) - 1]
 
     def blob(self, row: int) -> Blob:
         return self._tables[0].blob(self._inputs[0][row])

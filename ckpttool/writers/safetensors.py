@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from array import array
-from collections.abc import Hashable, Mapping
-from functools import partial
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache, lru_cache, partial
+from itertools import accumulate
 from json.encoder import encode_basestring
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,17 @@ from ckpttool.containers import manifest
 from ckpttool.containers.safetensors import DTYPES, METADATA_KEY, VALUES_PER_ELEMENT
 from ckpttool.containers.tree_json import Encoder
 from ckpttool.model.errors import RefusedError, usage
-from ckpttool.model.lazy import Mapped
+from ckpttool.model.lazy import Joined, Mapped
 from ckpttool.model.limits import MAX_HEADER_BYTES
 from ckpttool.model.table import Form
 from ckpttool.model.tensor import Tensor, forms_of, tied_groups
 from ckpttool.writers.bundle import Bundle, Packaging, cannot_hold, has_frozen, require_plain
 from ckpttool.writers.plain_data import foreign_objects
-from ckpttool.writers.plan import FilePlan, Plan, read_back_by_key
+from ckpttool.writers.plan import FilePlan, Piece, Plan, read_back_by_key
 from ckpttool.writers.safetensors_check import TENSORS_AT_ONCE, Mark, open_with_library
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+_PARTS_KEPT = 12
 
 
 def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
@@ -33,7 +35,7 @@ def plan(bundle: Bundle, destination: Path, packaging: Packaging) -> Plan:
         stored, added = _with_manifest(bundle, once)
         metadata |= added
     else:
-        stored = {tensor.name: tensor for tensor in bundle.tensors}
+        stored = bundle.state  # A flat dict of these tensors, and for this target nothing else.
     file = safetensors_file(destination.name, stored, metadata, bundle.path)
     objects = foreign_objects(bundle.state, "recorded") if bundle.whole else []
     return Plan(path=destination, folder=destination.parent, files=[file], objects=objects)
@@ -99,33 +101,48 @@ def safetensors_file(name: str, tensors: Mapping[str, Tensor], metadata: Mapping
         raise cannot_hold(source, unfit, "safetensors cannot hold packed values with no shape", "Use --to torch")
     if not all(_is_text(text) for pair in metadata.items() for text in pair):
         raise usage("the metadata is not valid Unicode", "Give it as UTF-8")
-    header = bytearray(f'{{"{METADATA_KEY}":{_compact(dict(sorted(metadata.items())))}'.encode())
-    described = {form: _described(form) for form in forms}
     # The widest first, so that every tensor is aligned for mmap.
     widths = {form: -(form.dtype.itemsize & -form.dtype.itemsize) for form in forms}
-    keys, offsets = sorted(tensors, key=lambda key: widths[tensors[key].form]), array("Q", [0])
-    end, marks = 0, []
-    for number, key in enumerate(keys):
-        if number % TENSORS_AT_ONCE == 0:
-            marks.append(Mark(number, len(header), end))
-        form, begin = tensors[key].form, end
-        end += form.nbytes
-        header += f',{encode_basestring(key)}:{{{described[form]},"data_offsets":[{begin},{end}]}}'.encode()
-        offsets.append(end)
-    marks.append(Mark(len(keys), len(header), end))
-    header += b"}" + b" " * (-(len(header) + 1) % 8)
-    if len(header) > MAX_HEADER_BYTES:
-        detail = f"the header would be {len(header):,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}"
+    keys = sorted(tensors, key=lambda key: widths[tensors[key].form])
+    offsets = array("Q", accumulate((tensors[key].form.nbytes for key in keys), initial=0))
+    pieces, marks, length = _header(keys, tensors, offsets, metadata)
+    if length > MAX_HEADER_BYTES:
+        detail = f"the header would be {length:,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}"
         raise RefusedError(source, "cannot_hold", detail, "Use --to torch, or select less")
-    start = 8 + len(header)
+    start = 8 + length
     return FilePlan(
         name=name,
-        size=start + end,
-        pieces=[(0, len(header).to_bytes(8, "little")), (8, memoryview(header))],
+        size=start + offsets[-1],
+        pieces=pieces,
         tensors=Mapped(lambda index: (start + offsets[index], tensors[keys[index]]), range(len(keys))),
         check=partial(open_with_library, marks),
         read_back=partial(read_back_by_key, tensors),
     )
+
+
+def _header(
+    keys: Sequence[str], tensors: Mapping[str, Tensor], offsets: Sequence[int], metadata: Mapping[str, str]
+) -> tuple[Sequence[Piece], list[Mark], int]:
+    """Its pieces, the places between its parts, and its length."""
+    described = cache(_described)
+
+    @lru_cache(_PARTS_KEPT)  # A longer header is made twice, and is never held whole.
+    def part(first: int) -> bytes:
+        return "".join(
+            f",{encode_basestring(key)}:{{{described(tensors[key].form)},"
+            f'"data_offsets":[{offsets[at]},{offsets[at + 1]}]}}'
+            for at, key in enumerate(keys[first : first + TENSORS_AT_ONCE], first)
+        ).encode()
+
+    opening = f'{{"{METADATA_KEY}":{_compact(dict(sorted(metadata.items())))}'.encode()
+    marks = [Mark(0, len(opening), 0)]
+    while (first := marks[-1].tensors) < len(keys):
+        after = min(first + TENSORS_AT_ONCE, len(keys))
+        marks.append(Mark(after, marks[-1].text + len(part(first)), offsets[after]))
+    closing = b"}" + b" " * (-(marks[-1].text + 1) % 8)
+    length = marks[-1].text + len(closing)
+    ends: list[Piece] = [(0, length.to_bytes(8, "little") + opening), (8 + marks[-1].text, closing)]
+    return Joined(ends, Mapped(lambda mark: (8 + mark.text, part(mark.tensors)), marks[:-1])), marks, length
 
 
 def _described(form: Form) -> str:

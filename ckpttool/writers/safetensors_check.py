@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from ckpttool.writers.emit import not_as_written
 
-# The library takes 750 bytes for each tensor of a header, so it is given a longer one in parts.
-TENSORS_AT_ONCE = 20_000
+# The library takes 750 bytes for each tensor of a header, so it is given a long one in parts.
+TENSORS_AT_ONCE = 5000
+_PARTS_AT_ONCE = 4
 
 
 class Mark(NamedTuple):
@@ -25,7 +26,7 @@ class Mark(NamedTuple):
 
 def open_with_library(marks: Sequence[Mark], path: Path) -> None:
     """`marks` begins after the metadata, and ends after the last tensor."""
-    if len(marks) <= 2 or not hasattr(os, "SEEK_HOLE"):
+    if len(marks) <= _PARTS_AT_ONCE + 1 or not hasattr(os, "SEEK_HOLE"):
         _require_count(path, path, marks[-1].tensors)
         return
     with open(path, "rb") as file, tempfile.TemporaryDirectory() as folder:

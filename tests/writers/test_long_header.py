@@ -1,5 +1,7 @@
 """The safetensors library checks a very long header in parts."""
 
+import re
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -10,7 +12,7 @@ from ckpttool.writers import emit, safetensors
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors, "TENSORS_AT_ONCE", 4)
+    monkeypatch.setattr(safetensors, "TENSORS_AT_ONCE", 2)
     save_file({f"é.{n}": np.arange(n, dtype="f4") for n in range(11)}, tmp_path / "in.safetensors", {"note": "},"})
     return tmp_path / "in.safetensors"
 
@@ -21,11 +23,11 @@ def test_a_sound_one_is_written(source, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "old, new", [(b'"format":"pt"', b'"format":1234'), (b"[2]", b"[3]"), (b"[10]", b"[11]"), (b"220]}}", b"220]}]")]
+    "old, new", [(b'"format":"pt"', b'"format":1234'), (rb"\[2]", b"[3]"), (rb"\[10]", b"[11]"), (b"^}", b"]")]
 )
 def test_a_fault_in_any_part_keeps_it_from_its_place(source, tmp_path, monkeypatch, old, new):
     write_at = emit.write_at
-    monkeypatch.setattr(emit, "write_at", lambda file, at, data: write_at(file, at, bytes(data).replace(old, new)))
+    monkeypatch.setattr(emit, "write_at", lambda file, at, data: write_at(file, at, re.sub(old, new, data)))
     with pytest.raises(ckpttool.DamagedError) as caught:
         ckpttool.convert(source, tmp_path / "out.safetensors")
     assert caught.value.cause == "verify_failed" and not (tmp_path / "out.safetensors").exists()

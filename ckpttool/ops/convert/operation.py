@@ -289,7 +289,7 @@ class Job:
             weights.fitted += tuple(of_extras)
         if not tensors and not (whole and state):
             raise _no_tensors(checkpoint, selected)
-        kept = set(tensors)
+        kept = set(tensors if selected.omitted else ())
         omitted = [Omission(t.role, t.name, reason, t.nbytes) for t, reason in selected.omitted if t not in kept]
         omitted += [each for each in shaper.dropped if (each.name, self.target) != ("config", "hf")]
         omitted += weights.omitted
