@@ -30,6 +30,7 @@ LAZY_BYTES = 1 << 16
 _BYTES_PER_OPCODE = 48
 _OPCODES_BETWEEN_CHECKS = 1 << 16
 _MOST_CALLS = 100
+_INDEX = struct.Struct("<I").unpack
 
 Builder = Callable[..., Any]
 _Handler = Callable[["PickleMachine"], None]
@@ -85,15 +86,28 @@ class PickleMachine:
     def load(self) -> Any:
         self._stack, self._marks, self._memo = [], [], {}
         read, handlers, seen = self.file.read, _HANDLERS, self.opcodes.add
+        memo, keeps_all = self._memo, not self._unused
         with parsing(self.path, "the pickle"):
             while True:
                 for _ in range(_OPCODES_BETWEEN_CHECKS):
                     opcode = read(1)
-                    handler = handlers.get(opcode)
-                    if handler is None:
+                    # Half of a checkpoint's opcodes are these five. If the file ends in one, its handler says so.
+                    if opcode == b"r" and keeps_all and len(index := read(4)) == 4:  # LONG_BINPUT
+                        memo[_INDEX(index)[0]] = self._stack[-1]
+                    elif opcode == b"q" and (index := read(1)):  # BINPUT
+                        memo[index[0]] = self._stack[-1]
+                    elif opcode == b"h" and (index := read(1)):  # BINGET
+                        self._stack.append(memo[index[0]])
+                    elif opcode == b"K" and (number := read(1)):  # BININT1
+                        self._stack.append(number[0])
+                    elif opcode == b"(":  # MARK
+                        self._marks.append(self._stack)
+                        self._stack = []
+                    elif (handler := handlers.get(opcode)) is not None:
+                        handler(self)
+                    else:
                         return self._finish(opcode)
                     seen(opcode)
-                    handler(self)
                 self.hold(_OPCODES_BETWEEN_CHECKS * _BYTES_PER_OPCODE)
 
     def _finish(self, opcode: bytes) -> Any:
@@ -220,11 +234,6 @@ class PickleMachine:
         size = self._unsigned(8)
         require_within(self.path, "a frame of the pickle", self.file.tell() + size, self.blob.size)
 
-    @_on(pickle.MARK)
-    def _mark(self) -> None:
-        self._marks.append(self._stack)
-        self._stack = []
-
     @_on(pickle.POP)
     def _pop(self) -> None:
         if self._stack:
@@ -259,7 +268,7 @@ class PickleMachine:
 
     @_on(pickle.TUPLE)
     def _tuple(self) -> None:
-        items = self._since_mark()
+        items, self._stack = self._stack, self._marks.pop()
         self._stack.append(tuple(items))
 
     @_on(pickle.LIST)
@@ -363,7 +372,12 @@ def _short_tuple(size: int) -> _Handler:
 
 
 def _text(width: int) -> _Handler:
-    return _pushes(lambda m: m._counted(m._unsigned(width)).decode("utf-8", "surrogatepass"))
+    def handler(machine: PickleMachine) -> None:
+        size = int.from_bytes(machine._take(width), "little")
+        data = machine._take(size) if size < 256 else machine._counted(size)
+        machine._stack.append(data.decode("utf-8", "surrogatepass"))
+
+    return handler
 
 
 def _long(width: int) -> _Handler:
