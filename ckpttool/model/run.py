@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -102,7 +103,7 @@ class Entry:
     contents: Contents = field(default_factory=Contents, repr=False)
     stripped: Stripped | None = field(default=None, repr=False)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.path.relative_to(self.run).as_posix()
 

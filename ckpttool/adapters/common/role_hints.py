@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import Any, Literal
 
 from ckpttool.adapters.common.vocabulary import words
@@ -51,9 +52,12 @@ _PARAMETER = re.compile(
 
 
 def hint_of(key: Any) -> Hint | None:
-    if not isinstance(key, str):
-        return None
-    found = words(key[:200])
+    return _hint_in(key[:200]) if isinstance(key, str) else None
+
+
+@lru_cache(maxsize=4096)  # Every save of a run has the same keys.
+def _hint_in(key: str) -> Hint | None:
+    found = words(key)
     meaningful = [word for word in found if word not in _FILLER]
     present = set(meaningful)
     if present & _SCHEDULER:
