@@ -130,6 +130,7 @@ def inspect(
     checkpoint = selection.view_of(_opened(path, base, merge_lora, resources))
     tensors, logical = _select(checkpoint, selection)
     listed = logical if folded and not hash else tensors
+    named: Sequence[tuple[str, list[Tensor]]]
     named = fold(listed, attrgetter("name"), _kind) if folded else Mapped(lambda t: (t.name, [t]), listed)
 
     digests, fingerprint = _hashes(checkpoint, tensors, selection, resources) if hash else ({}, None)

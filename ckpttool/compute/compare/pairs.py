@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from bisect import bisect, insort
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -62,25 +63,40 @@ def compare_each(
     """
     columns = [side if all(form.table for form in forms_of(side)) else list(map(_values_of, side)) for side in (a, b)]
     batches, rest = in_batches(columns, resources, _same_kind)
+    ledger, read = Ledger(), list[Batch]()
+
+    def in_spans(indices: Sequence[int]) -> list[tuple[int, Comparison]]:
+        found = _compare_in_spans([(a[index], b[index]) for index in indices], resources, tolerance, quick)
+        return [(index, result) for index, result in zip(indices, found, strict=True) if result]
+
+    with closing(_by_batches(batches, tolerance, resources, ledger, read)) as results:
+        for index, result in results:
+            if result is not None and not (quick and result.differs):
+                yield index, result
+                continue
+            insort(rest, index)
+            if quick:  # The first difference is this pair, or an earlier one that is in no batch.
+                earlier = bisect(rest, index)
+                found, rest = in_spans(rest[:earlier]), rest[earlier:]
+                yield from found
+                if any(each.differs for _, each in found):
+                    rest = []
+                    break
+    ledger.require_sound((side[index] for batch in read for side in (a, b) for index in batch.indices), resources)
+    yield from in_spans(rest)
+
+
+def _by_batches(
+    batches: Sequence[Batch], tolerance: Tolerance | None, resources: Resources, ledger: Ledger, read: list[Batch]
+) -> Generator[tuple[int, Comparison | None], None, None]:
+    """Each batch is added to `read` as its results begin."""
     if batches:
         from ckpttool.compute.compare.small import compare_batch
 
-        ledger, read, last = Ledger(), list[Batch](), len(a)
         with closing(map_batches(partial(compare_batch, tolerance), batches, resources, "comparing", ledger)) as done:
             for batch, results in done:
-                if batch.indices[0] > last:
-                    break
                 read.append(batch)
-                for index, result in zip(batch.indices, results, strict=True):
-                    if result is None or (quick and result.differs):  # An earlier difference may be among the rest.
-                        rest.append(index)
-                        last = last if result is None else min(last, index)
-                    elif index < last:
-                        yield index, result
-        ledger.require_sound((side[index] for batch in read for side in (a, b) for index in batch.indices), resources)
-        rest = sorted(index for index in rest if index <= last)
-    found = _compare_in_spans([(a[index], b[index]) for index in rest], resources, tolerance, quick)
-    yield from ((index, result) for index, result in zip(rest, found, strict=True) if result)
+                yield from zip(batch.indices, results, strict=True)
 
 
 def _values_of(tensor: Tensor) -> Tensor:
