@@ -1,5 +1,7 @@
 """`prune --keep-optimizer` on a disk, and on mounts that cannot rename a file or keep its time."""
 
+import os
+
 import pytest
 from support import FIXTURES, copy_of
 from support.mounts import without_renames
@@ -39,3 +41,10 @@ def test_a_mount_that_cannot_rename_still_has_saves_deleted(cli, tmp_path, monke
     assert outcome.code == 0 and not (run / "checkpoint-6").exists() and (run / "checkpoint-12/optimizer.pt").exists()
     (skipped,) = outcome.json["skipped"]
     assert skipped["cause"] == "on_a_mount" and "cannot rename a file" in skipped["why"]
+
+
+def test_a_plan_on_a_disk_writes_nothing(tmp_path):
+    run = copy_of(FIXTURES / "torch/timm", tmp_path / "run")
+    os.utime(run, (1, 1))
+    assert ckpttool.prune(run, ckpttool.Policy(keep_optimizer=1, order="step")).strip
+    assert run.stat().st_mtime == 1

@@ -7,6 +7,7 @@ import tempfile
 
 
 def _refuse(patch, top, name, code, when=lambda *_: True):
+    patch.setattr("ckpttool.storage.local.mounts.is_fuse", lambda folder: _is_under(top, folder))
     real = getattr(os, name)
 
     def call(path, *more, **options):

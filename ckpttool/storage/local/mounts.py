@@ -32,6 +32,16 @@ def lacks_rename(error: OSError, trial: Path) -> bool:
             erase(trial)
 
 
+def is_fuse(folder: Path) -> bool:
+    """Whether Linux lists it as mounted through FUSE, as a bucket is."""
+    with suppress(OSError):
+        device = os.stat(folder).st_dev
+        for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+            if line.split()[2] == b"%d:%d" % (os.major(device), os.minor(device)):
+                return line.partition(b" - ")[2].startswith(b"fuse")
+    return False
+
+
 def can_rename(ours: Path) -> bool:
     try:
         os.rename(ours, renamed(ours))

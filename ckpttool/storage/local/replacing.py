@@ -67,8 +67,11 @@ def put_in_place(draft: Path, path: Path) -> None:
 def mount_obstacle(run: Path) -> str | None:
     """What replacing a file takes and this file system lacks, found by trying it on a hidden file of our own.
 
-    None also where the trial cannot be made, as on a full disk: replacing then gives its own error.
+    Only a FUSE mount is tried, since a plan is to write nothing. None also where the trial cannot be made, as on a
+    full disk: replacing then gives its own error.
     """
+    if not mounts.is_fuse(run):
+        return None
     trial = run / f"{ASIDE_PREFIX}{os.urandom(6).hex()}"
     try:
         with suppress(OSError):
