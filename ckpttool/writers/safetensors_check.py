@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpttool.writers.emit import not_as_written
+from ckpttool.writers.verifying import not_as_written
 
 # The library takes 750 bytes for each tensor of a header, so it is given a long one in parts.
 TENSORS_AT_ONCE = 5000

@@ -18,7 +18,7 @@ from ckpttool.model.errors import CheckpointError
 from ckpttool.model.resources import Resources
 from ckpttool.ops.convert.operation import convert
 from ckpttool.storage.staging import recover, staging
-from ckpttool.writers import emit
+from ckpttool.writers import filling
 from ckpttool.writers.bundle import Packaging
 
 CALLS = ("write", "ftruncate", "fsync", "rename", "replace", "link", "mkdir", "unlink", "rmdir")
@@ -184,11 +184,11 @@ def test_free_space_is_checked_first(cli, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.pt", "a.h5"])
 def test_verify_catches_a_wrong_byte(cli, tmp_path, monkeypatch, name):
-    real = emit.write_at
+    real = filling.write_at
 
     def faulty(descriptor, offset, data):
         real(descriptor, offset, bytes(len(data)) if isinstance(data, memoryview) else data)
 
-    monkeypatch.setattr(emit, "write_at", faulty)
+    monkeypatch.setattr(filling, "write_at", faulty)
     assert refusal(cli("convert", FIXTURES / "hf/gpt2", tmp_path / name, "--verify", "--json"))[0] == "verify_failed"
     assert os.listdir(tmp_path) == []

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ckpttool
-from ckpttool.writers import emit, safetensors
+from ckpttool.writers import filling, safetensors
 
 
 @pytest.fixture
@@ -26,8 +26,8 @@ def test_a_sound_one_is_written(source, tmp_path):
     "old, new", [(b'"format":"pt"', b'"format":1234'), (rb"\[2]", b"[3]"), (rb"\[10]", b"[11]"), (b"^}", b"]")]
 )
 def test_a_fault_in_any_part_keeps_it_from_its_place(source, tmp_path, monkeypatch, old, new):
-    write_at = emit.write_at
-    monkeypatch.setattr(emit, "write_at", lambda file, at, data: write_at(file, at, re.sub(old, new, data)))
+    write_at = filling.write_at
+    monkeypatch.setattr(filling, "write_at", lambda file, at, data: write_at(file, at, re.sub(old, new, data)))
     with pytest.raises(ckpttool.DamagedError) as caught:
         ckpttool.convert(source, tmp_path / "out.safetensors")
     assert caught.value.cause == "verify_failed" and not (tmp_path / "out.safetensors").exists()

@@ -8,7 +8,7 @@ import torch
 
 from ckpttool.compute.spans import Row, Span
 from ckpttool.storage.blobs import MemoryBlob
-from ckpttool.writers.emit import _Place, _write_span
+from ckpttool.writers.filling import _Place, _write_span
 from ckpttool.writers.plan import as_tensor
 
 
