@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from array import array
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, get_args
+from typing import get_args
 
-from ckpttool.compute.compare.pairs import comparable, compare, compare_each, takes_tolerance
-from ckpttool.compute.compare.records import Comparison, Distance, Tolerance
+from ckpttool.compute.compare.records import Tolerance
 from ckpttool.compute.renaming import NO_RENAMING, Renaming, unused_rules
 from ckpttool.compute.selection import DEFAULT_SELECTION, Selection
 from ckpttool.model.checkpoint import Checkpoint
@@ -21,10 +19,10 @@ from ckpttool.model.tensor import Tensor, tied_groups, untied
 from ckpttool.ops.diff import found, wording
 from ckpttool.ops.diff.brevity import fitted
 from ckpttool.ops.diff.fields import changed_fields, is_saved, same_layout
+from ckpttool.ops.diff.judging import RENAMED, Judged, Limits, judge_all
 from ckpttool.ops.diff.outline import outline
 from ckpttool.ops.diff.pairing import Pair, pair_tensors
 from ckpttool.ops.diff.records import (
-    SAME_BYTES,
     Allowance,
     Diff,
     FieldDiff,
@@ -32,13 +30,11 @@ from ckpttool.ops.diff.records import (
     Status,
     TensorDiff,
     Verdict,
-    packed,
 )
 from ckpttool.ops.diff.remarks import notes_on
 from ckpttool.ops.diff.sides import Side, choose_sides
 from ckpttool.ops.logical import Base, is_adapter, is_lone_tensor, merged_or_itself
 from ckpttool.ops.opening import load_checkpoint
-from ckpttool.sources.quantized import Quantized
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.storage.outages import stops_at_outage
 
@@ -47,15 +43,6 @@ _DIFFERENT: dict[Matching, tuple[Status, ...]] = {
     "names": ("changed", "added", "removed", "reshaped"),
     "values": ("changed", "removed", "reshaped"),
 }
-_RENAMED = ("prefix", "value", "convention")
-
-
-@dataclass(frozen=True)
-class _Limits:
-    """How far apart two tensors may be and still be close."""
-
-    elements: Tolerance | None = None
-    rel_l2: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,13 +51,6 @@ class _Fields:
     deciding: list[FieldDiff]  # Those that count against the verdict.
     saw_all: bool
     notes: list[Note]
-
-
-@dataclass(frozen=True)
-class _Judged:
-    entries: list[TensorDiff]
-    casts_to_a: set[TensorDiff]
-    complete: bool
 
 
 @stops_at_outage
@@ -116,7 +96,7 @@ def diff(
         saving.require_can_save(mapping, sides, force)
     pairs = _paired(sides, match, limits, resources)
     to_save = list(pairs) if mapping is not None else []
-    judged = _judge_all(pairs, _DIFFERENT[match], limits, quick, bool(fields.deciding), resources)
+    judged = judge_all(pairs, _DIFFERENT[match], limits, quick, bool(fields.deciding), resources)
     tensors = judged.entries
 
     differs = bool(fields.deciding) or _tensors_differ(judged, match)
@@ -144,13 +124,13 @@ def diff(
     )
 
 
-def _tensors_differ(judged: _Judged, match: Matching) -> bool:
+def _tensors_differ(judged: Judged, match: Matching) -> bool:
     statuses = {entry.status for entry in judged.entries}
     return not judged.complete or statuses == {"added"} or not statuses.isdisjoint(_DIFFERENT[match])
 
 
 def _summary(
-    verdict: Verdict, judged: _Judged, fields: Sequence[FieldDiff], selection: Selection, match: Matching
+    verdict: Verdict, judged: Judged, fields: Sequence[FieldDiff], selection: Selection, match: Matching
 ) -> str:
     once = cache(outline)  # The words are tried at several lengths.
     if match == "values" and judged.complete:
@@ -196,47 +176,12 @@ def _changed_fields(a: Checkpoint, b: Checkpoint, sides: Sequence[Side], selecti
     return _Fields(list(fields), [field for field in fields if everything and is_saved(field, a, b)], saw_all, notes)
 
 
-def _paired(sides: tuple[Side, Side], match: Matching, limits: _Limits, resources: Resources) -> list[Pair]:
+def _paired(sides: tuple[Side, Side], match: Matching, limits: Limits, resources: Resources) -> list[Pair]:
     pairs = pair_tensors(*sides, resources, match, limits.elements)
     if not pairs:
         detail = f"no tensor is selected here or in {sides[1].checkpoint.path}, so there is nothing to compare"
         raise RefusedError(sides[0].checkpoint.path, "no_tensors", detail, "See what they hold with `ckpttool inspect`")
     return pairs
-
-
-def _judge_all(
-    pairs: list[Pair],
-    different: Collection[Status],
-    limits: _Limits,
-    quick: bool,
-    settled: bool,
-    resources: Resources,
-) -> _Judged:
-    """`different` are the statuses that count. `settled` says that something other than the tensors already differs.
-
-    Each pair is replaced by its outcome as that arrives, so that a long list is held only once.
-    """
-    slots: list[Any] = pairs
-    casts_to_a, complete = set(), True
-
-    def settle(index: int, result: Comparison | None) -> None:
-        nonlocal complete
-        pair = slots[index]
-        if (result is None or not result.complete) and _is_readable(pair):
-            complete = False
-        entry = slots[index] = _judge(pair, result, limits)
-        if result and result.cast_to_a and not result.cast_to_b:
-            casts_to_a.add(entry)
-
-    known = (_judge(pair, pair.match and pair.match.result, limits).status for pair in pairs)
-    if not (quick and (settled or any(status in different for status in known))):
-        # A distance is known only at the end of its tensor.
-        for index, result in _compare(pairs, limits.elements, quick and limits.rel_l2 is None, resources):
-            settle(index, result)
-    for index, pair in enumerate(slots):
-        if isinstance(pair, Pair):
-            settle(index, pair.match.result if pair.match else None)
-    return _Judged(slots if complete else [e for e in slots if e.status != "unchecked"], casts_to_a, complete)
 
 
 def _verdict(
@@ -252,11 +197,11 @@ def _elements(side: Side) -> int:
     return sum(tensor.numel for tensor in untied(side.tensors))
 
 
-def _limits(atol: float, rtol: float, max_rel_l2: float | None) -> _Limits:
+def _limits(atol: float, rtol: float, max_rel_l2: float | None) -> Limits:
     for name, value in (("atol", atol), ("rtol", rtol), ("max-rel-l2", max_rel_l2 or 0)):
         if not 0 <= value < math.inf:
             raise usage(f"--{name} {value} is not a tolerance", "Give a finite number, 0 or more")
-    return _Limits(Tolerance(atol, rtol) if atol or rtol else None, max_rel_l2)
+    return Limits(Tolerance(atol, rtol) if atol or rtol else None, max_rel_l2)
 
 
 def _allowed(allow: Collection[str]) -> frozenset[str]:
@@ -276,83 +221,9 @@ def _require_matching(match: str, save_mapping: PathLike | None, force: bool) ->
         raise usage("--force does nothing without --save-mapping", "Leave it out")
 
 
-def _is_readable(pair: Pair) -> bool:
-    """Whether their values line up: in the same shape, or in the rows that a grown one began with."""
-    a, b = pair.a, pair.b
-    if a is None or b is None or pair.match or not comparable(a, b):
-        return False
-    ours, theirs = a.shape, b.shape
-    return ours == theirs or (len(ours) == len(theirs) and ours[1:] == theirs[1:])
-
-
-def _compare(
-    pairs: Sequence[Any], tolerance: Tolerance | None, quick: bool, resources: Resources
-) -> Iterator[tuple[int, Comparison]]:
-    places = array("L", (index for index, pair in enumerate(pairs) if _is_readable(pair)))
-    ours, theirs = [pairs[index].a for index in places], [pairs[index].b for index in places]
-    doubtful: dict[int, tuple[Comparison, Tensor, Tensor]] = {}
-    for index, result in compare_each(ours, theirs, resources, tolerance=tolerance, quick=quick):
-        # The values of qint32 pass through float32, which can hide a change in its integers.
-        a, b = ours[index], theirs[index]
-        if (
-            result.distance is None
-            and isinstance(a.origin, Quantized)
-            and isinstance(b.origin, Quantized)
-            and a.dtype is b.dtype
-        ):
-            doubtful[places[index]] = result, replace(a, source=a.origin.integers), replace(b, source=b.origin.integers)
-        else:
-            yield places[index], result
-    by_integers = compare([(a, b) for _, a, b in doubtful.values()], resources)
-    for (place, (result, _, _)), integers in zip(doubtful.items(), by_integers, strict=True):
-        gap = integers and integers.distance
-        yield place, Comparison(Distance(gap.changed, beyond=tolerance is None)) if gap else result
-
-
-def _judge(pair: Pair, result: Comparison | None, limits: _Limits) -> TensorDiff:
-    a, b, matched_by, name, match = pair
-    if a is None or b is None:
-        return TensorDiff(name, "added" if a is None else "removed", a, b)
-    status = _status(a, b, pair, result, limits)
-    if result is None or not result.complete:
-        return TensorDiff(name, status, a, b, matched_by)
-    paired = (matched_by, match) if matched_by and match else matched_by
-    return TensorDiff(name, status, a, b, paired, packed(result.distance or SAME_BYTES))
-
-
-def _status(a: Tensor, b: Tensor, pair: Pair, result: Comparison | None, limits: _Limits) -> Status:
-    if a.shape != b.shape and pair.match is None:
-        return "reshaped"
-    if result is None and (a.numel or comparable(a, b)):
-        return "changed" if _cannot_be_equal(a, b) else "unchecked"
-    gap = (result and result.distance) or SAME_BYTES
-    if gap.changed and _is_near(a, b, result, limits.rel_l2):
-        return "close"
-    if result is not None and result.differs:
-        return "changed"
-    if a.dtype is not b.dtype:
-        return "close" if limits.elements and takes_tolerance(a.dtype, b.dtype) and not gap.beyond else "cast"
-    if gap.changed:
-        return "close"
-    return "renamed" if pair.matched_by in _RENAMED else "same"
-
-
-def _is_near(a: Tensor, b: Tensor, result: Comparison | None, max_rel_l2: float | None) -> bool:
-    if max_rel_l2 is None or not (result and result.complete and result.distance and takes_tolerance(a.dtype, b.dtype)):
-        return False
-    return result.distance.statistics()[1] <= max_rel_l2
-
-
-def _cannot_be_equal(a: Tensor, b: Tensor) -> bool:
-    """Values beside none, or raw bits beside another dtype."""
-    if a.has_data and b.has_data:
-        return not comparable(a, b) and a.dtype.block == b.dtype.block == 1
-    return (a.has_data or b.has_data) and "meta" in (a.layout, b.layout)
-
-
 def _needs(tensors: Sequence[TensorDiff]) -> tuple[Allowance, ...]:
     needs: list[Allowance] = []
-    if any(entry.matched_by in _RENAMED or entry.status == "added" for entry in tensors):
+    if any(entry.matched_by in RENAMED or entry.status == "added" for entry in tensors):
         needs.append("rename")
     if any(entry.status == "cast" for entry in tensors):
         needs.append("cast")
