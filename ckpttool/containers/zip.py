@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import struct
-import threading
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any
-
-from zlib_ng import zlib_ng
 
 from ckpttool.containers.document import parsing
 from ckpttool.containers.zip_directory import Entry, entries_of
@@ -17,7 +14,7 @@ from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import corrupt, require_within, unsupported
 from ckpttool.model.lazy import Mapped
-from ckpttool.model.limits import MAX_DEFLATE_RATIO, MAX_HEADER_BYTES, MIB, over_limit
+from ckpttool.model.limits import MAX_DEFLATE_RATIO, MAX_HEADER_BYTES, over_limit
 from ckpttool.model.table import Table, row_numbers
 from ckpttool.sources.dense import Contiguous
 from ckpttool.sources.tables import read_ranges
@@ -178,65 +175,20 @@ class DeflatedMember(Member):
         return True
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        _inflater_for(self, offset).read_into(offset, out)
+        from ckpttool.containers.inflating import inflater_for  # Most checkpoints are not compressed.
+
+        inflater_for(self, offset).read_into(offset, out)
 
     def gather(self, offsets: Iterable[int], size: int, out: memoryview) -> None:
         Blob.gather(self, offsets, size, out)
+
+    def read_packed(self, offset: int, size: int) -> bytes:
+        return self.archive.read(self.data_offset + offset, size)
 
 
 def _lone_member(archive: Blob, *entry: Any) -> Member:
     directory = Directory(archive)
     return directory.blob(directory.add(*entry))
-
-
-class _Inflater:
-    def __init__(self, member: Member) -> None:
-        self.member = member
-        self.position = self._consumed = 0
-        self._stream = zlib_ng.decompressobj(-15)
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        while self.position < offset:
-            self._next(min(offset - self.position, MIB))
-        filled = 0
-        while filled < len(out):
-            data = self._next(min(len(out) - filled, MIB))
-            out[filled : filled + len(data)] = data
-            filled += len(data)
-
-    def _next(self, limit: int) -> bytes:
-        member = self.member
-        packed = self._stream.unconsumed_tail
-        if not packed:
-            size = min(MIB // 4, member.packed_size - self._consumed)
-            packed = member.archive.read(member.data_offset + self._consumed, size)
-            self._consumed += size
-        try:
-            data = self._stream.decompress(packed, limit)
-        except zlib_ng.error as error:  # type: ignore[misc, unused-ignore]
-            raise corrupt(member.path, f"{member.label} does not inflate ({error})") from error
-        if not data and (not packed or self._stream.eof):
-            raise corrupt(member.path, f"{member.label} inflates to less than its declared {member.size:,} bytes")
-        self.position += len(data)
-        return data
-
-
-_local = threading.local()
-_INFLATERS_KEPT = 8
-
-
-def _inflater_for(member: Member, offset: int) -> _Inflater:
-    """Each thread keeps its last few streams, so that reading a member in order inflates it once."""
-    recent: list[_Inflater] = _local.__dict__.setdefault("recent", [])
-    usable = [each for each in recent if each.member == member and each.position <= offset]
-    if usable:
-        inflater = max(usable, key=lambda each: each.position)
-        recent.remove(inflater)
-    else:
-        inflater = _Inflater(member)
-    recent.append(inflater)
-    del recent[:-_INFLATERS_KEPT]
-    return inflater
 
 
 class Members(Mapping[str, Member]):
