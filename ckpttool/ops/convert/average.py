@@ -21,7 +21,8 @@ from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
 from ckpttool.model.tensor import MODEL, Tensor
 from ckpttool.ops import latest_best
 from ckpttool.ops.convert import paths as convert_paths
-from ckpttool.ops.convert.operation import Conversion, Job
+from ckpttool.ops.convert.job import Job
+from ckpttool.ops.convert.operation import Conversion, carry_out
 from ckpttool.ops.convert.quantized import dequantized_if_asked
 from ckpttool.ops.listing import find_runs
 from ckpttool.ops.logical import require_decoded
@@ -83,9 +84,8 @@ def average(
     job = Job(
         path, target, selection, renaming, transform, packaging, force, verify, dry_run, resources, approve=approve
     )
-    return job.aimed_at(mapping, fit_to).run(
-        replace(checkpoints[latest], tensors=tensors, metrics={}), made_from=stored, notes=notes
-    )
+    mean = replace(checkpoints[latest], tensors=tensors, metrics={})
+    return carry_out(job.aimed_at(mapping, fit_to), mean, made_from=stored, notes=notes)
 
 
 def _columns(
