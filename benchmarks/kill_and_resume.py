@@ -6,15 +6,19 @@ Exits 1 unless the final weights are equal bit for bit and every `step_N` that a
 """
 
 import argparse
+import multiprocessing
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import ckpttool
+
+# Each run is forked from a process that has only imported torch, which takes far longer than the training.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch", "torch._dynamo"])
 
 
 class Batches:
@@ -38,7 +42,7 @@ class Batches:
         self.generator.bit_generator.state, self.left = state["generator"], state["left"]
 
 
-def train(folder, steps, checkpointed):
+def train(folder, steps, checkpointed, progress=None):
     """Every step draws on the random state of Python, numpy and torch, so losing any of them changes the weights."""
     import numpy as np
     import torch
@@ -71,7 +75,8 @@ def train(folder, steps, checkpointed):
         with ckpttool.Checkpointer(folder / "run", keep=2, best={"loss": "min"}, every=2) as checkpoints:
             for step in range(checkpoints.resume(state) + 1, steps + 1):
                 checkpoints.save(step, state, metrics={"loss": train_step()})
-                print(step, flush=True)
+                if progress:
+                    progress.send(step)
     else:
         for _ in range(steps):
             train_step()
@@ -79,54 +84,65 @@ def train(folder, steps, checkpointed):
     torch.save({"model": model.state_dict(), "ema": ema.state_dict()}, folder / name)
 
 
-def kill_once(command, steps_first, chance):
+def finished(work, *arguments):
+    """Whether it ended well, in a process of its own."""
+    process = FORKS.Process(target=work, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode == 0
+
+
+def kill_once(folder, steps, steps_first, chance):
     """Lets it take some steps, then kills it at a random point of the time that two more take."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        began = None
-        for _ in range(steps_first):
-            process.stdout.readline()
-            began = began or time.monotonic()
-        time.sleep(chance.uniform(0, 2 * (time.monotonic() - began) / (steps_first - 1)))
-        process.kill()
-    if process.returncode != -signal.SIGKILL:
-        raise SystemExit(f"the script ended by itself, with code {process.returncode}")
+    taken, progress = FORKS.Pipe(duplex=False)
+    process = FORKS.Process(target=train, args=(folder, steps, True, progress))
+    process.start()
+    progress.close()
+    began = None
+    for _ in range(steps_first):
+        taken.recv()
+        began = began or time.monotonic()
+    time.sleep(chance.uniform(0, 2 * (time.monotonic() - began) / (steps_first - 1)))
+    process.kill()
+    process.join()
+    if process.exitcode != -signal.SIGKILL:
+        raise SystemExit(f"the script ended by itself, with code {process.exitcode}")
 
 
-def trial(folder, kills, seed):
-    steps, chance, run = 20 * kills + 20, random.Random(seed), folder / "run"
-    command = [sys.executable, __file__, "--train", str(folder), "--steps", str(steps)]
-    subprocess.run([*command, "--unbroken"], check=True)
-    in_a_write = 0
-    for kill in range(1, kills + 1):
-        kill_once(command, chance.randint(5, 12), chance)
-        in_a_write += any(run.glob(".ckpttool-*"))
-        left = sorted(run.glob("step_*"))
-        if failures := ckpttool.validate(left, resumable=True, weights_only=True).failures:
-            raise SystemExit(f"after kill {kill}: {failures[0].path}: {failures[0].message}")
-        print(f"kill {kill}: left {', '.join(path.name for path in left)}", flush=True)
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-
+def compare(folder):
     import torch
 
     unbroken, resumed = (torch.load(folder / name, weights_only=True) for name in ("unbroken.pt", "resumed.pt"))
     pairs = [(tensor, resumed[part][name]) for part, each in unbroken.items() for name, tensor in each.items()]
     equal = sum(a.numpy().tobytes() == b.numpy().tobytes() for a, b in pairs)
+    print(f"{equal} of {len(pairs)} tensors are equal bit for bit to the unbroken run's")
+    sys.exit(equal != len(pairs))
+
+
+def trial(folder, kills, seed):
+    steps, chance, run = 20 * kills + 20, random.Random(seed), folder / "run"
+    if not finished(train, folder, steps, False):
+        raise SystemExit("the unbroken run failed")
+    in_a_write = 0
+    for kill in range(1, kills + 1):
+        kill_once(folder, steps, chance.randint(5, 12), chance)
+        in_a_write += any(run.glob(".ckpttool-*"))
+        left = sorted(run.glob("step_*"))
+        if failures := ckpttool.validate(left, resumable=True, weights_only=True).failures:
+            raise SystemExit(f"after kill {kill}: {failures[0].path}: {failures[0].message}")
+        print(f"kill {kill}: left {', '.join(path.name for path in left)}", flush=True)
+    if not finished(train, folder, steps, True):
+        raise SystemExit("the last run failed")
     litter = list(run.glob(".*"))
     print(f"{kills} kills in {steps} steps, {in_a_write} of them in a write or a deletion; {len(litter)} leftovers")
-    print(f"{equal} of {len(pairs)} tensors are equal bit for bit to the unbroken run's")
-    return equal == len(pairs) and not litter
+    return finished(compare, folder) and not litter
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--train", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--steps", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--unbroken", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.train:
-        return train(arguments.train, arguments.steps, not arguments.unbroken)
     with tempfile.TemporaryDirectory() as folder:
         return 0 if trial(Path(folder), arguments.kills, arguments.seed) else 1
 

@@ -70,32 +70,55 @@ except ckpttool.CheckpointError as error:
 
 
 NEVER_CLOSED = """
-import multiprocessing, sys, threading, torch, ckpttool
+import multiprocessing, os, sys, threading, torch, ckpttool
 from ckpttool.training import saving
 
-def train():
+def train(outcome):
     checkpoints = ckpttool.Checkpointer("run", keep=1)
     checkpoints.save(1, {"model": torch.nn.Linear(2, 2)})
     checkpoints.wait()
-    write = saving.write if sys.argv[2] == "writes" else lambda *arguments: 1 / 0
+    write = saving.write if outcome == "writes" else lambda *arguments: 1 / 0
     saving.write = lambda *arguments: (threading.main_thread().join(), write(*arguments))
     checkpoints.save(2, {"model": torch.nn.Linear(2, 2)})
 
-multiprocessing.get_context("fork").Process(target=train).start() if sys.argv[1] == "forked" else train()
+for case in sys.argv[1:]:  # A plain fork ends as any script does, and need not import torch again.
+    if not os.fork():
+        os.mkdir(case)
+        os.chdir(case)
+        os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT), 2)
+        process, outcome = case.split()
+        if process == "forked":
+            multiprocessing.get_context("fork").Process(target=train, args=(outcome,)).start()
+        else:
+            train(outcome)
+        break
+    assert os.wait()[1] == 0, open(f"{case}/stderr").read()
 """
+PROCESSES = ["main", "forked"]
 
 
-@pytest.mark.parametrize("process", ["main", "forked"])
-def test_a_script_that_never_closes_still_saves_and_rotates(tmp_path, steps_in, process):
-    python("-c", NEVER_CLOSED, process, "writes", cwd=tmp_path)
-    assert steps_in(tmp_path / "run") == [2]
-    assert ckpttool.validate(tmp_path / "run/step_2").ok
+@pytest.fixture(scope="module")
+def never_closed(tmp_path_factory):
+    """A folder for each way to run the script, with its run and what it printed."""
+    if not hasattr(os, "fork"):
+        pytest.skip("it needs fork")
+    top = tmp_path_factory.mktemp("never_closed")
+    python("-c", NEVER_CLOSED, *(f"{each} {outcome}" for each in PROCESSES for outcome in ("writes", "fails")), cwd=top)
+    return top
 
 
-@pytest.mark.parametrize("process", ["main", "forked"])
-def test_a_script_that_never_closes_prints_a_failure(tmp_path, steps_in, process):
-    assert "ZeroDivisionError" in python("-c", NEVER_CLOSED, process, "fails", cwd=tmp_path).stderr
-    assert steps_in(tmp_path / "run") == [1]
+@pytest.mark.parametrize("process", PROCESSES)
+def test_a_script_that_never_closes_still_saves_and_rotates(never_closed, steps_in, process):
+    run = never_closed / f"{process} writes/run"
+    assert steps_in(run) == [2]
+    assert ckpttool.validate(run / "step_2").ok
+
+
+@pytest.mark.parametrize("process", PROCESSES)
+def test_a_script_that_never_closes_prints_a_failure(never_closed, steps_in, process):
+    folder = never_closed / f"{process} fails"
+    assert "ZeroDivisionError" in (folder / "stderr").read_text()
+    assert steps_in(folder / "run") == [1]
 
 
 def test_the_example_in_the_docs(tmp_path, monkeypatch, steps_in):
@@ -110,23 +133,15 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch, steps_in):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGKILL")
-@pytest.mark.parametrize("kills", [2, pytest.param(6, marks=pytest.mark.slow)])
-def test_killed_and_rerun_it_ends_as_an_unbroken_run(kills):
-    output = python(ROOT / "benchmarks/kill_and_resume.py", "--kills", kills, "--seed", kills).stdout
+def test_killed_and_rerun_it_ends_as_an_unbroken_run():
+    output = python(ROOT / "benchmarks/kill_and_resume.py", "--kills", 6, "--seed", 6).stdout
     assert "23 of 23 tensors are equal" in output
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the loopback interface is chosen by its Unix name")
 def test_two_gloo_ranks(tmp_path):
     loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = [[sys.executable, Path(__file__).with_name("two_ranks.py"), str(rank), tmp_path] for rank in range(2)]
-    ranks = [subprocess.Popen(each, env=loopback, stderr=subprocess.PIPE, text=True) for each in commands]
-    try:
-        errors = [rank.communicate(timeout=300)[1] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)
+    python(Path(__file__).with_name("two_ranks.py"), tmp_path, env=loopback)
     model = torch.nn.Linear(3, 2)
     with pytest.warns(UserWarning, match="saved by 2 ranks and there are now 1"):
         assert Checkpointer(tmp_path / "run").resume({"model": model}) == 3

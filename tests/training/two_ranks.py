@@ -1,5 +1,6 @@
-"""One of the two gloo ranks of test_processes.py: python two_ranks.py RANK FOLDER."""
+"""The two gloo ranks of test_processes.py: python two_ranks.py FOLDER. Rank 0 forks rank 1, after the imports."""
 
+import os
 import random
 import sys
 from datetime import timedelta
@@ -8,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # Optimizers import it.
 import torch.distributed as dist
 from safetensors.torch import load_file
 
 import ckpttool
 from ckpttool import Checkpointer, CheckpointError
 
-rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+rank, folder = 0 if os.fork() else 1, Path(sys.argv[1])
 dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=120), world_size=2, rank=rank)
 
 
@@ -101,3 +103,5 @@ def buffers_are_each_rank_s_own():
 
 main()
 dist.destroy_process_group()
+if rank == 0:
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
