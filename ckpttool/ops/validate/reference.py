@@ -38,10 +38,17 @@ def check_against(outcomes: Outcomes, tensors: Sequence[Tensor], reference: Sequ
 
 def key_mismatch(outcomes: Outcomes, lead: str, faults: Mapping[str, list[str]], have: Shapes, want: Shapes) -> Check:
     """The failure for lists of faults by kind, with the renaming that would mend them if there is one."""
-    summary = "; ".join(f"{len(found):,} {kind} ({some(found, 1)})" for kind, found in faults.items() if found)
+    summary = "; ".join(_in_words(kind, found) for kind, found in faults.items() if found)
     fix = suggest_renaming(have, want)
     details = [f"{kind}: {each}" for kind, found in faults.items() for each in found]
     return outcomes.failed("key_mismatch", f"{lead}: {summary}" + (f". {fix}." if fix else ""), details)
+
+
+def _in_words(kind: str, found: Sequence[str]) -> str:
+    """As in "26 keys have the wrong dtype (for example, a.weight is bfloat16, not float32)"."""
+    one, many = ("has the", "have the") if kind.startswith("wrong ") else ("is", "are")
+    verb, example = (many, "for example, ") if found[1:] else (one, "")
+    return f"{plural(len(found), 'key')} {verb} {kind} ({example}{found[0]})"
 
 
 def _by_name(tensors: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -33,7 +33,10 @@ def _other_shapes(have: Shapes, want: Shapes) -> str:
         for name, shape in have.items()
         if shape is not None and (wanted := want.get(name)) is not None and wanted != shape
     ]
-    return f", but {plural(len(misfits), 'tensor')} would still have the wrong shape ({misfits[0]})" if misfits else ""
+    if not misfits:
+        return ""
+    example = f"for example, {misfits[0]}" if misfits[1:] else misfits[0]
+    return f", but {plural(len(misfits), 'tensor')} would still have the wrong shape ({example})"
 
 
 def find_renaming(have: Shapes, want: Shapes) -> Renaming:
