@@ -139,9 +139,11 @@ def inspect(
     if stats:
         named, statistics = _measured(checkpoint, named, resources)
 
-    model = [tensor for tensor in logical if tensor.role == "model"]
+    packed = _packed_weights(checkpoint, selection)
+    model = [tensor for tensor in logical if tensor.role == "model"] + packed
     tied = tied_groups(model)
     distinct = untied(model) if tied else model
+    is_only_model = logical is tensors and not packed and len(model) == len(tensors)
     return Inspection(
         checkpoint,
         tuple(
@@ -150,7 +152,7 @@ def inspect(
         ),
         sum(file_size(file) for file in checkpoint.files if file.exists()),
         sum(map(attrgetter("form.numel"), distinct)),
-        _bytes_by_role(distinct if logical is tensors and len(model) == len(tensors) else untied(tensors)),
+        _bytes_by_role(distinct if is_only_model else untied(tensors)),
         tuple(tuple(tensor.name for tensor in group) for group in tied),
         wrappers_in(tensor.name for tensor in model),
         fingerprint,
@@ -174,9 +176,18 @@ def _opened(
         text = f"{errors[0].detail}, so its codes and scales are counted as they are stored"
         return replace(checkpoint, notes=(*checkpoint.notes, Note(errors[0].cause, text)))
     if packed := sum(t.numel for t in checkpoint.tensors if t.role == "other" and is_packed(t)):
-        text = f"quantized layers keep {packed:,} more values packed, which are counted as other tensors"
+        text = f"quantized layers keep {packed:,} parameters packed, in tensors that are listed with the role other"
         return replace(checkpoint, notes=(*checkpoint.notes, Note("packed_weights", text)))
     return checkpoint
+
+
+def _packed_weights(checkpoint: Checkpoint, selection: Selection) -> list[Tensor]:
+    """The selected ones that torch's quantized layers keep under the role `other`, as the model's."""
+    whole = with_packed_weights(checkpoint)
+    if whole is checkpoint:
+        return []
+    others = {tensor.where for tensor in checkpoint.tensors if tensor.role == "other"}
+    return [t for t in select_tensors(whole, selection, ROLES).tensors if t.role == "model" and t.where in others]
 
 
 def _select(checkpoint: Checkpoint, selection: Selection) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -32,6 +32,14 @@ def test_two_quantized_models_still_differ_by_the_scale_of_an_output(compare, qu
     assert not compare(state, state | {"0.scale": torch.tensor(2.0)})
 
 
-def test_inspect_says_what_its_count_leaves_out(save, quantized):
+def test_inspect_says_where_packed_weights_are_listed(save, quantized):
     notes = ckpttool.inspect(save(quantized.state_dict())).checkpoint.notes
-    assert any(f"{8 * 16 + 16 + 16 * 4} more values" in note for note in notes)
+    assert any(f"{8 * 16 + 16 + 16 * 4} parameters packed" in note for note in notes)
+
+
+def test_packed_weights_count_as_parameters(tmp_path, plain, quantized):
+    state = quantized.state_dict()
+    torch.save({"model": state, "ema": state}, path := tmp_path / "quantized.pt")
+    of_outputs = sum(name.endswith(("scale", "zero_point")) for name in state)
+    assert ckpttool.inspect(path).parameters == sum(each.numel() for each in plain.parameters()) + of_outputs
+    assert ckpttool.inspect(path, selection=ckpttool.Selection(select=["1.*"])).parameters == 32
