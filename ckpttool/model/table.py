@@ -31,6 +31,7 @@ class Table(ABC):
     file: Blob
     positions: Sequence[int]  # The `position` of each row's blob, less that of the file.
     has_checksums = False
+    has_repeats = False  # Whether two rows may be the same memory, as when they are computed from tied tensors.
 
     @property
     def files(self) -> tuple[Blob, ...]:

@@ -354,7 +354,9 @@ def _sharing_a_start(tensors: Sequence[Tensor]) -> list[Tensor]:
 def _are_distinct_rows(tensors: Sequence[Tensor], forms: set[Form]) -> bool:
     """The usual case, which is settled with a byte for each."""
     seen = {form.table: bytearray(len(form.table.positions)) for form in forms if form.table}
-    if not all(form.table for form in forms) or len({table.file for table in seen}) < len(seen):
+    if not all(form.table and not form.table.has_repeats for form in forms):
+        return False
+    if len({table.file for table in seen}) < len(seen):
         return False
     marks = {form: seen[form.table] for form in forms if form.table}
     for tensor in tensors:

@@ -52,6 +52,7 @@ class _Derived(Table):
         self._inputs = [array("I") for _ in forms]  # For each input, its row in its own table.
         self.file, self.positions = tables[0].file, array("Q")
         self.has_checksums = any(map(_is_checked, tables))
+        self._is_used = bytearray()  # For each row of the first input's table.
 
     @property
     def files(self) -> tuple[Blob, ...]:
@@ -60,7 +61,11 @@ class _Derived(Table):
     def add(self, tensors: Sequence[Tensor]) -> int:
         for rows, tensor in zip(self._inputs, tensors, strict=True):
             rows.append(tensor.origin)
-        self.positions.append(self._tables[0].positions[tensors[0].origin])
+        table, row = self._tables[0], tensors[0].origin
+        self._is_used += bytes(max(row + 1 - len(self._is_used), 0))
+        self.has_repeats |= table.has_repeats or bool(self._is_used[row])
+        self._is_used[row] = True
+        self.positions.append(table.positions[row])
         return row_numbers(len(self.positions))[len(self.positions) - 1]
 
     def blob(self, row: int) -> Blob:
