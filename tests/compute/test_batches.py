@@ -3,6 +3,7 @@
 import pickle
 import tracemalloc
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -148,3 +149,30 @@ def test_a_record_is_small_in_memory_and_when_pickled(tmp_path, suffix):
     copy = pickle.loads(pickle.dumps(tensor))
     assert (copy.memory, copy.where) == (tensor.memory, tensor.where)
     assert copy.read() == state["experts.7.gain"].numpy().tobytes()
+
+
+@pytest.mark.parametrize("command", ["convert --dtype fp16", "average", "average --dtype fp16"])
+@pytest.mark.parametrize("target", ["out.pt", "out.safetensors --tied once"])
+def test_ties_outlast_a_computation_on_tensors_that_are_all_small(tmp_path, cli, command, target):
+    states = [{f"layers.{number}.weight": torch.randn(4, 5) for number in range(COUNT)} for _ in "ab"]
+    paths = [
+        saved(state | {"head.weight": state["layers.0.weight"]}, tmp_path / f"{n}.pt") for n, state in enumerate(states)
+    ]
+    (verb, *flags), (name, *packaging) = command.split(), target.split()
+    inputs = paths[:1] if verb == "convert" else [*paths, "-o"]
+    cli(verb, *inputs, tmp_path / name, *flags, *packaging)
+    assert ckpttool.open(tmp_path / name).parameters == COUNT * 20
+    if name == "out.pt":
+        written = torch.load(tmp_path / name)
+        assert written["head.weight"].data_ptr() == written["layers.0.weight"].data_ptr()
+
+
+def test_results_can_be_copied_compared_and_hashed(tmp_path):
+    a = experts()
+    b = with_odd_ones(a)
+    first, second = ckpttool.open(saved(a, tmp_path / "a.pt")), ckpttool.open(saved(b, tmp_path / "b.pt"))
+    entries = ckpttool.diff(first, second).tensors
+    assert set(entries) == set(ckpttool.diff(first, second).tensors) and len(set(entries)) == len(a)
+    assert f"max_abs={entries[1].max_abs}" in repr(entries[1])
+    conversion = ckpttool.convert(first, tmp_path / "out.pt")
+    assert replace(conversion) in {conversion}

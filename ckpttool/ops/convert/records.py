@@ -44,7 +44,8 @@ class Conversion:
     base: Path | None = None  # The model that the source, an adapter, was merged into.
     dequantized: tuple[str, ...] = ()  # The schemes that were decoded.
     config: Mapping[str, Any] | None = field(default=None, repr=False)  # Of the weights as they are written.
-    renamed: Mapping[str, str] = field(default_factory=dict, repr=False)  # What the renaming flags made of each name.
+    # What the renaming flags made of each name.
+    renamed: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
     reference: Path | None = None  # The checkpoint that it was fitted to.
     fitted: tuple[FitChange, ...] = ()
     mapping: Path | None = None  # The mapping file that named and arranged its tensors.

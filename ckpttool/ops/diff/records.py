@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
@@ -41,7 +41,7 @@ def packed(distance: Distance) -> bytes | Distance:
     return _PACKED.pack(distance.changed, *distance.statistics(), distance.aa, distance.gaps)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True, repr=False)
 class TensorDiff:
     """One tensor of A beside its counterpart in B. The statistics are None where values were not measured."""
 
@@ -49,11 +49,13 @@ class TensorDiff:
     status: Status
     a: Tensor | None
     b: Tensor | None
-    paired: MatchedBy | tuple[MatchedBy, Match] | None = None  # With the match, where values were searched.
-    measured: bytes | Distance | None = None
+    # With the match, where values were searched.
+    paired: MatchedBy | tuple[MatchedBy, Match] | None = field(default=None, hash=False)
+    measured: bytes | Distance | None = field(default=None, hash=False)
 
     def __repr__(self) -> str:
-        return f"<TensorDiff {self.name} {self.status}>"
+        shown = "role", "name", "name_b", "status", "changed", "max_abs", "rel_l2", "cosine"
+        return f"TensorDiff({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     @property
     def role(self) -> Role:
