@@ -30,6 +30,7 @@ DTYPES = {
 # The format's shapes count single values, where torch's count packed elements.
 VALUES_PER_ELEMENT = {DType.FLOAT4_E2M1FN_X2: 2, DType.FLOAT6_E2M3FN_X4: 4, DType.FLOAT6_E3M2FN_X4: 4}
 _ENTRY = struct.Struct(">2QI")  # Where its data begins and ends, which it sorts by, and the number of its form.
+_PLACE_BYTES = 16
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -93,7 +94,7 @@ class _Header:
             _form(self.table, name, entries[name]["dtype"], entries[name]["shape"])
             raise ValueError(f"{name} does not have two data_offsets")
         tensors, position = {}, 0
-        for row, name in zip(row_numbers(len(entries)), sorted(entries, key=entries.__getitem__), strict=False):
+        for row, name in zip(row_numbers(len(entries)), self._by_place(entries), strict=False):
             begin, end, number = _ENTRY.unpack(entries.pop(name))
             form = self._forms[number]
             if begin != position:
@@ -105,6 +106,12 @@ class _Header:
             tensors[intern(name)], position = unplaced(form, row), end  # Checkpoints of one model share their names.
             positions.append(first + end)
         return tensors
+
+    def _by_place(self, entries: dict[str, Any]) -> list[str]:
+        """Empty tensors can share a place, and then keep the header's order."""
+        if all(form.nbytes for form in self._forms):
+            return sorted(entries, key=entries.__getitem__)
+        return sorted(entries, key=lambda name: entries[name][:_PLACE_BYTES])
 
 
 def _form(table: Packed, name: str, code: Any, sizes: Any) -> Form:

@@ -227,6 +227,8 @@ def read_directory(archive: Blob) -> Members:
 def _checked_packing(archive: Blob, entry: Entry) -> int | None:
     """Its size in the file, if it is deflated."""
     path, name = archive.path, entry.name
+    if entry.header_offset >= archive.size:  # The directory is whole, so the file was not cut short.
+        raise corrupt(path, f"record {name} is not where the zip directory says")
     require_within(path, f"record {name}", entry.header_offset + _LOCAL_HEADER.size + entry.packed_size, archive.size)
     if entry.flags & _ENCRYPTED:
         raise unsupported(path, f"record {name} is encrypted")
