@@ -19,7 +19,7 @@ from ckpttool.compute.pool import run_units
 from ckpttool.model.blob import Blob
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
-from ckpttool.model.table import Form, Table
+from ckpttool.model.table import SMALL_ELEMENTS, Form, Table
 from ckpttool.model.tensor import Tensor
 from ckpttool.storage import crc
 from ckpttool.storage.scratch import give_back_free_memory, scratch
@@ -27,7 +27,6 @@ from ckpttool.storage.store import store_of
 
 Result = TypeVar("Result")
 
-_MOST_ELEMENTS = 1 << 15  # Of a small tensor. Above this, its values cost more than the interpreter's work on it.
 _FEWEST_TENSORS = 16
 _MOST_TENSORS = 1024
 _MOST_BYTES = MIB // 2  # Of one column in a batch.
@@ -72,7 +71,7 @@ def in_batches(
 
 
 def _are_small(forms: Sequence[Form]) -> bool:
-    return 0 < forms[0].numel <= _MOST_ELEMENTS and all(f.numel == forms[0].numel and f.dtype.block == 1 for f in forms)
+    return 0 < forms[0].numel <= SMALL_ELEMENTS and all(f.numel == forms[0].numel and f.dtype.block == 1 for f in forms)
 
 
 def _in_any_order(columns: Sequence[Sequence[Tensor]], indices: Sequence[int]) -> bool:

@@ -45,7 +45,7 @@ class Ledger:
     ) -> list[DamagedError]:
         """An error for each record that fails, among those that these tensors draw on and those in `also`."""
         holds: dict[Blob, str] = {}
-        is_bare = cache(lambda table: not table.has_checksums and table.file.enclosing()[0].crc is None)
+        is_bare = cache(lambda table: not table.is_checked)
         for tensor in tensors:
             if (table := tensor.form.table) and (is_bare(table) or self._is_sound(table, tensor.origin)):
                 continue

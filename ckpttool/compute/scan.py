@@ -100,11 +100,10 @@ def _suspects(batch: Batch, data: list[memoryview]) -> list[int]:
 
     dtype = batch.forms[0].dtype
     words = np.frombuffer(data[0], f"<u{word_size(dtype)}")
-    count = _count_nan_bytes if dtype in _NAN_BYTES else _count_ieee
     rows = words.reshape(len(batch.indices), -1)
     is_suspect = may_have_zero_runs(rows)
-    if any(count(words, dtype)[:2]):
-        is_suspect |= [any(count(row, dtype)[:2]) for row in rows]
+    if any(_count(words, dtype)[:2]):
+        is_suspect |= [any(_count(row, dtype)[:2]) for row in rows]
     places: list[int] = np.flatnonzero(is_suspect).tolist()
     return places
 
@@ -132,8 +131,7 @@ def is_spotless(raw: memoryview, dtype: DType) -> bool:
     import numpy as np
 
     words = np.frombuffer(raw, f"<u{word_size(dtype)}")
-    count = _count_nan_bytes if dtype in _NAN_BYTES else _count_ieee
-    return not any(count(words, dtype)) and not zero_runs(words)
+    return not any(_count(words, dtype)) and not zero_runs(words)
 
 
 def _count_span(span: Span) -> tuple[int, int, list[Run]]:
@@ -141,17 +139,20 @@ def _count_span(span: Span) -> tuple[int, int, list[Run]]:
 
     dtype = span.row.tensors[0].dtype
     word = f"<u{word_size(dtype)}"
-    count = _count_nan_bytes if dtype in _NAN_BYTES else _count_ieee
     words_each = dtype.itemsize // word_size(dtype)
     nans, infs, runs = 0, 0, list[Run]()
     for start, (chunk,) in span.chunks():
         words = np.frombuffer(chunk, word)
-        nan, inf, is_zero = count(words, dtype)
+        nan, inf, is_zero = _count(words, dtype)
         nans, infs = nans + nan, infs + inf
         found = [(0, len(words) // words_each)] if is_zero else zero_runs(words) if words_each == 1 else []
         if found:
             extend_runs(runs, [(start + first, start + last) for first, last in found])
     return nans, infs, runs
+
+
+def _count(words: NDArray[Any], dtype: DType) -> _Counts:
+    return _count_nan_bytes(words, dtype) if dtype in _NAN_BYTES else _count_ieee(words, dtype)
 
 
 def _count_ieee(words: NDArray[Any], dtype: DType) -> _Counts:

@@ -14,6 +14,7 @@ Layout = Literal[
     "dense", "quantized", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "meta", "opaque"
 ]
 
+SMALL_ELEMENTS = 1 << 15  # The most that a small tensor has. Above this, its values cost more than the interpreter.
 
 _NUMBERS: list[int] = []
 
@@ -37,6 +38,11 @@ class Table(ABC):
     def files(self) -> tuple[Blob, ...]:
         """All that its rows are read from. A table that computes its rows may have several."""
         return (self.file,)
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether a CRC covers its rows: their own, or that of a record around the whole file."""
+        return self.has_checksums or self.file.enclosing()[0].crc is not None
 
     @abstractmethod
     def blob(self, row: int) -> Blob:

@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
-from ckpttool.model.table import Form, Table, row_numbers
+from ckpttool.model.table import SMALL_ELEMENTS, Form, Table, row_numbers
 from ckpttool.model.tensor import Source, Tensor, settled, unplaced
 from ckpttool.storage.scratch import scratch
-
-_MOST_ELEMENTS = 1 << 15
 
 
 class Elementwise:
@@ -36,7 +34,7 @@ class Elementwise:
 
     def _form_for(self, tensors: Sequence[Tensor]) -> tuple[Form, _Derived] | None:
         tables = [tensor.form.table for tensor in tensors if tensor.form.table]
-        if len(tables) < len(tensors) or not 0 < tensors[0].numel <= _MOST_ELEMENTS:
+        if len(tables) < len(tensors) or not 0 < tensors[0].numel <= SMALL_ELEMENTS:
             return None
         like, table = self._make(*tensors), _Derived(self._make, [tensor.form for tensor in tensors], tables)
         return Form(like.dtype, like.shape, like.layout, like.attributes, table), table
@@ -51,7 +49,7 @@ class _Derived(Table):
         self._make, self._forms, self._tables = make, forms, tables
         self._inputs = [array("I") for _ in forms]  # For each input, its row in its own table.
         self.file, self.positions = tables[0].file, array("Q")
-        self.has_checksums = any(map(_is_checked, tables))
+        self.has_checksums = any(table.is_checked for table in tables)
         self._is_used = bytearray()  # For each row of the first input's table.
 
     @property
@@ -80,7 +78,7 @@ class _Derived(Table):
         self._stacked(rows, stored).read_into(0, out)
         if not self.has_checksums:
             return ()
-        checked = [each for each in stored if each.was_read and _is_checked(each.table)]
+        checked = [each for each in stored if each.was_read and each.table.is_checked]
         return [row for place, row in enumerate(rows) if all(each.rows[place] in each.sound for each in checked)]
 
     def _stacked(self, rows: Sequence[int], stored: list[_Stacked]) -> Tensor:
@@ -94,10 +92,6 @@ class _Derived(Table):
                 stored.append(_Stacked(form, table, wanted))
                 inputs.append(Tensor(form.dtype, (len(rows) * form.numel,), stored[-1]))
         return self._make(*inputs)
-
-
-def _is_checked(table: Table) -> bool:
-    return table.has_checksums or table.file.enclosing()[0].crc is not None
 
 
 class _Stacked(Source):
