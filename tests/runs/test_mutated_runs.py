@@ -74,4 +74,6 @@ def test_a_tracker_s_log(tmp_path, log):
 @pytest.mark.parametrize(("run", "name"), SIDE_FILES)
 def test_a_file_beside_the_weights(tmp_path, run, name):
     copy = copy_of(FIXTURES / run, tmp_path / "run")
+    for spare in [*copy.glob("*_100.*"), *copy.glob("model.03-*")]:  # HDF5 is slow to read, and two saves are a run.
+        spare.unlink()
     try_mutations_of(copy / name, copy)
