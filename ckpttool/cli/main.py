@@ -19,6 +19,7 @@ from ckpttool.cli import commands
 from ckpttool.model.errors import CheckpointError, usage
 from ckpttool.render import strict_json
 from ckpttool.render.screen import Screen, Styled
+from ckpttool.storage.failures import DISK_FULL
 from ckpttool.storage.outages import stops_at_outage
 from ckpttool.storage.termination import cleaning_up_when_terminated
 
@@ -90,10 +91,10 @@ def run(arguments: Sequence[str]) -> int:
     """Run one command line and give its exit code. A command returns its own code, or None for 0."""
     try:
         return _run(arguments)
-    except (_PipeClosed, BrokenPipeError):
+    except (_PipeClosed, OSError) as error:  # Not even a failure can be printed.
         for stream in sys.stdout, sys.stderr:  # Python flushes them once more on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        return EXIT_PIPE_CLOSED
+        return EXIT_PIPE_CLOSED if isinstance(error, (_PipeClosed, BrokenPipeError)) else EXIT_FAILED
 
 
 def _run(arguments: Sequence[str]) -> int:
@@ -123,6 +124,8 @@ def _as_failure(error: Exception) -> CheckpointError:
     if isinstance(error, click.ClickException):
         detail = _without_secrets(" ".join(error.format_message().split()))
         return usage(detail.rstrip("."), _usage_remedy(error))
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        return CheckpointError(None, "no_space", "the disk that the output goes to is full", "Send it somewhere else")
     if isinstance(error, MemoryError):
         return CheckpointError(None, "out_of_memory", "the memory ran out", "Lower --jobs or --max-memory")
     detail = f"ckpttool itself failed ({type(error).__name__}: {_without_secrets(str(error))})"

@@ -1,5 +1,6 @@
 """Many small tensors are read together, and give the answers that each would give alone."""
 
+import dataclasses
 import pickle
 import tracemalloc
 import zipfile
@@ -75,6 +76,12 @@ def test_a_diff_of_odd_values_is_as_it_is_one_by_one(tmp_path, monkeypatch, type
     for ours, theirs in zip(together.tensors, alone.tensors, strict=True):
         assert (ours.status, ours.new_nan, ours.new_inf) == (theirs.status, theirs.new_nan, theirs.new_inf)
         assert ours.figures[:4] == pytest.approx(theirs.figures[:4], abs=1e-9, nan_ok=True)
+
+
+def test_an_entry_is_still_a_dataclass_of_its_figures(tmp_path):
+    entry = ckpttool.diff(*(saved(experts(seed=seed), tmp_path / f"{seed}.pt") for seed in (0, 1))).tensors[0]
+    fields = dataclasses.asdict(pickle.loads(pickle.dumps(entry)))
+    assert (fields["role"], fields["rel_l2"], fields["compared"]) == ("model", entry.rel_l2, 24 * 32)
 
 
 def test_a_quick_diff_stops_in_a_batch(tmp_path):

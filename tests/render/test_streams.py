@@ -86,6 +86,15 @@ def test_a_closed_pipe_is_exit_141_and_no_traceback(command):
     assert done.returncode == 141 and "BrokenPipe" not in done.stderr
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_output_to_a_full_disk_is_exit_2_and_says_so(flags):
+    program = [sys.executable, "-m", "ckpttool", "inspect", FIXTURES / "hf/lora", *flags]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(program, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2 and "is full" in done.stderr and "Traceback" not in done.stderr
+
+
 def test_a_ranking_says_what_it_is_by(shown):
     title, _, first, second = shown("best hf/trainer --top 2").splitlines()
     assert title == "eval_loss, lowest first"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, make_dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
@@ -56,6 +56,9 @@ class TensorDiff:
     def __repr__(self) -> str:
         shown = "role", "name", "name_b", "status", "changed", "max_abs", "rel_l2", "cosine"
         return f"TensorDiff({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorDiff, (self.name, self.status, self.a, self.b, self.paired, self.measured)
 
     @property
     def role(self) -> Role:
@@ -142,6 +145,16 @@ class TensorDiff:
             "scheme": a and a.scheme, "scheme_b": b and b.scheme, "rearranged": self.rearranged,
             "arrangement": self.arrangement and asdict(self.arrangement), "ambiguous": self.ambiguous,
         }  # fmt: skip
+
+
+# `dataclasses.asdict` gives what an entry says, and not how it is kept.
+_SAID = (
+    "role", "name", "name_b", "status", "a", "b", "matched_by", "compared", "changed", "max_abs", "rel_l2", "cosine",
+    "new_nan", "new_inf", "arrangement", "ambiguous",
+)  # fmt: skip
+TensorDiff.__dataclass_fields__ = vars(make_dataclass("Said", _SAID, init=False, repr=False, eq=False))[
+    "__dataclass_fields__"
+]
 
 
 def joint_rel_l2(entries: Iterable[TensorDiff]) -> float:
