@@ -9,7 +9,8 @@ from dataclasses import replace
 from ckpttool.model.averages import Weights, average_prefix, twins, without_wrapper
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import untied
 
 _LISTED = re.compile(r"(?:(?:.*\.)?shadow_params\.)?\d+")
 _WRAPPER = re.compile(r"(?P<owner>(?:.*?\.)??)ema_model\.(?P<name>.+)")

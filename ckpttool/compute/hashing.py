@@ -11,7 +11,8 @@ from ckpttool.compute.checksums import Ledger
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.model.limits import MIB
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Tensor, first_of_ties, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import first_of_ties, untied
 from ckpttool.sources.blocks import as_elements
 from ckpttool.sources.strided import Strided
 

@@ -14,7 +14,8 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.errors import DamagedError
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import untied
 from ckpttool.sources.dense import in_stored_order
 from ckpttool.sources.sparse import Sparse
 

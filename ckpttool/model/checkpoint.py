@@ -14,7 +14,8 @@ from ckpttool.model.errors import CheckpointError, RefusedError
 from ckpttool.model.pickle_names import runs_code
 from ckpttool.model.quantization import UNQUANTIZED, Quantization
 from ckpttool.model.stripped import Stripped
-from ckpttool.model.tensor import ROLES, Role, Tensor, forms_of, untied
+from ckpttool.model.tensor import ROLES, Role, Tensor, forms_of
+from ckpttool.model.ties import untied
 
 
 @dataclass(frozen=True)

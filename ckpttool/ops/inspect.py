@@ -15,7 +15,8 @@ from ckpttool.model.lazy import Mapped, made_whole
 from ckpttool.model.notes import Note
 from ckpttool.model.plain_values import to_plain
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.tensor import ROLES, Role, Tensor, stored_bytes, tied_groups, untied
+from ckpttool.model.tensor import ROLES, Role, Tensor, stored_bytes
+from ckpttool.model.ties import tied_groups, untied
 from ckpttool.ops.opening import load_checkpoint
 from ckpttool.ops.quantized_summary import QuantizedSummary, summarise
 from ckpttool.storage.files import PathLike, file_size

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.model.quantization import Quantization
-from ckpttool.model.tensor import Source, Tensor, stored_bytes, untied
+from ckpttool.model.tensor import Source, Tensor, stored_bytes
+from ckpttool.model.ties import untied
 
 
 @dataclass(frozen=True)

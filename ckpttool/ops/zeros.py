@@ -15,7 +15,8 @@ from ckpttool.compute.zero_runs import ZeroRuns
 from ckpttool.model.blob import Blob
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import word_size
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import untied
 
 _SHORTEST_HOLE_BYTES = 512
 _PAGE_BYTES = 4096

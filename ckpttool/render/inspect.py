@@ -14,7 +14,8 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.folding import fold
 from ckpttool.model.lazy import Mapped
 from ckpttool.model.phrases import plural, some
-from ckpttool.model.tensor import Role, Tensor, forms_of, untied
+from ckpttool.model.tensor import Role, Tensor, forms_of
+from ckpttool.model.ties import untied
 from ckpttool.ops.inspect import Inspection, TensorGroup
 from ckpttool.ops.quantized_summary import QuantizedSummary
 from ckpttool.render import units

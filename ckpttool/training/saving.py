@@ -13,7 +13,8 @@ from ckpttool.adapters.frameworks.checkpointer import layout
 from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.containers.safetensors import DTYPES
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Tensor, tied_groups
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import tied_groups
 from ckpttool.storage import crc
 from ckpttool.training import parts
 from ckpttool.training.snapshot import Snapshot

@@ -14,7 +14,8 @@ from ckpttool.containers.text.files import read_json_object
 from ckpttool.containers.tree_json import tensor_leaves
 from ckpttool.model.errors import CheckpointError, RefusedError, usage
 from ckpttool.model.notes import Note
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import untied
 from ckpttool.model.tree import PickledObject, children, key_text
 from ckpttool.storage.files import as_path, exists, files_under, is_dir, is_same_file, lexists, list_folder
 from ckpttool.writers import hf_side_files

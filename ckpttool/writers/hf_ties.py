@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool.model.tensor import Tensor, tied_groups
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import tied_groups
 
 # The names that transformers fills in from the embedding, and those that it fills them from. Any other tie is one
 # that the model's class may not know of, so each of its names is stored.

@@ -18,7 +18,8 @@ from ckpttool.model.errors import RefusedError, usage
 from ckpttool.model.lazy import Joined, Mapped
 from ckpttool.model.limits import MAX_HEADER_BYTES
 from ckpttool.model.table import Form
-from ckpttool.model.tensor import Tensor, forms_of, tied_groups
+from ckpttool.model.tensor import Tensor, forms_of
+from ckpttool.model.ties import tied_groups
 from ckpttool.writers.bundle import Bundle, Packaging, cannot_hold, has_frozen, require_plain
 from ckpttool.writers.plain_data import foreign_objects
 from ckpttool.writers.plan import FilePlan, Piece, Plan, read_back_by_key

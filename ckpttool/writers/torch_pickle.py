@@ -16,7 +16,8 @@ from ckpttool.containers.tree_json import in_stable_order, unwritable
 from ckpttool.model.blob import Blob
 from ckpttool.model.dtypes import DType
 from ckpttool.model.limits import MIB
-from ckpttool.model.tensor import Tensor, forms_of, tied_groups
+from ckpttool.model.tensor import Tensor, forms_of
+from ckpttool.model.ties import tied_groups
 from ckpttool.model.tree import CONTAINERS, Global, OrderedState, PickledObject
 from ckpttool.sources.quantized import Quantized, Unpacked
 from ckpttool.sources.sparse import Sparse

@@ -16,7 +16,8 @@ from ckpttool.compute.spans import Row, Span, map_spans
 from ckpttool.model.dtypes import DType, word_size
 from ckpttool.model.numbers import decode
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import untied
 from ckpttool.sources import simd_casts
 from ckpttool.sources.strided import boxes
 from ckpttool.storage.scratch import scratch

@@ -18,7 +18,8 @@ from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import MODEL, Tensor, tied_groups, untied
+from ckpttool.model.tensor import MODEL, Tensor
+from ckpttool.model.ties import tied_groups, untied
 from ckpttool.model.tree import OrderedState
 from ckpttool.ops.convert.records import FitChange
 from ckpttool.ops.convert.state import Shaper

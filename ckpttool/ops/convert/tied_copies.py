@@ -8,7 +8,8 @@ from ckpttool.compute.compare.pairs import comparable, compare
 from ckpttool.model.errors import RefusedError
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Tensor, tied_groups
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import tied_groups
 from ckpttool.writers.bundle import Bundle, Packaging
 from ckpttool.writers.hf_side_files import chosen_config
 from ckpttool.writers.hf_ties import possible_origins, ties_embeddings

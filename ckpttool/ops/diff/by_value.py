@@ -18,7 +18,8 @@ from ckpttool.compute.matching.summaries import Summary, checksum_type, summariz
 from ckpttool.compute.rearranging import Arrangement, rearranged
 from ckpttool.model.dtypes import DType
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import untied
 from ckpttool.ops.diff.lookalikes import pair_by_names
 from ckpttool.ops.diff.records import Match
 

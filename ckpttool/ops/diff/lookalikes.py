@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import untied
 
 _SEPARATOR = re.compile(r"[./]")
 Key = Callable[[Tensor], Hashable]

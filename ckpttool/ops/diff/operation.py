@@ -15,7 +15,8 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import RefusedError, UnreadableError, usage
 from ckpttool.model.notes import Note
 from ckpttool.model.resources import DEFAULT_RESOURCES, Resources
-from ckpttool.model.tensor import Tensor, tied_groups, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import tied_groups, untied
 from ckpttool.ops.diff import found, wording
 from ckpttool.ops.diff.brevity import fitted
 from ckpttool.ops.diff.fields import changed_fields, is_saved, same_layout

@@ -13,7 +13,7 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
 from ckpttool.model.run import Entry
-from ckpttool.model.tensor import untied
+from ckpttool.model.ties import untied
 from ckpttool.ops.du.records import SHARES
 from ckpttool.storage.failures import from_os_error
 from ckpttool.storage.files import is_folder, is_link, list_folder

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from ckpttool.compute import hashing
 from ckpttool.model.phrases import plural, some
 from ckpttool.model.resources import Resources
-from ckpttool.model.tensor import Tensor, tied_groups
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import tied_groups
 from ckpttool.ops.validate.renames import Shapes, suggest_renaming
 from ckpttool.ops.validate.results import Check, Outcomes
 

@@ -11,7 +11,8 @@ from typing import Any
 from ckpttool.adapters.common.role_hints import is_optimizer
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.phrases import plural
-from ckpttool.model.tensor import Tensor, untied
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import untied
 from ckpttool.model.tree import children, key_text, lookup, mapping_of
 from ckpttool.ops.soundness import leaves_out_frozen
 from ckpttool.ops.validate.moments import missing_moments, negative_squares, swapped_places

@@ -19,7 +19,7 @@ import ckpttool
 from ckpttool.containers.torch import weights_only
 from ckpttool.model.dtypes import BY_NAME
 from ckpttool.model.numbers import decode
-from ckpttool.model.tensor import tied_groups
+from ckpttool.model.ties import tied_groups
 from ckpttool.model.tree import resolve
 from ckpttool.sources import sparse, strided
 from ckpttool.sources.quantized import dequantized

@@ -15,7 +15,8 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import CheckpointError, DamagedError, UnreadableError
 from ckpttool.model.quantization import Quantization, QuantizedWeight
-from ckpttool.model.tensor import Tensor, tied_groups
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import tied_groups
 from ckpttool.sources.decoded import Decoded
 from ckpttool.sources.transposed_codes import Turned
 

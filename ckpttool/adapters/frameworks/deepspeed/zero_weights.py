@@ -9,7 +9,8 @@ from typing import Any
 
 from ckpttool.model.dtypes import DType
 from ckpttool.model.errors import DamagedError
-from ckpttool.model.tensor import Tensor, tied_groups
+from ckpttool.model.tensor import Tensor
+from ckpttool.model.ties import tied_groups
 from ckpttool.model.tree import children, lookup, resolve
 from ckpttool.sources.dense import checked_sizes
 from ckpttool.sources.sharded import Joined, Stretch, as_float32
