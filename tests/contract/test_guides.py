@@ -6,6 +6,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ from support.manual import PRACTICE_PAGES, Terminal, check_console, examples, fe
 
 GUIDES = ROOT / "docs/guides"
 PRACTICE_SCRIPT = ROOT / "scripts/practice.py"
+STARTS_RANKS = re.compile(r"^\$ .*\btorchrun ", re.MULTILINE)  # The launcher and each rank import torch anew.
+PAGES_WITH_RANKS = [page for page in PRACTICE_PAGES if STARTS_RANKS.search(page.read_text(encoding="utf-8"))]
 
 
 @pytest.fixture
@@ -29,8 +32,18 @@ def terminal(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PRACTICE_PAGES, ids=lambda page: page.name)
 def test_a_guide_shows_real_output(terminal, page):
+    follow(page, takewhile(lambda each: not STARTS_RANKS.search(each[1]), fenced_blocks(page)), terminal)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES_WITH_RANKS, ids=lambda page: page.name)
+def test_a_guide_that_starts_ranks_shows_real_output_to_its_end(terminal, page):
+    follow(page, fenced_blocks(page), terminal)
+
+
+def follow(page, blocks, terminal):
     namespace = {}
-    for language, block in fenced_blocks(page):
+    for language, block in blocks:
         if language == "console":
             check_console(page, block, terminal)
         elif script := language == "python" and re.match(r"# (\w+\.py)\n", block):

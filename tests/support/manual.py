@@ -4,11 +4,13 @@ import difflib
 import io
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 from ckpttool.cli.main import run
 from support import ROOT
@@ -65,6 +67,15 @@ def _line_pattern(line):
     return ".*".join(map(re.escape, line.split(SKIPPED)))
 
 
+def _run_script(words):
+    """As a shell runs `NAME=value python script.py arguments`. An error in the script fails the test."""
+    at = words.index("python")
+    variables = dict(word.split("=", 1) for word in words[:at])
+    with mock.patch.dict(os.environ, variables), mock.patch.object(sys, "argv", words[at + 1 :]):
+        runpy.run_path(words[at + 1], run_name="__main__")
+    return 0
+
+
 class Terminal:
     """Runs command lines in the current folder, and gives stdout and stderr together, as a reader sees them."""
 
@@ -75,13 +86,15 @@ class Terminal:
         words = shlex.split(command.replace("\\\n", " "), comments=True)
         needs_shell = re.search(r"[|;&<>$*`]", re.sub(r"'[^']*'", "", command))
         if words[0] == "ckpttool" and not needs_shell:
-            return self._in_this_process(words[1:])
+            return self._in_this_process(run, words[1:])
+        if not needs_shell and re.match(r"(\w+=\S+ )*python \w+\.py", command):  # Here torch is imported only once.
+            return self._in_this_process(_run_script, words)
         return self._in_a_shell(command)
 
-    def _in_this_process(self, arguments):
+    def _in_this_process(self, program, arguments):
         screen = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)
         with redirect_stdout(screen), redirect_stderr(screen):
-            self.code = run(arguments)
+            self.code = program(arguments)
         return screen.buffer.getvalue().decode()
 
     def _in_a_shell(self, command):
