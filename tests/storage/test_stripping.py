@@ -48,3 +48,11 @@ def test_a_plan_on_a_disk_writes_nothing(tmp_path):
     os.utime(run, (1, 1))
     assert ckpttool.prune(run, ckpttool.Policy(keep_optimizer=1, order="step")).strip
     assert run.stat().st_mtime == 1
+
+
+def test_du_promises_no_stripping_on_a_mount(tmp_path, monkeypatch):
+    run = copy_of(FIXTURES / "hf/trainer", tmp_path / "run")
+    assert "--keep-optimizer 1" in [saving.rules for saving in ckpttool.du(run).policies]
+    without_renames(monkeypatch, tmp_path)
+    left = [saving.rules for saving in ckpttool.du(run).policies]
+    assert left and "--keep-optimizer 1" not in left

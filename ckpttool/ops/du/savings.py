@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.resources import Resources
@@ -19,6 +20,7 @@ from ckpttool.runs.ranking import scored_metrics
 from ckpttool.runs.samples import Sampler
 from ckpttool.runs.survey import Survey
 from ckpttool.storage.files import is_link
+from ckpttool.storage.local import mounts
 from ckpttool.storage.store import store_of
 
 
@@ -28,8 +30,12 @@ class _StripEstimates:
     def __init__(self, max_memory: int) -> None:
         self._max_memory = max_memory
         self._examples: dict[object, Strip | None] = {}
+        self._is_mount = cache(mounts.is_fuse)
 
     def __call__(self, save: Entry) -> Strip | None:
+        # Only a trial write shows whether a mount can strip, and du writes nothing.
+        if store_of(save.run).can_rename and self._is_mount(save.run):
+            return None
         if any(each.links > 1 or is_link(each.path) for each in save.stamps) or listed_digests(save.files):
             return plan_strip(save, None, self._max_memory)
         form = save.format, save.series, save.contents.structure, len(save.files), float(f"{save.bytes:.3g}")
