@@ -257,8 +257,15 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("trash", [None, "near", "other disk"])
-@pytest.mark.parametrize("fixture", ["nnabla/adam", "hf/accelerate", "emmental/one-file"])
+KILLED_WHILE_REMOVING = [
+    # HDF5 is slow to list again after each kill.
+    pytest.param(fixture, trash, marks=[pytest.mark.slow] if fixture == "nnabla/adam" and trash else [])
+    for fixture in ("nnabla/adam", "hf/accelerate", "emmental/one-file")
+    for trash in (None, "near", "other disk")
+]
+
+
+@pytest.mark.parametrize(("fixture", "trash"), KILLED_WHILE_REMOVING)
 def test_killed_at_every_rename_and_unlink(tmp_path, monkeypatch, fixture, trash):
     """Each checkpoint is listed whole or not at all, and the next prune ends where an unbroken one does."""
     left = [None]
