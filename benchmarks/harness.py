@@ -73,7 +73,8 @@ def evict(*paths):
 
 def cache_only(data, *paths):
     """Have these files and folders in the page cache, and none of the other data, which would crowd out the output."""
-    evict(*filter(Path.is_file, data.rglob("*")))
+    for pattern in ("*/*", "*/*/*"):  # The large files lie no deeper.
+        evict(*filter(Path.is_file, data.glob(pattern)))
     files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
     subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
 
