@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ckpttool.adapters.common.companions import with_companions
 from ckpttool.adapters.common.optimizer_names import described
@@ -26,11 +26,13 @@ from ckpttool.model.errors import CheckpointError, DamagedError, RefusedError
 from ckpttool.model.notes import code_of
 from ckpttool.model.phrases import plural
 from ckpttool.model.resources import Resources
-from ckpttool.model.run import Entry, Stamp
 from ckpttool.model.tensor import ROLES, Role, Tensor
 from ckpttool.model.tree import lookup
 from ckpttool.ops.digests import mismatches, recorded_digests
 from ckpttool.ops.zeros import holes_in, zeroed_blocks
+
+if TYPE_CHECKING:
+    from ckpttool.model.run import Entry, Stamp
 
 _JUDGED: tuple[Role, ...] = ("model", "ema", "optimizer")
 _WEIGHTS: tuple[Role, ...] = ("model", "ema")

@@ -7,14 +7,16 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckpttool.model.phrases import counter, plural, some
-from ckpttool.model.run import Entry
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, ConfigField, RunHealth, Validation
 from ckpttool.render import markdown
 from ckpttool.render.screen import Screen, Style, Styled, Table
 from ckpttool.render.units import abridged
+
+if TYPE_CHECKING:
+    from ckpttool.model.run import Entry
 
 _MARKS = {"pass": Styled("pass", "good"), "fail": Styled("FAIL", "bad"), "skipped": Styled("skip", "warn")}
 _VERDICTS: dict[str, Style] = {"same": "good", "differs": "bad", "note": "warn", "not_compared": "dim"}

@@ -19,7 +19,6 @@ from ckpttool.model.dtypes import DType
 from ckpttool.model.resources import Resources
 from ckpttool.model.table import Form
 from ckpttool.model.tensor import Source, Tensor, forms_of
-from ckpttool.sources.blocks import as_elements
 from ckpttool.sources.dense import in_stored_order
 
 _ELEMENTS_AT_ONCE = 1 << 19
@@ -100,7 +99,11 @@ def _by_batches(
 
 
 def _values_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor.form.table is not None else as_elements(tensor.dequantized())
+    if tensor.form.table is not None:
+        return tensor
+    from ckpttool.sources.blocks import as_elements
+
+    return as_elements(tensor.dequantized())
 
 
 def _same_kind(a: Form, b: Form) -> bool:

@@ -14,7 +14,6 @@ from ckpttool.model.notes import Note
 from ckpttool.model.phrases import some
 from ckpttool.model.tensor import Tensor, forms_of
 from ckpttool.ops.logical import translation_of
-from ckpttool.sources.sharded import Joined, Stretch
 
 _PACKED = re.compile(r"(.*\.|)_packed_params\._packed_params\.([01])", re.DOTALL)
 _PACKED_LEAVES = {"0": "weight", "1": "bias"}
@@ -116,6 +115,8 @@ def _originals(tensor: Tensor, translation: Translation) -> list[Tensor]:
 def _stacked(tensors: dict[str, Tensor], names: list[str]) -> Tensor | None:
     """Put these tensors, if all are there and alike, on a new first axis in their place."""
     members = [tensors[name] for name in names if name in tensors]
+    from ckpttool.sources.sharded import Joined, Stretch
+
     stretches = [Stretch(member.source, 0, member.numel) for member in members if member.source]
     if len(stretches) < len(names) or len({(member.dtype, member.shape) for member in members}) > 1:
         return None

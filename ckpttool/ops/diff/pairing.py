@@ -9,7 +9,6 @@ from operator import attrgetter, eq
 from typing import NamedTuple
 
 from ckpttool.compute.compare.records import Tolerance
-from ckpttool.compute.hashing import hash_tensors
 from ckpttool.compute.renaming import unwrapped
 from ckpttool.model.resources import Resources
 from ckpttool.model.tensor import ROLES, Role, Tensor
@@ -182,6 +181,8 @@ def _by_bytes(
     a, b = ([t for t in side if t.has_data and _kind(t) in shared] for side in (a, b))
     if not a:
         return {}
+    from ckpttool.compute.hashing import hash_tensors
+
     digests = dict(zip((*a, *b), hash_tensors([t.dequantized() for t in (*a, *b)], resources), strict=True))
     groups: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = {}
     for index, side in enumerate((a, b)):

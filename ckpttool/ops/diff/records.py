@@ -6,13 +6,15 @@ import struct
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, make_dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from ckpttool.compute.compare.records import Comparison, Distance
-from ckpttool.compute.rearranging import Arrangement, Kind
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.lazy import Mapped, made_whole
 from ckpttool.model.tensor import Role, Tensor
+
+if TYPE_CHECKING:
+    from ckpttool.compute.rearranging import Arrangement, Kind
 
 Verdict = Literal["identical", "close", "equivalent", "different"]
 Status = Literal["same", "close", "changed", "added", "removed", "reshaped", "renamed", "cast", "unchecked"]

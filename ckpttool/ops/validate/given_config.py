@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckpttool.containers.text.settings import read_mapping
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import UnreadableError
 from ckpttool.model.phrases import plural, some
@@ -68,6 +67,8 @@ def read_given_config(source: PathLike | Checkpoint | Mapping[str, Any], resourc
 
 
 def _read_settings(path: Path) -> Mapping[str, Any]:
+    from ckpttool.containers.text.settings import read_mapping
+
     return dict(to_plain(read_mapping(path)))  # YAML's aliases can form cycles, which this cuts.
 
 

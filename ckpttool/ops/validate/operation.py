@@ -19,7 +19,6 @@ from ckpttool.ops.validate.given_config import read_given_config
 from ckpttool.ops.validate.other_files import Covered, check_the_rest
 from ckpttool.ops.validate.plan import Plan
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, RunHealth, Validation, is_outage
-from ckpttool.ops.validate.user_model import build_model
 from ckpttool.ops.validate.whole_run import Outcome, checks_and_notes, validate_run
 from ckpttool.storage.files import PathLike, as_path
 from ckpttool.storage.outages import stops_at_outage
@@ -61,6 +60,8 @@ def validate(
         raise usage("--require needs a config to compare with", "Add --config FILE")
     if fingerprint is not None and not fingerprint.strip():
         raise usage("the fingerprint is an empty string", "Check that the variable is set")
+    from ckpttool.ops.validate.user_model import build_model
+
     plan = Plan(
         config=_prepared(config, lambda source: read_given_config(source, resources)),
         require=_several(require),

@@ -25,11 +25,8 @@ from ckpttool.ops.validate.own_config import check_own_config
 from ckpttool.ops.validate.pickles import check_calls, check_weights_only
 from ckpttool.ops.validate.pretrained import check_wrappers
 from ckpttool.ops.validate.quantized import check_quantization
-from ckpttool.ops.validate.reference import check_against, check_fingerprint
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, is_limit, is_outage
-from ckpttool.ops.validate.resuming import check_resumable
 from ckpttool.ops.validate.scopes import scopes_of
-from ckpttool.ops.validate.user_model import check_model
 
 # A script's own state can hold Inf on purpose, as the best loss before the first evaluation.
 _MUST_BE_FINITE: tuple[Role, ...] = ("model", "ema", "optimizer")
@@ -101,7 +98,7 @@ class Plan:
             ("config", self.config, lambda _, given: check_given_config(checkpoint, given, self.require)),
             ("against", self.against, lambda each, given: self._against(each, merged, given)),
             ("model", self.model, lambda each, given: self._model(each, merged, given)),
-            ("resumable", self.resumable or None, lambda _, __: check_resumable(checkpoint)),
+            ("resumable", self.resumable or None, lambda _, __: _resumable(checkpoint)),
             ("fingerprint", self.fingerprint, lambda each, given: self._fingerprint(each, merged, given)),
             ("weights_only", self.weights_only or None, lambda each, _: check_weights_only(each, checkpoint)),
         ]
@@ -145,11 +142,23 @@ class Plan:
         has_part = any(name.startswith(prefix) for name in reference.by_role("ema" if ema else "model"))
         selection = replace(self.selection, ema=ema, part=self.selection.part if has_part else None)
         wanted = self._weights(with_packed_weights(reference), selection)
+        from ckpttool.ops.validate.reference import check_against
+
         return check_against(outcomes, self._weights(with_packed_weights(checkpoint)), wanted, str(reference.path))
 
     def _model(self, outcomes: Outcomes, checkpoint: Checkpoint, model: Any) -> Check:
         whole = checkpoint if self.selection.ema else with_inner_averages(checkpoint)
+        from ckpttool.ops.validate.user_model import check_model
+
         return check_model(outcomes, checkpoint, self._weights(whole), model, self.selection)
 
     def _fingerprint(self, outcomes: Outcomes, checkpoint: Checkpoint, expected: str) -> Check:
+        from ckpttool.ops.validate.reference import check_fingerprint
+
         return check_fingerprint(outcomes, self._weights(with_packed_weights(checkpoint)), expected, self.resources)
+
+
+def _resumable(checkpoint: Checkpoint) -> Check:
+    from ckpttool.ops.validate.resuming import check_resumable
+
+    return check_resumable(checkpoint)

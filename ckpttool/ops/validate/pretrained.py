@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from ckpttool.adapters.common.lora.adapter import has_lora_layers
 from ckpttool.compute.renaming import wrappers_in
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.phrases import plural, some
@@ -75,6 +74,8 @@ def check_wrappers(checkpoint: Checkpoint) -> Iterator[Check]:
     if not has_config_file or not config.keys() & {"model_type", "architectures", "peft_type", "_class_name"}:
         return
     outcomes, names = Outcomes(checkpoint.path, "wrappers"), checkpoint.by_role("model")
+    from ckpttool.adapters.common.lora.adapter import has_lora_layers
+
     if "peft_type" not in config and has_lora_layers(names):
         example = next((name for name in names if "lora" in name), next(iter(names)))
         message = f"it holds a LoRA adapter ({example}) under a whole model's config"

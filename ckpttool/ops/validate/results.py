@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note
-from ckpttool.model.run import Entry
+
+if TYPE_CHECKING:
+    from ckpttool.model.run import Entry
 
 Status = Literal["pass", "fail", "skipped"]
 Verdict = Literal["same", "differs", "note", "not_compared"]

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ckpttool.compute.scan import Scan
 from ckpttool.compute.selection import DEFAULT_SELECTION
 from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.notes import Note, code_of
-from ckpttool.model.run import Entry, Run
 from ckpttool.ops.soundness import Flaw, Soundness
 from ckpttool.ops.validate.other_files import Covered
 from ckpttool.ops.validate.plan import Plan
 from ckpttool.ops.validate.results import NOT_APPLICABLE, Check, Outcomes, RunHealth, is_limit
+
+if TYPE_CHECKING:
+    from ckpttool.model.run import Entry, Run
 
 Outcome = Check | Note | RunHealth
 _OF_SOUNDNESS = ("structure", "crc", "nonfinite", "zeros", "digest", "sound")
