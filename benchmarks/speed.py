@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [SECTION...] [--data DIR] [--out DIR] [--repeats N]
 
-The data takes about 60 GB for all sections and 5.4 GB for `rivals`. It is kept in --data for the next run.
+The data takes about 70 GB for all sections and 5.4 GB for `rivals`. It is kept in --data for the next run.
 """
 
 import argparse

@@ -24,7 +24,8 @@ def diff(path_a, path_b):
         if not torch.equal(a, second[name]):
             a, b = a.float().flatten(), second[name].float().flatten()
             gap, size = a - b, a.norm()
-            print(name, gap.abs().max(), gap.norm() / size, a.dot(b) / (size * b.norm()), gap.count_nonzero())
+            figures = gap.abs().max(), gap.norm() / size, a.dot(b) / (size * b.norm()), gap.count_nonzero()
+            print(name, *(each.item() for each in figures))
 
 
 def validate(path):
