@@ -24,7 +24,7 @@ from ckpttool.model.checkpoint import Checkpoint
 from ckpttool.model.errors import CheckpointError
 from ckpttool.model.run import Entry
 from ckpttool.model.stripped import cannot_strip
-from ckpttool.model.tensor import Tensor
+from ckpttool.model.tensor import Tensor, files_of
 from ckpttool.storage.blobs import MemoryBlob
 from ckpttool.storage.failures import from_os_error
 from ckpttool.storage.files import Listing, lexists
@@ -108,7 +108,7 @@ def _parts(save: Entry, probe: Preview) -> list[Checkpoint]:
     """The leader with the state that lies beside it, and then each companion that is not read with it."""
     leader = read_checkpoint(probe)
     whole = with_companions(leader, probe) if save.companions else leader
-    read = {blob.path for tensor in whole.tensors if tensor.source for blob in tensor.source.blobs()}
+    read = files_of(whole.tensors)
     parts = [whole]
     for each in save.companions:
         label = label_of(each.path.relative_to(save.run).as_posix())

@@ -148,8 +148,10 @@ def _protect(job: Job, sources: Sequence[Checkpoint], plan: Plan, loss: str | No
 
 def _names_to_rename(job: Job, selected: Selected, made_from: Sequence[Checkpoint]) -> list[str]:
     """A rule may be there for only one of the checkpoints of an average."""
+    if not job.renaming:
+        return []
     tensors = [*selected.tensors, *(tensor for each in made_from for tensor in each.tensors)]
-    return [t.name for t in tensors if job.renaming and t.role in ("model", "ema")]
+    return [t.name for t in tensors if t.role in ("model", "ema")]
 
 
 def _decoded_schemes(job: Job, sources: Sequence[Checkpoint]) -> tuple[str, ...]:
